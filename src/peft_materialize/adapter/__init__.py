@@ -1,0 +1,1 @@
+"""Reading an adapter, and matching it to a base."""

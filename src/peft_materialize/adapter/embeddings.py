@@ -1,0 +1,193 @@
+"""Tensors saved whole, trained token rows, new sizes, and what weight tying does to each of them."""
+
+import dataclasses
+
+from ..checkpoint.layout import Layout
+from ..checkpoint.tensors import FLOATS, Source, same_values, transposed
+from ..errors import MaterializeError
+from ..storage.files import INDEX_LIMIT
+from .binding import Binding, Rows
+from .config import ends_with
+from .files import NEW_EMBEDDINGS
+from .keys import module_name, parameter_name
+from .lora import shapes_differ
+
+
+def vocabulary_parameters(layout: Layout) -> set[str]:
+    names = (f"{layout.input_embedding}.weight", f"{layout.output_embedding}.weight", f"{layout.output_embedding}.bias")
+    return {tied for name in names if name in layout.shapes for tied in layout.tied_with(name)}
+
+
+def _refuse(binding: Binding, cause: str, hint: str) -> MaterializeError:
+    return MaterializeError(f"{binding.adapter.files.label}: {cause}", hint)
+
+
+def _is_copy(binding: Binding, key: str) -> bool:
+    """`modules_to_save` trains a copy of a module, which no longer shares its weights."""
+    if ".original_module." in key or ".base_layer." in key:
+        return False
+    # PEFT matches the bare end of a module's name here.
+    holders = [parameter_name(key).rsplit(".", depth)[0] for depth in range(1, key.count(".") + 1)]
+    saved = tuple(binding.adapter.config.get("modules_to_save", []))
+    return ".modules_to_save." in key or any(holder.endswith(saved) for holder in holders)
+
+
+def bind_saved(binding: Binding, whole: dict[str, str]) -> None:
+    adapter, layout = binding.adapter, binding.layout
+    copies: dict[str, str] = {}
+    in_place: dict[str, str] = {}
+    vocabulary = vocabulary_parameters(layout)
+    for key, parameter in whole.items():
+        shape, expected = adapter.tensors[key].shape, layout.shapes[parameter]
+        if shape != expected and not (parameter in vocabulary and shape[1:] == expected[1:] and shape):
+            raise shapes_differ(adapter, key, shape, parameter, expected)
+        first = (copies if _is_copy(binding, key) else in_place).setdefault(parameter, key)
+        if not same_values(adapter.tensors[first], adapter.tensors[key]):
+            both = f"{adapter.spelled(first)} and {adapter.spelled(key)}"
+            raise _refuse(binding, f"{both} give {parameter} different values", "skip one of them with --ignore-keys")
+    chosen = in_place | copies
+    # A tied parameter that was not saved itself has the value saved for the matrix that it shares.
+    shared = in_place | (copies if adapter.config.get("ensure_weight_tying") else {})
+    for parameter, key in shared.items():
+        for tied in layout.tied_with(parameter):
+            chosen.setdefault(tied, key)
+    binding.saved = {parameter: adapter.tensors[key] for parameter, key in chosen.items()}
+
+
+def bind_rows(binding: Binding, tokens: dict[str, str]) -> None:
+    adapter, layout = binding.adapter, binding.layout
+    stated = adapter.config.get("trainable_token_indices") or adapter.config.get("token_indices")
+    for key, module in tokens.items():
+        indices = stated
+        if isinstance(stated, dict):
+            own = [ids for name, ids in stated.items() if module_name(key).endswith(name) or ends_with(module, [name])]
+            shared = [
+                ids
+                for name, ids in stated.items()
+                for other in layout.tied_with(f"{module}.weight")
+                if ends_with(other, [f"{name}.weight"])
+            ]
+            indices = next(iter(own + shared), None)
+        if not indices:
+            raise _refuse(binding, f"its config gives no token ids for {adapter.spelled(key)}", "use that run's config")
+        _add_rows(binding, f"{module}.weight", key, indices, adapter.tensors[key])
+    source = f"{layout.input_embedding}.weight"
+    for parameter in [name for name in binding.rows if source in layout.tied_with(name)]:
+        if layout.modules[parameter.removesuffix(".weight")] == "embedding":
+            for tied in layout.tied_with(parameter):
+                if not adapter.config.saves_whole(tied):
+                    binding.rows.setdefault(tied, binding.rows[parameter])
+    _bind_new_embeddings(binding)
+
+
+def _add_rows(binding: Binding, parameter: str, key: str, indices: list[int], values: Source) -> None:
+    shape = binding.layout.shapes.get(parameter, ())
+    if len(shape) != 2 or values.shape != (len(indices), shape[1]) or values.dtype not in FLOATS:
+        raise shapes_differ(binding.adapter, key, values.shape, parameter, (len(indices), *shape[1:]))
+    if parameter in binding.rows or len(set(indices)) < len(indices):
+        raise _refuse(binding, f"a row of {parameter} is given twice", "save the adapter again")
+    binding.rows[parameter] = Rows(indices, values)
+
+
+def _bind_new_embeddings(binding: Binding) -> None:
+    """The file holds the rows of the added tokens, which follow the base's."""
+    layout, new_rows = binding.layout, binding.adapter.new_rows
+    modules = {"input_embeddings": layout.input_embedding, "output_embeddings": layout.output_embedding}
+    for key, values in new_rows.items():
+        if not modules.get(key) or len(values.shape) != 2:
+            raise _refuse(binding, f"{key} in {NEW_EMBEDDINGS} matches nothing in the base", "check the base")
+        start = layout.shapes[f"{modules[key]}.weight"][0]
+        end = start + values.shape[0]
+        if (tokens := _tokenizer_size(binding)) not in (None, end):
+            raise _refuse(
+                binding,
+                f"{NEW_EMBEDDINGS} would make {end} rows, but the tokenizer has {tokens}: their ids are unknown",
+                "save the whole embedding, with modules_to_save or save_embedding_layers=True",
+            )
+        _add_rows(binding, f"{modules[key]}.weight", key, list(range(start, end)), values)
+    for key in new_rows:
+        for tied in layout.tied_with(f"{modules[key]}.weight"):
+            binding.rows.setdefault(tied, binding.rows[f"{modules[key]}.weight"])
+
+
+def _tokenizer_size(binding: Binding) -> int | None:
+    files = binding.adapter.files.side_files
+    try:
+        if "tokenizer.json" in files:
+            tokenizer = files["tokenizer.json"].read_object(INDEX_LIMIT)
+            return int(
+                max([len(tokenizer["model"]["vocab"]), *(added["id"] + 1 for added in tokenizer["added_tokens"])])
+            )
+        return int(max(files["added_tokens.json"].read_object().values())) + 1
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def new_vocabulary(binding: Binding) -> int | None:
+    """The size that the adapter gives the vocabulary, if not the model's own."""
+    shapes, parameters = binding.layout.shapes, vocabulary_parameters(binding.layout)
+    sizes = {binding.saved[name].shape[0] for name in parameters & binding.saved.keys()}
+    if len(sizes) > 1:
+        raise _refuse(binding, f"the shapes differ: it saves vocabularies of {sorted(sizes)}", "save it again")
+    if not sizes:
+        sizes = {max(shapes[name][0], max(binding.rows[name].indices) + 1) for name in parameters & binding.rows.keys()}
+    return max(sizes) if sizes and any(shapes[name][0] != max(sizes) for name in parameters) else None
+
+
+def bind_sizes(binding: Binding, before: Layout) -> None:
+    """Each value that the base lacks must come from the adapter, since training started it at random."""
+    layout = binding.layout
+    if layout is not before:
+        previous = {
+            layout.placements[name].parameter: before.shapes[placed.parameter]
+            for name, placed in before.placements.items()
+            if name in layout.placements
+        }
+        same_class = layout.architecture == before.architecture
+        for parameter, shape in layout.shapes.items():
+            stored = [name for name in layout.tied_with(parameter) if name in layout.stored_as]
+            old = before.shapes.get(parameter) if same_class else previous.get(stored[0], shape) if stored else None
+            if old != shape and parameter not in layout.opaque:
+                keeps_rows = old and parameter in vocabulary_parameters(layout)
+                binding.resized[parameter] = min(old[0], shape[0]) if old and keeps_rows else 0
+    for parameter, kept in binding.resized.items():
+        given = set(binding.rows[parameter].indices) if parameter in binding.rows else set()
+        total = layout.shapes[parameter][0]
+        if parameter not in binding.saved and not all(row in given for row in range(kept, total)):
+            what = f"the {total - kept} new rows of {parameter}" if kept else f"{parameter}, which the base lacks,"
+            raise _refuse(
+                binding,
+                f"{what} started at random in training and went unsaved",
+                "add that module to modules_to_save, or pass the resized or prepared model as --base",
+            )
+    for parameter, (indices, _) in binding.rows.items():
+        if max(indices) >= (size := layout.shapes[parameter][0]):
+            raise _refuse(binding, f"token {max(indices)} is past the {size} rows of {parameter}", "check the base")
+    for parameter, source in binding.saved.items():
+        if source.shape != layout.shapes[parameter]:
+            raise shapes_differ(binding.adapter, parameter, source.shape, parameter, layout.shapes[parameter])
+
+
+def share_tied_lora(binding: Binding) -> None:
+    """With `ensure_weight_tying`, the head has the embedding's LoRA, whether or not it was saved for both."""
+    layout, source = binding.layout, f"{binding.layout.input_embedding}.weight"
+    if layout.architecture is None:
+        _refuse_unknown_ties(binding)
+    lora = binding.loras.get(source)
+    if not binding.adapter.config.get("ensure_weight_tying") or lora is None or lora.magnitude:
+        return
+    for tied in set(layout.tied_with(source)) - binding.loras.keys():
+        is_embedding = layout.modules[tied.removesuffix(".weight")] == "embedding"
+        as_head = dataclasses.replace(lora, a=transposed(lora.b), b=transposed(lora.a), kind="linear", transposed=False)
+        binding.loras[tied] = lora if is_embedding else as_head
+
+
+def _refuse_unknown_ties(binding: Binding) -> None:
+    size = binding.config.get("vocab_size")
+    matrices = {name for name, shape in binding.layout.shapes.items() if len(shape) == 2 and shape[0] == size}
+    if (changed := matrices & binding.touched) and (len(matrices) == 1 or binding.config.get("tie_word_embeddings")):
+        raise _refuse(
+            binding,
+            f"it changes {min(changed)}, which looks tied to the head, in a model that transformers does not know",
+            "add --trust-remote-code, if the base brings its own code",
+        )

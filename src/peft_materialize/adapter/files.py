@@ -1,0 +1,108 @@
+"""Finding an adapter's files."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..checkpoint.base import holds_model
+from ..checkpoint.hub import locate
+from ..checkpoint.location import LocalFolder, Location
+from ..checkpoint.side_files import adapter_side_files, holds_weights
+from ..errors import MaterializeError
+from ..progress import Progress
+from ..recipe import Recipe
+from ..storage.digests import InputFile, LocalFile
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+NON_LORA = "non_lora_trainables.bin"
+NEW_EMBEDDINGS = "new_embeddings.safetensors"
+_EXTRAS = (NON_LORA, NEW_EMBEDDINGS)
+# Trained weights that other trainers leave beside an adapter, in formats that we cannot prove.
+_UNKNOWN_EXTRAS = (
+    "mm_projector.bin", "trainable_params.bin", "vit.safetensors", "new_embeddings.bin", "embedding_weights.pt",
+    "extra_states.safetensors", "extra_states.bin",
+)  # fmt: skip
+# Where the adapter lies in a checkpoint -> where its tokenizer may lie, the last one winning. The last two are verl's.
+_HOMES = {"": ("",), "lora_adapter": ("", "huggingface", "lora_adapter"),
+          "actor/lora_adapter": ("actor", "actor/huggingface", "actor/lora_adapter")}  # fmt: skip
+
+
+@dataclass
+class AdapterFiles:
+    label: str
+    weights: InputFile
+    config: InputFile | None = None
+    extras: dict[str, InputFile] = field(default_factory=dict)
+    side_files: dict[str, InputFile] = field(default_factory=dict)
+    commit: str | None = None
+
+    @property
+    def files(self) -> dict[str, InputFile]:
+        """By role, so that renaming a bare file keeps its key."""
+        return (
+            {"weights": self.weights} | ({CONFIG: self.config} if self.config else {}) | self.extras | self.side_files
+        )
+
+
+def find_weights(location: Location, prefix: str = "") -> tuple[str, str] | None:
+    """The subfolder and the name of the adapter's weights."""
+    for home in _HOMES:
+        folder = "/".join(filter(None, (prefix, home)))
+        names = {name.rpartition("/")[2] for name in location.names(folder)}
+        if name := next((name for name in WEIGHTS if name in names), None):
+            return home, name
+    return None
+
+
+def open_adapter(text: str, recipe: Recipe, progress: Progress) -> AdapterFiles:
+    path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111 (a snapshot's link keeps its name)
+    if not recipe.hub_only and path.is_file():
+        if path.name not in (*WEIGHTS, CONFIG):
+            bare = path.parent.resolve() / path.name
+            return AdapterFiles(str(bare), LocalFile(bare))
+        return _open_folder(LocalFolder(path.parent.resolve()), ("", path.name) if path.name in WEIGHTS else None)
+    if not recipe.hub_only and "/" not in text and not path.exists():
+        raise MaterializeError(f"{path}: no such file or folder", "check the path; a Hub id is owner/name")
+    return _open_folder(locate(text, recipe, progress), None)
+
+
+def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterFiles:
+    if not (found := chosen or find_weights(location)):
+        raise _not_an_adapter(location)
+    home, weights = found
+    here = {name.rpartition("/")[2]: name for name in location.names(home)}
+    if unknown := [name for name in _UNKNOWN_EXTRAS if name in here]:
+        raise MaterializeError(
+            f"{location.label} also holds {unknown[0]}: trained weights in a format that is not supported",
+            "save those modules with PEFT's modules_to_save, or move the file away to merge without it",
+        )
+    side_files: dict[str, InputFile] = {}
+    for folder in _HOMES[home]:
+        side_files |= adapter_side_files(location, folder)
+    return AdapterFiles(
+        location.label,
+        location.open(here[weights]),
+        location.open(here[CONFIG]) if CONFIG in here else None,
+        {name: location.open(here[name]) for name in _EXTRAS if name in here},
+        side_files,
+        location.commit,
+    )
+
+
+def _not_an_adapter(location: Location) -> MaterializeError:
+    if inside := [name for name in location.subfolders() if find_weights(location, name)]:
+        shown = ", ".join(inside if len(inside) <= 12 else [*inside[:6], "...", *inside[-6:]])
+        return MaterializeError(
+            f"{location.label} is a run folder, not a checkpoint. It holds: {shown}",
+            f"pass one of them, as --adapter {location.label}/{inside[-1]}, or evaluate all with materialize sweep",
+        )
+    if holds_model(location):
+        return MaterializeError(
+            f"{location.label} is a whole model, not an adapter", "check that --base and --adapter are not swapped"
+        )
+    others = [name for name in location.names() if holds_weights(name) and name != CONFIG]
+    return MaterializeError(
+        f"{location.label} holds no adapter: {WEIGHTS[0]} is missing",
+        f"if {others[0]} is a bare LoRA file, pass that file" if others else "pass the folder that PEFT saved",
+    )

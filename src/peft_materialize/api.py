@@ -1,0 +1,103 @@
+"""The functions that the package exports."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from .errors import MaterializeError, os_errors
+from .model import MergedModel
+from .pipeline import Result, dry_run, materialized, open_merge
+from .progress import Progress
+from .recipe import Recipe, make_recipe, parse_path
+from .verification.findings import Verification
+from .verification.folder import verify_folder
+
+PathLike = str | os.PathLike[str]
+Adapters = PathLike | Sequence[PathLike]
+
+
+class MergeOptions(TypedDict, total=False):
+    """The flags of the same names. None means left out."""
+
+    engine: str | None
+    device_map: str | None
+    max_memory: str | Mapping[Any, str | int] | None
+    device: Any
+    dtype: Any
+    max_shard_size: str | int | None
+    rounding: str | None
+    min_delta_kept: float | None
+    lora_alpha: float | None
+    lora_r: int | None
+    target_modules: str | Sequence[str] | None
+    allow_partial: bool
+    ignore_keys: str | Sequence[str] | None
+    overwrite: bool
+    trust_remote_code: bool
+    rehash: bool
+    workers: int | None
+    verify: bool
+    tolerance: float | None
+    prompts: PathLike | None
+    token: str | bool | None
+
+
+def carry_out(recipe: Recipe, progress: Progress) -> Result:
+    if recipe.dry_run:
+        return dry_run(open_merge(recipe, progress))
+    if recipe.push_to:
+        from .push import push
+
+        return push(recipe, recipe.push_to, progress)
+    with materialized(open_merge(recipe, progress)) as result:
+        return result
+
+
+def materialize(
+    base: PathLike | None,
+    adapter: Adapters,
+    output: PathLike | None = None,
+    scale: float | Sequence[float] = 1.0,
+    *,
+    dry_run: bool = False,
+    push_to: str | None = None,
+    public: bool = False,
+    **options: Unpack[MergeOptions],
+) -> Result:
+    """Merge `adapter` into `base`, in the folder `output` or else in the cache.
+
+    Warnings go to the `peft_materialize` logger. Every refusal is a `MaterializeError`.
+    """
+    named = {"base": base, "adapter": adapter, "output": output, "scale": scale}
+    return carry_out(
+        make_recipe(named | {"dry_run": dry_run, "push_to": push_to, "public": public, **options}), Progress()
+    )
+
+
+def merged(
+    base: PathLike | None, adapter: Adapters, scale: float | Sequence[float] = 1.0, **options: Unpack[MergeOptions]
+) -> MergedModel:
+    """The merged model, as a lazy mapping of names to tensors. No model file is written."""
+    recipe = make_recipe({"base": base, "adapter": adapter, "scale": scale, **options})
+    if recipe.output or recipe.push_to:
+        raise MaterializeError("merged() writes nothing, so it takes no destination", "call save() on its result")
+    with os_errors():
+        return MergedModel(open_merge(recipe, Progress()))
+
+
+def verify(
+    path: PathLike,
+    *,
+    logits: bool = False,
+    base: PathLike | None = None,
+    adapter: Adapters | None = None,
+    prompts: PathLike | None = None,
+    tolerance: float | None = None,
+    trust_remote_code: bool = False,
+    workers: int | None = None,
+) -> Verification:
+    """Re-hash a merged folder and, with `logits`, compare it with the live PEFT model. Raises if it differs."""
+    options = {"base": base, "adapter": adapter, "prompts": prompts, "tolerance": tolerance, "workers": workers}
+    with os_errors():
+        folder = parse_path(path, "the path")
+        return verify_folder(folder, logits, options | {"trust_remote_code": trust_remote_code}, Progress())

@@ -1,0 +1,77 @@
+"""Which files travel with the weights, and whose copy wins."""
+
+import re
+from collections.abc import Mapping
+
+from ..storage.digests import InputFile
+from ..storage.files import INDEX_LIMIT
+from ..storage.publish import MANIFEST
+from .location import Location
+
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|ggml|h5|msgpack|onnx|onnx_data|ot|npz|npy|pkl|tflite|distcp|nemo|pb)"
+    r"(\.index(\.\w+)?\.json)?|adapter_config\.json"
+)
+_TRAINING = re.compile(
+    r"trainer_state\.json|trainer_log\.jsonl|(all|train|eval|test)_results\.json|latest|zero_to_fp32\.py"
+    r"|events\.out\..*|quant(ize|ization)?_config\.json|.*\.(log|lock|tmp|incomplete|zip|tar|gz)"
+)
+_VOCABULARY = re.compile(
+    r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|merges\.txt|.*\.(model(\.v\d+)?|spm|tiktoken)"
+)
+_TOKENIZER = re.compile(r"(tokenizer_config|special_tokens_map|added_tokens)\.json|tokenization_.*\.py")
+_TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
+_SETTINGS = re.compile(r"(generation|processor|(video_)?preprocessor)_config\.json")
+_SIDE_FOLDERS = re.compile(r"additional_chat_templates|\w*tokenizer|\d+_(Pooling|Normalize)")
+
+
+def holds_weights(name: str) -> bool:
+    """Whether a loader might take this file for weights or for an adapter."""
+    return bool(_WEIGHTS.fullmatch(name))
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return any(kind.fullmatch(name) for kind in (_VOCABULARY, _TOKENIZER, _TEMPLATE))
+
+
+def is_usual_model_file(name: str) -> bool:
+    return name == "config.json" or is_tokenizer_file(name) or bool(_SETTINGS.fullmatch(name))
+
+
+def base_side_names(base: Location) -> list[str]:
+    """Everything but weights and training state. Processors have too many file names for a list of what to keep."""
+    names = base.names()
+    for folder in filter(_SIDE_FOLDERS.fullmatch, base.subfolders()):
+        names += base.names(folder)
+    if MANIFEST in names and isinstance(listed := base.open(MANIFEST).read_object(INDEX_LIMIT).get("files"), dict):
+        names = [name for name in names if name in listed or is_usual_model_file(name)]  # not a harness's results
+    return [
+        name
+        for name in names
+        if not (name.startswith(".") or name == MANIFEST or holds_weights(name) or _TRAINING.fullmatch(name))
+    ]
+
+
+def adapter_side_files(adapter: Location, subfolder: str) -> dict[str, InputFile]:
+    prefix = f"{subfolder}/" if subfolder else ""
+    names = adapter.names(subfolder) + adapter.names(prefix + "additional_chat_templates")
+    return {
+        short: adapter.open(name)
+        for name in names
+        if (short := name.removeprefix(prefix)) != "config.json" and short[0] != "." and is_usual_model_file(short)
+    }
+
+
+def overlay(base: Mapping[str, InputFile], adapter: Mapping[str, InputFile]) -> dict[str, InputFile]:
+    """A tokenizer or template replaces the base's as a set, since a leftover file of the old one can win on loading."""
+    stale = []
+    if any(map(_VOCABULARY.fullmatch, adapter)):
+        stale += [_VOCABULARY]
+        if "tokenizer_config.json" in adapter:
+            stale += [re.compile(r"(special_tokens_map|added_tokens)\.json")]
+    settings = adapter["tokenizer_config.json"].read_object() if "tokenizer_config.json" in adapter else {}
+    if settings.get("chat_template") or any(map(_TEMPLATE.fullmatch, adapter)):
+        stale += [_TEMPLATE]
+    return {name: file for name, file in base.items() if not any(kind.fullmatch(name) for kind in stale)} | dict(
+        adapter
+    )

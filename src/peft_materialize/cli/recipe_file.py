@@ -1,0 +1,48 @@
+"""Reading --config FILE.yaml."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import MaterializeError
+from ..recipe import option_name
+from ..storage.files import read_text
+
+_NOTHING, _SWITCHES = ("", "~", "null", "Null", "NULL"), {"true": True, "yes": True, "false": False, "no": False}
+
+
+def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
+    """Scalars stay text for each option's own parser. YAML reads the folder 2026-01-31 as a date, and 010 as 8."""
+    if depth > 2:
+        raise MaterializeError(
+            f"{path}, line {node.start_mark.line + 1}: nested too deep", "give plain values or lists"
+        )
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, path, depth + 1) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        values: dict[str, Any] = {}
+        for key, item in node.value:
+            name = option_name(str(key.value).strip())
+            if name in values:
+                raise MaterializeError(f"{path}, line {key.start_mark.line + 1}: {name} is given twice", "keep one")
+            values[name] = _plain(item, path, depth + 1)
+        return values
+    if getattr(node, "style", None):  # quoted
+        return node.value
+    return None if node.value in _NOTHING else _SWITCHES.get(node.value.lower(), node.value)
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.compose(read_text(path), yaml.SafeLoader)
+    except RecursionError:
+        raise MaterializeError(f"{path} is nested too deep", "give plain values or lists") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise MaterializeError(f"{path}{where}: not valid YAML: {problem}", "write one `flag: value` a line") from error
+    if not isinstance(document, yaml.MappingNode):
+        raise MaterializeError(f"{path} is not a recipe: it holds no options", "write one `flag: value` a line")
+    return {name: value for name, value in _plain(document, path).items() if value is not None}

@@ -1,0 +1,103 @@
+"""`sweep`: a command over the checkpoints of a training run."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..adapter.files import find_weights
+from ..cache.entries import budget
+from ..checkpoint.base import open_base
+from ..checkpoint.hub import locate
+from ..checkpoint.location import LocalFolder, pinned
+from ..errors import MaterializeError, os_errors
+from ..merge.render import Arithmetic
+from ..progress import Progress
+from ..recipe import Recipe
+from .checkpoints import Checkpoint, Selection, choose, watch
+from .command import check_command
+from .job import Job
+from .local_executor import run_locally
+from .ray_executor import run_on_ray
+from .records import BASE, Record, save_table
+
+
+@dataclass(frozen=True)
+class Sweep:
+    recipe: Recipe  # each checkpoint takes the place of its adapter
+    run: Path
+    results: Path
+    command: tuple[str, ...]
+    selection: Selection
+    include_base: bool = False
+    watch: bool = False
+    idle_timeout: float | None = None
+    jobs: int | None = None
+    executor: str = "local"
+    ray_address: str | None = None
+    num_gpus: float | None = None
+
+
+def _checked_recipe(sweep: Sweep, progress: Progress) -> Recipe:
+    """What would fail for every checkpoint is refused once, before any of them."""
+    check_command(sweep.command, here=sweep.executor == "local")
+    budget()
+    if sweep.watch and sweep.selection.last:
+        raise MaterializeError("--last has no meaning while --watch waits for more", "drop one of them")
+    if sweep.executor == "local" and (sweep.ray_address or sweep.num_gpus is not None):
+        raise MaterializeError("--ray-address and --num-gpus belong to Ray", "add --executor ray")
+    if sweep.results == sweep.run or sweep.run.is_relative_to(sweep.results / BASE):
+        raise MaterializeError("--results would write into the checkpoints' own folders", "choose another folder")
+    if sweep.executor == "local":
+        Arithmetic(sweep.recipe.device).check()
+    if sweep.recipe.base is None:
+        return sweep.recipe
+    location = open_base(locate(sweep.recipe.base, sweep.recipe, progress)).location
+    return dataclasses.replace(sweep.recipe, base=pinned(location.label, location.commit))
+
+
+def _jobs(sweep: Sweep, recipe: Recipe, checkpoints: Iterable[Checkpoint]) -> Iterator[Job]:
+    def job(name: str, step: int, checkpoint: Checkpoint, scale: tuple[float, ...]) -> Job:
+        own = dataclasses.replace(recipe, adapter=(str(checkpoint.path),), scale=scale)
+        return Job(name, step, own, sweep.command, sweep.results / name, Path.cwd())
+
+    base_is_due = sweep.include_base
+    for checkpoint in checkpoints:
+        if base_is_due and find_weights(LocalFolder(checkpoint.path)):
+            base_is_due = False
+            yield job(BASE, 0, checkpoint, (0.0,))  # the base's weights, with the checkpoint's tokenizer and template
+        yield job(checkpoint.path.name, checkpoint.step, checkpoint, recipe.scale)
+
+
+def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
+    """The outcomes of this run. The table in the results folder is rewritten after each."""
+    outcomes: dict[str, Record] = {}
+    lock = threading.Lock()
+
+    def done(record: Record) -> None:
+        with lock, os_errors(sweep.results):
+            outcomes[record["name"]] = record
+            sweep.results.mkdir(parents=True, exist_ok=True)
+            save_table(sweep.results)
+            if record["error"]:
+                progress.on_warning(f"{record['name']} {record['status']}: {record['error']}")
+            else:
+                progress.on_note(f"{record['name']}: {'done earlier' if record.get('resumed') else record['status']}")
+
+    with os_errors(sweep.results):
+        checkpoints: Iterable[Checkpoint]
+        if sweep.watch:
+            progress.on_note(
+                f"watching {sweep.run}" + ("" if os.path.lexists(sweep.run) else ", which is not there yet")
+            )
+            checkpoints = watch(sweep.run, sweep.selection, sweep.idle_timeout, progress)
+        else:
+            checkpoints = choose(sweep.run, sweep.selection)
+        jobs = _jobs(sweep, _checked_recipe(sweep, progress), checkpoints)
+        if sweep.executor == "ray":
+            run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, done, progress)
+        else:
+            run_locally(jobs, sweep.jobs or 1, done, progress)
+    return list(outcomes.values())

@@ -1,0 +1,1 @@
+"""Plans, tile arithmetic and the two engines."""

@@ -1,0 +1,129 @@
+"""Planning the merge of adapters into a base."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from ..adapter.bind import bind
+from ..adapter.binding import Binding
+from ..adapter.contents import read_adapter
+from ..adapter.methods import why_not_streamable
+from ..checkpoint import configs
+from ..checkpoint.base import CONFIG
+from ..checkpoint.layout import Layouts, is_multimodal
+from ..checkpoint.side_files import overlay
+from ..checkpoint.tensors import FLOATS
+from ..errors import NotStreamable
+from ..inputs import Inputs
+from ..progress import Progress
+from ..storage.digests import InputFile
+from ..storage.files import json_bytes
+from ..units import counted
+from .edits import Replace
+from .plan import Change, Plan, PlannedTensor
+from .stream_engine import StreamEngine
+from .template import Template
+
+
+def plan_adapters(inputs: Inputs, progress: Progress) -> tuple[Plan, list[Binding]]:
+    base, recipe = inputs.base, inputs.recipe
+    adapters = [read_adapter(files, recipe) for files in inputs.adapters]
+    layouts = Layouts(base, recipe.trust_remote_code)
+    template = Template(base, layouts, recipe.dtype)
+    bindings: list[Binding] = []
+    obstacle = None
+    for adapter, strength in zip(adapters, recipe.scale, strict=True):
+        binding = bind(adapter, layouts, bindings[-1].config if bindings else base.config, template.layout, recipe)
+        template.reshape(binding)
+        bindings.append(binding)
+        try:
+            _stream(template, binding, strength)
+        except NotStreamable as error:
+            obstacle = obstacle or f"{adapter.files.label} cannot be streamed: {error.message}"
+    if obstacle and recipe.engine == "stream":
+        raise NotStreamable(obstacle)
+    plan = Plan(template.tensors, _side_files(inputs, template, bindings[-1].config))
+    touched = {name for binding in bindings for name in binding.touched} & template.layout.shapes.keys()
+    plan.changed = {name for parameter in touched for name in template.places(parameter)}
+    if obstacle or recipe.engine == "transformers":
+        plan.engine = "transformers"
+        plan.prepare = functools.partial(_merge_with_peft, inputs, template, bindings, progress)
+    _describe(plan, inputs, bindings)
+    return plan, bindings
+
+
+def _old_rows(binding: Binding, parameter: str, tensor: PlannedTensor) -> int | None:
+    """In rows as edits see them, which for a kernel are not its first dimension."""
+    kept = binding.resized.get(parameter)
+    return None if kept is None else kept * math.prod(tensor.shape[1:-1])
+
+
+def _stream(template: Template, binding: Binding, strength: float) -> None:
+    if reason := why_not_streamable(binding.adapter.config):
+        raise NotStreamable(reason)
+    engine = StreamEngine(binding, strength)
+    for parameter in sorted(binding.touched):
+        if parameter in binding.layout.opaque:
+            raise NotStreamable(f"transformers rearranges {parameter} when it loads the base")
+        for name, placement in template.places(parameter).items():
+            tensor = template.tensors[name]
+            if tensor.changes and parameter in binding.resized:
+                raise NotStreamable(f"it resizes {parameter}, which an earlier adapter has changed")
+            owner = template.layout.tied_with(parameter)[0]
+            if tensor.dtype not in FLOATS:  # a counter or an index of a module that was saved whole
+                template.tensors[name] = PlannedTensor(name, binding.saved[owner], binding.saved[owner].dtype)
+            elif change := engine.change(owner, placement, tensor.shape, _old_rows(binding, owner, tensor)):
+                template.tensors[name] = dataclasses.replace(tensor, changes=(*tensor.changes, change))
+
+
+def _merge_with_peft(inputs: Inputs, template: Template, bindings: list[Binding], progress: Progress) -> None:
+    from .transformers_engine import merged_values
+
+    values = merged_values(inputs.base, template, bindings, inputs.recipe, progress)
+    strength = inputs.recipe.scale[0] if len(bindings) == 1 else 1.0
+    old_rows = {
+        name: _old_rows(binding, parameter, template.tensors[name])
+        for binding in reversed(bindings)
+        for parameter in binding.resized
+        for name in template.places(parameter)
+    }
+    for name, tensor in template.tensors.items():
+        changes = (Change((Replace(values[name]),), strength, old_rows.get(name)),) if name in values else ()
+        if tensor.dtype not in FLOATS and name in values:
+            template.tensors[name] = PlannedTensor(name, values[name], values[name].dtype)
+        else:
+            template.tensors[name] = dataclasses.replace(tensor, changes=changes)
+
+
+def _side_files(inputs: Inputs, template: Template, config: dict[str, Any]) -> dict[str, InputFile | bytes]:
+    files = inputs.base.side_files
+    for adapter in inputs.adapters:
+        files = overlay(files, adapter.side_files)
+    config = configs.untied(config) if template.untied_by_config else config
+    if inputs.recipe.dtype != "auto":
+        stated = config.get("dtype") or config.get("torch_dtype")
+        recast = any(tensor.dtype != tensor.source.dtype for tensor in template.tensors.values())
+        config = configs.with_dtype(config, inputs.recipe.dtype) if stated or recast else config
+    return {**files, CONFIG: files[CONFIG] if config == inputs.base.stored_config else json_bytes(config)}
+
+
+def _describe(plan: Plan, inputs: Inputs, bindings: list[Binding]) -> None:
+    config = bindings[-1].config
+    left_out = [key for binding in bindings for key in binding.adapter.left_out]
+    missing = [name for binding in bindings for name in binding.missing]
+    plan.facts = {
+        "container": f"full_{config.get('model_type')}" if is_multimodal(config) else "causal_lm",
+        "layers_merged": len({module for binding in bindings for module in binding.adapted_modules}),
+        "left_out": left_out,
+        "missing_layers": missing,
+    }
+    if left_out:
+        parts = [key.partition(".lora_")[0].removesuffix(".weight").rpartition(".")[2] for key in left_out]
+        plan.warnings.append(
+            f"left out on request: {counted(len(left_out), 'adapter tensor')}, of {', '.join(sorted(set(parts))[:12])}"
+        )
+    if missing:
+        plan.warnings.append(f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}")
+    if inputs.base.quantization:
+        plan.facts["dequantized"] = True

@@ -1,0 +1,1 @@
+"""Shards, the manifest, Hub uploads and GGUF."""

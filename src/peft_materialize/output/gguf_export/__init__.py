@@ -1,0 +1,1 @@
+"""Exporting a model folder for llama.cpp."""

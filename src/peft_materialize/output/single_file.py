@@ -1,0 +1,42 @@
+"""Writing all of a plan's tensors into one safetensors file."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.weights import read_header
+from ..errors import MaterializeError
+from ..merge.plan import Plan
+from ..merge.render import Arithmetic, rounding_facts
+from ..progress import Progress, in_parallel
+from ..storage.digests import LocalFile
+from ..storage.files import require_space
+from ..storage.publish import new_file
+from .shards import Shard
+
+# The file has no manifest, so its metadata tells a later run that it may be replaced.
+_MARK = {"written_by": "peft-materialize"}
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return _MARK.items() <= read_header(LocalFile(path))[1].items()
+    except MaterializeError:
+        return False
+
+
+def write_file(
+    plan: Plan,
+    target: Path,
+    arithmetic: Arithmetic,
+    overwrite: bool,
+    progress: Progress,
+    gate: Callable[[dict[str, Any]], None] = lambda rounding: None,
+) -> None:
+    shard = Shard(target.name, list(plan.tensors.values()), {"format": "pt"} | _MARK)
+    hint = "choose another name; --overwrite replaces only a file that materialize wrote"
+    with new_file(target, lambda path: overwrite and _is_ours(path), hint) as staged:
+        require_space(target.parent, shard.size)
+        progress.on_stage("writing", shard.size)
+        [(_, measures)] = in_parallel(lambda one, advance: one.write(staged, arithmetic, advance), [shard], 1, progress)
+        gate(rounding_facts(measures))

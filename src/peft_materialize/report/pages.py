@@ -1,0 +1,74 @@
+"""`report`: one HTML page with no script and no link to anything outside it."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ..errors import MaterializeError, library_errors
+from ..evaluate.records import read_records, table
+from ..output.manifest import Manifest, read_manifest, warnings_of
+from ..storage.publish import new_file
+from ..units import format_size
+from . import charts
+from .heat_maps import heat_maps
+
+_MARK = b'<meta name="generator" content="peft-materialize">'
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("peft_materialize.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.filters["size"] = format_size
+_TEMPLATES.filters["cell"] = lambda value: (
+    "–" if value is None else f"{value:.4g}" if isinstance(value, float) else value
+)
+
+
+def heat_maps_html(manifest: Manifest) -> str:
+    """With its own styles, to be put into any page."""
+    return _TEMPLATES.get_template("heat_maps.html").render(maps=heat_maps(manifest.get("tensors", {})))
+
+
+def _merge_page(manifest: Manifest) -> str:
+    def listed(values: dict[str, Any]) -> str:
+        return ", ".join(f"{name} {value}" for name, value in values.items() if value not in (None, [], False))
+
+    kept = manifest.get("delta_kept")
+    facts = {
+        "Base": manifest.get("base_model") or manifest.get("a"),
+        "Base commit": manifest.get("base_commit"),
+        "Adapter": ", ".join(one["path"] for one in manifest.get("adapters", [])) or manifest.get("adapter"),
+        "Blended with": manifest.get("b"),
+        "Adapter sha256": manifest.get("adapter_sha256"),
+        "Change kept": None if kept is None else f"{kept:.1%}",
+        "Model": f"{manifest.get('param_count', 0):,} parameters, {manifest.get('dtype')}",
+        "Options": listed(manifest.get("contents", {}).get("options", {})),
+        "Built": manifest.get("created") and f"{manifest['created']}, {manifest['engine']} engine",
+        "Versions": listed(manifest.get("versions", {})),
+        "Key": manifest.get("key"),
+    }
+    return _TEMPLATES.get_template("merge.html").render(
+        facts={name: value for name, value in facts.items() if value},
+        warnings=warnings_of(manifest),
+        maps=heat_maps(manifest.get("tensors", {})),
+        files=manifest.get("files", {}),
+    )
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MARK in file.read(1024)
+
+
+def write_report(folder: Path, target: Path) -> None:
+    with library_errors(f"the records in {folder} are damaged", "merge or sweep it again"):
+        if manifest := read_manifest(folder):
+            page = _merge_page(manifest)
+        elif records := read_records(folder):
+            page = _TEMPLATES.get_template("sweep.html").render(
+                folder=folder, records=records, table=table(records), charts=charts.charts(records), frame=charts
+            )
+        else:
+            state = "is neither a merge nor a sweep's results" if folder.is_dir() else "is not a folder"
+            raise MaterializeError(f"{folder} {state}", "pass a merge's --output, or a sweep's --results")
+    with new_file(target, _is_ours, "choose another name; only an earlier report is replaced") as staged:
+        staged.write_text(page, encoding="utf-8", errors="replace")

@@ -1,0 +1,22 @@
+"""A result in one line."""
+
+from ..pipeline import Result
+from ..units import counted, format_size
+from ..verification.findings import describe_logits
+
+
+def summary(result: Result, seconds: float) -> str:
+    facts = result.plan or result.manifest
+    size = facts["size"] if result.plan else sum(entry["size"] for entry in facts["files"].values())
+    shards = facts["shards"] if result.plan else [name for name in facts["files"] if name.endswith(".safetensors")]
+    verb = "already merged" if result.cached else "would merge" if result.plan else "merged"
+    parts = [
+        f"{verb} {counted(facts['layers_merged'], 'module')}: {format_size(size)} of {facts['dtype']}"
+        f" in {counted(len(shards), 'shard')}, {facts['engine']} engine"
+    ]
+    if facts.get("delta_kept") is not None:
+        parts.append(f"{facts['delta_kept']:.1%} of the change kept")
+    if facts["left_out"]:
+        parts.append(f"{counted(len(facts['left_out']), 'adapter tensor')} left out")
+    line = ", ".join([*parts, f"{seconds:.1f} s"])
+    return f"{line}; {describe_logits(facts['logits'])}" if "logits" in facts else line

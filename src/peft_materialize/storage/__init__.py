@@ -1,0 +1,1 @@
+"""Digests, durable writes, leases and atomic publishing."""

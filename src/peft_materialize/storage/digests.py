@@ -1,0 +1,110 @@
+"""Input files and their sha256."""
+
+import hashlib
+import json
+import os
+import stat
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import EnvironmentFailure, MaterializeError
+from ..progress import Advance
+from .files import CONFIG_LIMIT, decode, parse_object, recall, refuse_oversize, remember
+
+NOTES = "digests-v1"
+_REMEMBER_FROM = 1 << 20
+# File times tick coarsely, so a file that changed this recently can change again and keep its times.
+_SETTLE_NS = 2 * 10**9
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class InputFile(ABC):
+    """One version of a file. `label` names it in messages."""
+
+    label: str
+    size: int
+    sha256: str | None = None
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer, or raise."""
+
+    def recall_digest(self) -> None:  # noqa: B027
+        """Set `sha256`, if it is known without reading the file."""
+
+    def hash(self, advance: Advance = lambda count: None) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+            advance(len(chunk))
+        self.sha256 = digest.hexdigest()
+        return self.sha256
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        """Each chunk reuses the buffer of the one before."""
+        stop = self.size if stop is None else stop
+        buffer = memoryview(bytearray(max(1, min(stop - start, 1 << 22))))
+        for offset in range(start, stop, len(buffer)):
+            chunk = buffer[: stop - offset]
+            self.read_into(offset, chunk)
+            yield chunk
+
+    def read(self, offset: int, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_object(self, limit: int = CONFIG_LIMIT) -> dict[str, Any]:
+        refuse_oversize(self.size, limit, self.label)
+        return parse_object(decode(self.read(0, self.size), self.label), self.label)
+
+
+def _version(status: os.stat_result) -> list[int]:
+    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+class LocalFile(InputFile):
+    """Every read fails once the file has changed, so a digest always describes the bytes that were merged."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.label = str(path)
+        # Opening, unlike stat, makes NFS fetch fresh attributes.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise MaterializeError(f"{path} is not a regular file", "check the path")
+        self.size = status.st_size
+        self._version = _version(status)
+        self._note = digest_of([os.uname().nodename, status.st_dev, status.st_ino])
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            while buffer and (count := os.preadv(descriptor, [buffer], offset)):
+                buffer, offset = buffer[count:], offset + count
+            if buffer or _version(os.fstat(descriptor)) != self._version:
+                raise EnvironmentFailure(f"{self.path} changed while it was being read", "wait until it is saved")
+        finally:
+            os.close(descriptor)
+
+    def recall_digest(self) -> None:
+        note = recall(NOTES, self._note) if self.size >= _REMEMBER_FROM else None
+        if note and note.get("version") == self._version and isinstance(note.get("sha256"), str):
+            self.sha256 = note["sha256"]
+
+    def hash(self, advance: Advance = lambda count: None) -> str:
+        settled = time.time_ns() - max(self._version[3:]) > _SETTLE_NS
+        digest = super().hash(advance)
+        if settled and self.size >= _REMEMBER_FROM:
+            remember(NOTES, self._note, {"version": self._version, "sha256": digest})
+        return digest

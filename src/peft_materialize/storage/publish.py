@@ -1,0 +1,141 @@
+"""Atomic publishing. A folder is whole exactly when its manifest is there.
+
+Inside a staging folder:
+
+    new/            the output, with its manifest written last
+    old/            the folder being replaced, renamed aside
+    leaving.json    the names of our files in the target; written before the target is touched
+    arriving.json   the names being moved into the target, when the folder itself cannot be renamed
+
+Only files named in those two lists are ever deleted from a target.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from ..errors import MaterializeError
+from .files import json_bytes, list_files, read_object_or_none, replace_file, sync_folder
+from .staging import Staging, stagings_for
+
+MANIFEST = "merge_manifest.json"
+
+
+def _noted(path: Path) -> list[str]:
+    return list((read_object_or_none(path) or {}).get("names", []))
+
+
+def _note(path: Path, names: Collection[str]) -> None:
+    replace_file(path, json_bytes({"names": sorted(names)}))
+
+
+def _delete(folder: Path, names: Collection[str]) -> None:
+    for name in sorted(names, key=lambda name: name != MANIFEST):
+        path = folder / name
+        if path.parent.resolve() == path.parent:  # never through a link that someone put there
+            with suppress(FileNotFoundError, NotADirectoryError):
+                path.unlink()
+            with suppress(OSError):
+                for parent in Path(name).parents[:-1]:
+                    (folder / parent).rmdir()
+
+
+def _move(source: Path, target: Path, names: Collection[str]) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).rename(target / name)
+    for folder in {(target / name).parent for name in names}:
+        sync_folder(folder)
+
+
+def _settle(staged: Path, target: Path) -> None:
+    """Leave the target whole or free of our files, wherever the commit in `staged` stopped."""
+    new, old = staged / "new", staged / "old"
+    if old.exists():
+        if not target.exists():
+            (new if (new / MANIFEST).exists() else old).rename(target)
+            sync_folder(target.parent)
+        if old.exists():
+            _delete(old, _noted(staged / "leaving.json"))
+            _move(old, target, list_files(old))  # what a harness wrote there at the last moment
+    elif not (target / MANIFEST).exists():
+        _delete(target, _noted(staged / "leaving.json") + _noted(staged / "arriving.json"))
+    for name in ("leaving.json", "arriving.json"):
+        (staged / name).unlink(missing_ok=True)
+
+
+def exclusive(staging: Staging) -> AbstractContextManager[None]:
+    return staging.committing(lambda staged: _settle(staged, staging.target))
+
+
+def recover(target: Path) -> None:
+    """Clean up after processes that died while building `target`."""
+    if any(found.dead for found in stagings_for(target)):
+        with suppress(PermissionError), Staging(target) as staging, exclusive(staging):
+            pass
+
+
+def publish(staging: Staging, replacing: Collection[str], keep_folder: bool = False) -> None:
+    """Make `new/` the target, in place of the files named. Call it inside `exclusive`."""
+    target, new = staging.target, staging.path / "new"
+    _note(staging.path / "leaving.json", replacing)
+    if not staging.inside and not keep_folder:
+        try:
+            if replacing:
+                target.rename(staging.path / "old")
+            new.rename(target)
+            sync_folder(target.parent)
+            return
+        except OSError as error:
+            # Someone else's folder under a sticky parent, or one that holds only empty subfolders.
+            if not target.is_dir() or error.errno not in (errno.EPERM, errno.EACCES, errno.EBUSY, errno.ENOTEMPTY):
+                raise
+    names = list_files(new)
+    if taken := [name for name in names if name not in replacing and os.path.lexists(target / name)]:
+        raise MaterializeError(f"{target / taken[0]} is in the way, and materialize did not write it", "move it away")
+    _note(staging.path / "arriving.json", names)
+    _delete(target, replacing)
+    sync_folder(target)
+    _move(new, target, [name for name in names if name != MANIFEST])
+    _move(new, target, [MANIFEST])
+
+
+def withdraw(target: Path, own_files: Callable[[], Collection[str]], wanted: Callable[[], bool]) -> bool:
+    """Delete our files from a folder, unless `wanted()` once the folder has stopped looking whole.
+
+    A reader first says that it wants the folder and then looks for the manifest, so one of the two sees the other.
+    """
+    with Staging(target) as staging, exclusive(staging):
+        if not (names := own_files()):
+            return False
+        _note(staging.path / "leaving.json", names)
+        (target / MANIFEST).rename(staging.path / MANIFEST)
+        if wanted():
+            (staging.path / MANIFEST).rename(target / MANIFEST)
+            return False
+        _delete(target, names)
+        with suppress(OSError):
+            target.rmdir()
+    return True
+
+
+@contextmanager
+def new_file(target: Path, may_replace: Callable[[Path], bool], hint: str) -> Iterator[Path]:
+    """Yield a path to write. It then becomes `target` in one step, never in place of a file that must stay."""
+    taken = MaterializeError(f"{target} already exists", hint)
+    if os.path.lexists(target) and not (target.is_file() and may_replace(target)):
+        raise taken
+    with Staging(target, beside=True) as staging:
+        staged = staging.path / "new"
+        yield staged
+        with staged.open("rb") as file:
+            os.fsync(file.fileno())
+        try:
+            os.link(staged, target)  # unlike a rename, it fails if the name was taken meanwhile
+        except OSError:  # taken, or a file system without links
+            if os.path.lexists(target) and not may_replace(target):
+                raise taken from None
+            staged.replace(target)
+        sync_folder(target.parent)

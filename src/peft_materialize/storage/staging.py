@@ -1,0 +1,178 @@
+"""Staging folders: where an output is built, and how processes take turns without locks.
+
+A staging folder is `.materialize-<target>-<owner>.<phase>`, beside its target or inside it. In the `build` phase it
+is private. Renaming it to `commit` announces a change to the target. A process goes ahead only if it then sees no
+other announcement, so at most one does. `flock` is not used, as it does nothing on some cluster file systems.
+"""
+
+import os
+import random
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import EnvironmentFailure
+from ..progress import Progress
+from .digests import digest_of
+from .owners import OWNER, is_dead, new_owner, silence, start_heartbeat
+
+_NAME = re.compile(rf"\.materialize-([0-9a-f]{{12}})-({OWNER})\.(build|commit)")
+# Waiting for another builder only saves work, so a stopped one is not waited for long.
+_PATIENCE_SECONDS = 20.0
+_COMMIT_TIMEOUT_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path
+    tag: str
+    owner: str
+    committing: bool
+
+    @property
+    def dead(self) -> bool:
+        return is_dead(self.owner, self.path)
+
+
+def is_staging(relative_name: str) -> bool:
+    return bool(_NAME.fullmatch(relative_name.partition("/")[0]))
+
+
+def stagings_in(folder: Path) -> list[Found]:
+    try:
+        matches = [_NAME.fullmatch(entry.name) for entry in folder.iterdir()]
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    return [Found(folder / match[0], match[1], match[2], match[3] == "commit") for match in matches if match]
+
+
+def tag_of(target: Path) -> str:
+    return digest_of(target.name)[:12]
+
+
+def stagings_for(target: Path) -> list[Found]:
+    return [found for found in stagings_in(target.parent) if found.tag == tag_of(target)] + [
+        found for found in stagings_in(target) if found.tag == _INSIDE
+    ]
+
+
+_INSIDE = "0" * 12  # a mount point has other names in other containers
+
+
+def _must_stage_inside(target: Path) -> bool:
+    """Whether the target is a folder that cannot be renamed, or that a shell is standing in."""
+    if not target.is_dir():
+        return False
+    mounts = ""
+    with suppress(OSError):
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace")  # ismount misses a bind mount
+        if Path.cwd().is_relative_to(target):
+            return True
+    listed = " " + str(target).replace(" ", r"\040") + " " in mounts
+    return listed or os.path.ismount(target) or not os.access(target.parent, os.W_OK | os.R_OK)
+
+
+class Staging:
+    """A private folder for building `target`. Leaving the block removes it, and any parent made for it in vain."""
+
+    def __init__(self, target: Path, beside: bool = False) -> None:
+        self.target = target
+        self.inside = not beside and _must_stage_inside(target)
+        self._home = target if self.inside else target.parent
+        self._tag = _INSIDE if self.inside else tag_of(target)
+        self._created: list[Path] = []
+        self._owner = new_owner()
+        self._phase = "build"
+
+    @property
+    def path(self) -> Path:
+        return self._named(self._owner, self._phase)
+
+    def _named(self, owner: str, phase: str) -> Path:
+        return self._home / f".materialize-{self._tag}-{owner}.{phase}"
+
+    def __enter__(self) -> "Staging":
+        self._stop_heartbeat = start_heartbeat(lambda: self.path)
+        try:
+            self._created = [folder for folder in (self._home, *self._home.parents) if not folder.exists()]
+            try:
+                self.path.mkdir(parents=True)
+            except FileNotFoundError:  # a failed neighbour removed the parent that it had made
+                self.path.mkdir(parents=True)
+            self.remove_dead_builds()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_heartbeat()
+        # A commit that could not be settled stays, for the next run to settle.
+        shutil.rmtree(self._named(self._owner, "build"), ignore_errors=True)
+        with suppress(OSError):
+            for folder in self._created:
+                folder.rmdir()
+
+    def _others(self) -> list[Found]:
+        return [found for found in stagings_for(self.target) if found.owner != self._owner]
+
+    def remove_dead_builds(self) -> None:
+        for found in {*stagings_in(self._home), *self._others()}:
+            if not found.committing and found.dead:
+                discard(found)
+
+    def wait_for_earlier_builders(self, progress: Progress) -> None:
+        announced = False
+        while any(
+            found.owner < self._owner and not found.dead and silence(found.path) < _PATIENCE_SECONDS
+            for found in self._others()
+        ):
+            if not announced:
+                progress.on_note(f"waiting for another process that is building {self.target}")
+            announced = True
+            progress.advance()
+            time.sleep(0.05)
+        self.remove_dead_builds()
+
+    def _enter_phase(self, phase: str) -> None:
+        self.path.rename(self._named(self._owner, phase))
+        self._phase = phase
+
+    @contextmanager
+    def committing(self, settle: Callable[[Path], None]) -> Iterator[None]:
+        """Be the only process that changes the target. `settle` finishes or undoes a commit that was cut short."""
+        deadline = time.monotonic() + _COMMIT_TIMEOUT_SECONDS
+        try:
+            while True:
+                self._enter_phase("commit")
+                rivals = [found for found in self._others() if found.committing]
+                if not (alive := [found for found in rivals if not found.dead]):
+                    break
+                self._enter_phase("build")
+                if time.monotonic() > deadline:
+                    raise EnvironmentFailure(
+                        f"another process is stuck while publishing {self.target} (see {alive[0].path})",
+                        "resume or end it; if it ran on another machine, try again in half an hour",
+                    )
+                time.sleep(random.uniform(0.005, 0.05))
+            for found in rivals:
+                settle(found.path)
+                discard(found)
+            yield
+        finally:
+            if (own := self._named(self._owner, "commit")).exists():
+                self._phase = "commit"
+                settle(own)
+                self._enter_phase("build")
+
+
+def discard(found: Found) -> None:
+    """Renamed first: if its owner is alive after all, it fails instead of publishing a part."""
+    trash = found.path.with_name(f".materialize-{found.tag}-{new_owner()}.build")
+    with suppress(OSError):
+        found.path.rename(trash)
+        shutil.rmtree(trash)

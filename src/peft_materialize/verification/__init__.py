@@ -1,0 +1,1 @@
+"""Checking an output: its hashes, and its logits."""

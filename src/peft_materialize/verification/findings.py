@@ -1,0 +1,24 @@
+"""What a check found."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A folder that passed. `logits` holds the figures of the logit check, if one ran."""
+
+    path: Path
+    manifest: dict[str, Any]
+    logits: dict[str, Any] | None = None
+
+
+def describe_logits(report: dict[str, Any]) -> str:
+    ratio = report["kl_ratio"]
+    share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report['kl']:.3g}, where the base's is zero"
+    return (
+        f"KL to the live model is {share} (tolerance {report['tolerance']:g}); top-1 agreement "
+        f"{report['top1_agreement']:.1%} (base {report['base_top1_agreement']:.1%}) "
+        f"over {report['positions']} positions"
+    )

@@ -1,0 +1,63 @@
+import os
+import shutil
+import sys
+
+import pytest
+
+# With the optional kernels package in sight, importing bitsandbytes asks the Hub for code.
+sys.modules.setdefault("kernels", None)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+import torch  # noqa: E402
+from support.cases import Case  # noqa: E402
+from support.tiny_models import save_base  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test has a cache of its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("MATERIALIZE_CACHE", str(folder))
+    monkeypatch.delenv("MATERIALIZE_CACHE_MAX_SIZE", raising=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    """bases(family) is a folder that tests share, and must not change."""
+    saved = {}
+
+    def base(family, dtype=torch.bfloat16, **overrides):
+        key = repr((family, dtype, overrides))
+        if key not in saved:
+            saved[key] = save_base(family, tmp_path_factory.mktemp(family), dtype, **overrides)
+        return saved[key]
+
+    return base
+
+
+@pytest.fixture
+def case(bases, tmp_path):
+    """case(family) is a private copy of a base, with room for an adapter and an output."""
+
+    def make(family="llama", **overrides):
+        shutil.copytree(bases(family, **overrides), tmp_path / "base")
+        return Case(family, tmp_path)
+
+    return make
+
+
+@pytest.fixture
+def trained(case):
+    """A llama with a plain LoRA."""
+    return case().train()
+
+
+@pytest.fixture
+def warm(trained):
+    """The same, with its layout remembered, so that subprocesses need not import transformers."""
+    from peft_materialize import merged
+
+    merged(trained.base, trained.adapter)
+    return trained
