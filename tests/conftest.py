@@ -1,17 +1,18 @@
 import os
 import shutil
-import sys
 
-import pytest
-
-# With the optional kernels package in sight, importing bitsandbytes asks the Hub for code.
-sys.modules.setdefault("kernels", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
-import torch  # noqa: E402
-from support.cases import Case  # noqa: E402
-from support.tiny_models import save_base  # noqa: E402
+import pytest
+import torch
+
+from peft_materialize.checkpoint.loading import quietly
+
+with quietly():  # imports bitsandbytes without its request to the Hub
+    from support.cases import Case
+    from support.tiny_models import save_base
 
 
 @pytest.fixture(autouse=True)

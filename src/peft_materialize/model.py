@@ -75,6 +75,9 @@ class Merge:
         return self.gated(merge_manifest(self.inputs, self.plan, files, rounding_facts(measures)), folder)
 
     def gated(self, manifest: Manifest, folder: Path) -> Manifest:
+        """The checks that flags outside the key ask for. A hit must pass them too."""
+        if self.recipe.lora_r or (manifest["missing_layers"] and not self.recipe.allow_partial):
+            _ = self.plan  # planning makes both
         check_delta_kept(manifest, self.recipe.min_delta_kept)
         if not self.recipe.verify:
             return manifest

@@ -116,7 +116,7 @@ def test_mlx(case, kind):
     one.adapter_config.write_text(json.dumps(dict(fine_tune_type=kind, num_layers=1, lora_parameters=dict(rank=4, scale=20.0))))
     one.check()
     edit_json(one.adapter_config, fine_tune_type="full")
-    one.refused("MLX-LM", "full")
+    one.refused("MLX-LM", "full", overwrite=True)
 
 
 def by_hand(one, deltas, tensors, **config):
@@ -151,7 +151,7 @@ def test_tinkers_head_and_split_projections(case):
 @pytest.mark.parametrize("fused_on_disk", [False, True])
 @pytest.mark.parametrize("stacked", [False, True], ids=["transformers 4", "tinker"])
 def test_one_lora_for_each_expert(case, stacked, fused_on_disk):
-    one, tensors, deltas = case("qwen3_moe"), {}, {}
+    one, tensors, deltas = case("qwen3_moe", num_experts_per_tok=3), {}, {}  # no routing for rounding to flip
     if fused_on_disk:
         save_file({k: v.bfloat16() for k, v in one.load().state_dict().items()}, one.base / "model.safetensors", {"format": "pt"})
     for experts in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):

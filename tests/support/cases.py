@@ -102,7 +102,9 @@ class Case:
             assert self.error(exact.path, auto) < EXACT, engine
         result = self.merge(**options)
         assert result.manifest["engine"] == engines[0]
-        assert self.error(auto=auto) < TOLERANCE
+        unrounded = weights(self.root / f"exact-{engines[0]}")
+        assert all(tensor.equal(unrounded[name].to(tensor.dtype)) for name, tensor in weights(self.output).items())
+        assert (error := self.error(auto=auto)) < TOLERANCE, error
         return result
 
     def refused(self, *words, **options):

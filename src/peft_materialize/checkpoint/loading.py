@@ -53,6 +53,7 @@ def load_model(base: Base, config: dict[str, Any], recipe: Recipe) -> Any:
                 "add --trust-remote-code if the base brings its own code, or upgrade transformers",
             )
         options = {"config": found[1], "dtype": torch.float32, "ignore_mismatched_sizes": True}
+        options["use_kernels"] = False  # they are code from the Hub
         options["device_map"] = _device_map(base, *found, recipe)
         on_disk = all(isinstance(s, Stored) and isinstance(s.file, LocalFile) for s in base.tensors.values())
         if on_disk and not base.quantization:
