@@ -5,6 +5,8 @@ import fcntl
 import hashlib
 import mmap
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -26,12 +28,25 @@ class Sink(Protocol):
         """The reserved bytes are final."""
 
 
+def _new_buffer(size: int) -> memoryview:
+    """Page-aligned, as direct writes need. Huge pages let the kernel hand the disk a few long requests."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if size >= _BUFFER:
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
 class FileSink:
+    """One buffer is filled while a thread writes the other."""
+
     def __init__(self, path: Path, size: int, advance: Advance) -> None:
         self._advance = advance
         self._digest = hashlib.sha256()
-        self._buffer = memoryview(mmap.mmap(-1, _BUFFER))  # page-aligned, as direct writes need
+        self._buffer, self._spare = (_new_buffer(min(_BUFFER, size + 1)) for _ in range(2))
         self._filled = 0
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._direct = size >= _DIRECT_FROM and self._set_direct(True)
 
@@ -39,6 +54,7 @@ class FileSink:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._writer.shutdown()
         os.close(self._descriptor)
 
     def _set_direct(self, direct: bool) -> bool:
@@ -49,27 +65,26 @@ class FileSink:
             return False
         return bool(flag)
 
-    def _flush(self, count: int) -> None:
-        pending = self._buffer[:count]
-        while pending:
+    def _write(self, data: memoryview) -> None:
+        while data:
             try:
-                pending = pending[os.write(self._descriptor, pending) :]
+                data = data[os.write(self._descriptor, data) :]
             except OSError as error:
                 if error.errno != errno.EINVAL or not self._direct:
                     raise
                 self._direct = self._set_direct(False)  # it wants another alignment
-        rest = self._filled - count
-        self._buffer[:rest] = self._buffer[count : self._filled]
-        self._filled = rest
-        self._advance(count)
 
     def reserve(self, count: int) -> memoryview:
         if self._filled + count > len(self._buffer):
-            self._flush(self._filled - self._filled % _BLOCK)
-        if self._filled + count > len(self._buffer):
-            larger = memoryview(mmap.mmap(-1, count + _BLOCK))
-            larger[: self._filled] = self._buffer[: self._filled]
-            self._buffer = larger
+            if self._writing:
+                self._writing.result()
+            full, rest = self._buffer, self._filled % _BLOCK
+            blocks = self._filled - rest
+            self._buffer = self._spare if rest + count <= len(self._spare) else _new_buffer(count + _BLOCK)
+            self._buffer[:rest] = full[blocks : self._filled]
+            self._spare, self._filled = full, rest
+            self._writing = self._writer.submit(self._write, full[:blocks])
+            self._advance(blocks)
         return self._buffer[self._filled : self._filled + count]
 
     def commit(self, count: int) -> None:
@@ -82,8 +97,11 @@ class FileSink:
 
     def finish(self) -> str:
         """Returns the sha256, once every byte is on disk."""
+        if self._writing:
+            self._writing.result()
         self._direct = self._direct and self._set_direct(False)  # the tail is not a whole block
-        self._flush(self._filled)
+        self._write(self._buffer[: self._filled])
+        self._advance(self._filled)
         os.fsync(self._descriptor)
         return self._digest.hexdigest()
 
