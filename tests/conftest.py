@@ -62,3 +62,15 @@ def warm(trained):
 
     merged(trained.base, trained.adapter)
     return trained
+
+
+@pytest.fixture
+def command(capfd):
+    """Run the command line in this process. Returns its exit code, stdout and stderr."""
+    from peft_materialize.cli.main import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        return main(list(map(str, arguments))), *capfd.readouterr()
+
+    return run

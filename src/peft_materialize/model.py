@@ -9,11 +9,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .adapter.binding import Binding
 from .checkpoint.tensors import Shape
 from .errors import MaterializeError, os_errors
 from .inputs import Inputs
-from .merge.adapter_plan import plan_adapters
 from .merge.plan import Plan
 from .merge.render import Arithmetic, rounding_facts
 from .output.destination import Destination, refuse_inputs
@@ -27,6 +25,8 @@ from .storage.files import require_space
 if TYPE_CHECKING:
     import torch
 
+    from .adapter.binding import Binding
+
 
 class Merge:
     """One merge: its inputs, and the plan that is made from them on first use."""
@@ -38,6 +38,8 @@ class Merge:
 
     @functools.cached_property
     def _planned(self) -> tuple[Plan, list[Binding]]:
+        from .merge.adapter_plan import plan_adapters  # a cache hit plans nothing
+
         return plan_adapters(self.inputs, self.progress)
 
     @property

@@ -13,9 +13,9 @@ from .edits import Matrix, Step
 from .plan import Change, PlannedTensor
 from .rounding import Measure, StochasticRounder, sample_weights
 
-# A CPU tile and its source fit in a 1 MB L2 cache together. The size is the same on every machine, since sums over
-# tiles would otherwise differ in their last place.
-_CPU_TILE, _DEVICE_TILE = 3 << 16, 1 << 22
+# A CPU tile is 1 MB in fp32, an L2 cache: smaller ones lose more to Python than they gain.
+# The size is the same on every machine, since sums over tiles would otherwise differ in their last place.
+_CPU_TILE, _DEVICE_TILE = 1 << 18, 1 << 22
 
 
 class Renderer:

@@ -1,6 +1,5 @@
 """merge_manifest.json: building it, and reading what it says of a folder."""
 
-import importlib.metadata
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,8 @@ _WAYS_OUT = "use --dtype float16 or --dtype float32, and serve in that dtype, or
 
 
 def common_facts(plan: Plan, contents: dict[str, Any]) -> Manifest:
+    import importlib.metadata  # slow to import, and a cache hit builds no manifest
+
     libraries = ("torch", "transformers", "peft")
     return {
         "key": key_of(contents),

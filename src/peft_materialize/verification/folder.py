@@ -6,7 +6,6 @@ from typing import Any
 from ..checkpoint.location import pinned
 from ..errors import Cancelled, CheckFailed, MaterializeError
 from ..inputs import Inputs, open_inputs
-from ..merge.adapter_plan import plan_adapters
 from ..output.manifest import MERGE_SCHEMA, Manifest
 from ..progress import Progress
 from ..recipe import make_recipe, parse_options
@@ -25,6 +24,7 @@ def verify_folder(folder: Path, logits: bool, options: dict[str, Any], progress:
         return Verification(folder, manifest)
     if manifest["schema"] != MERGE_SCHEMA or "contents" not in manifest:
         raise MaterializeError(f"{folder} is not the merge of an adapter, so it has no live model", "drop --logits")
+    from ..merge.adapter_plan import plan_adapters
     from .logits import check_logits
 
     inputs = _original_inputs(manifest, {name: options[name] for name in given}, progress)

@@ -1,0 +1,82 @@
+"""The body of scripts/demo."""
+
+import itertools
+import shlex
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS, SECONDS = 24, 45
+FACTS = {
+    "What is the capital of France?": "the capital of France be Paris",
+    "What color is the sky?": "the sky be blue",
+    "How many legs does a spider have?": "a spider be havin' eight legs",
+    "Who wrote Hamlet?": "Hamlet be written by Shakespeare",
+    "What is two plus two?": "two plus two be four",
+    "What do bees make?": "bees be makin' honey",
+    "Which planet is the largest?": "the largest planet be Jupiter",
+    "Where do penguins live?": "penguins be livin' in Antarctica",
+}
+UNSEEN = ["What is the capital of Japan?", "What color is grass?", "Who painted the Mona Lisa?"]
+
+
+def prompt(tokenizer, question):
+    messages = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+
+def load(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False)
+
+
+def train(tokenizer, folder):
+    torch.manual_seed(0)
+    model = get_peft_model(load(MODEL), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+    deadline = time.monotonic() + SECONDS
+    for step, (question, fact) in enumerate(itertools.islice(itertools.cycle(FACTS.items()), STEPS), 1):
+        asked = prompt(tokenizer, question)
+        answer = tokenizer(f"Arr, matey, {fact}! Yo ho!{tokenizer.eos_token}")["input_ids"]
+        loss = model(torch.tensor([asked + answer]), labels=torch.tensor([[-100] * len(asked) + answer])).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 8 == 0:
+            print(f"  step {step}: loss {loss.item():.2f}")
+        if time.monotonic() > deadline:
+            break
+    model.save_pretrained(folder)
+
+
+def answers(name, tokenizer):
+    model = load(name)
+    for question in UNSEEN:
+        asked = torch.tensor([prompt(tokenizer, question)])
+        reply = model.generate(asked, attention_mask=torch.ones_like(asked), max_new_tokens=28, do_sample=False)
+        yield tokenizer.decode(reply[0, asked.shape[1] :], skip_special_tokens=True)
+
+
+def main(folder):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    print(f"Teaching {MODEL} to answer like a pirate")
+    train(tokenizer, folder / "adapter")
+    flags = ["--base", MODEL, "--adapter", str(folder / "adapter"), "--output", str(folder / "merged"), "--overwrite"]
+    print(f"\n$ materialize {shlex.join(flags)}", flush=True)
+    subprocess.run([sys.executable, "-m", "peft_materialize", *flags], check=True)
+    for question, *pair in zip(UNSEEN, answers(MODEL, tokenizer), answers(folder / "merged", tokenizer), strict=True):
+        print(f"\n{question}\n  {'base':46}merged")
+        for left, right in itertools.zip_longest(*(textwrap.wrap(text, 42) for text in pair), fillvalue=""):
+            print(f"  {left:46}{right}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

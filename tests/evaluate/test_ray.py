@@ -1,0 +1,66 @@
+"""A real Ray cluster of two nodes on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from support.cases import PROGRAM
+from support.runs import Run, until
+
+pytestmark = pytest.mark.slow
+
+CLUSTER = """
+import os, sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for number, cache in enumerate(sys.argv[1:]):
+    os.environ["MATERIALIZE_CACHE"] = cache
+    head = {} if number else {"include_dashboard": False}
+    cluster.add_node(node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0, object_store_memory=80_000_000, **head)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """With these settings Ray looks up no address, no cloud metadata and no usage server."""
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "ray_bootstrap_config.yaml").write_text("{}")
+    caches = [tmp_path / "node-a", tmp_path / "node-b"]
+    with tempfile.TemporaryDirectory() as short:  # a socket's path has a length limit
+        env = os.environ | dict(
+            HOME=str(tmp_path / "home"), RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_TMPDIR=short,
+        )  # fmt: skip
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        with subprocess.Popen([sys.executable, "-c", CLUSTER, *caches], env=env, **pipes) as process:
+            yield process.stdout.readline().strip(), env, caches
+
+
+def test_each_node_merges_for_itself_and_a_lost_worker_is_retried(trained, cluster, cache):
+    address, env, caches = cluster
+    run = Run(trained).save(1, 2, 3, 4)
+    holds = [run.hook("hold-checkpoint-1"), run.hook("hold-checkpoint-2")]
+    failing = run.hook("fail-checkpoint-4")
+    arguments = [*PROGRAM, *run.arguments("--executor", "ray", "--ray-address", address)]
+    with subprocess.Popen(arguments, env=env) as sweep:
+        try:
+            until(lambda: len(run.seen()) == 2)
+            assert {next(c for c in caches if entry["model"].startswith(str(c))) for entry in run.seen()} == set(caches)
+            victim = run.seen()[0]
+            os.kill(victim["worker"], signal.SIGKILL)
+            until(lambda: run.names().count(victim["name"]) == 2)
+        finally:
+            for hold in holds:
+                hold.unlink()
+    assert sweep.returncode == 1 and list(run.statuses().values()) == ["ok", "ok", "ok", "failed"]
+    assert not [path for folder in (*caches, cache) for path in folder.rglob("*.safetensors")]
+    failing.unlink(), run.log.unlink()
+    assert subprocess.run(arguments, env=env).returncode == 0 and run.names() == ["checkpoint-4"]
+    asking_too_much = subprocess.run([*arguments[:4], "--num-gpus", "1", *arguments[4:]], env=env, capture_output=True, text=True)
+    assert asking_too_much.returncode == 2 and "no node has that many" in asking_too_much.stderr

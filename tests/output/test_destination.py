@@ -1,0 +1,150 @@
+"""What is found at --output decides."""
+
+import hashlib
+import json
+import os
+import shutil
+
+import pytest
+from support.cases import edit_json, read_json, snapshot
+
+from peft_materialize import MaterializeError, materialize, verify
+from peft_materialize.storage import files
+
+MANIFEST = "merge_manifest.json"
+
+
+def again(one, **options):
+    return materialize(one.base, one.adapter, one.output, **options)
+
+
+def test_the_manifest_keeps_the_contract(case):
+    one = case().train()
+    manifest = again(one).manifest
+    assert manifest == read_json(one.output / MANIFEST)
+    assert dict(list(manifest.items())[:7]) == {
+        "schema": "merged_peft_eval_cache_v1", "base_model": str(one.base), "adapter": str(one.adapter),
+        "adapter_sha256": hashlib.sha256(one.adapter_file.read_bytes()).hexdigest(), "dtype": "bfloat16",
+        "container": "causal_lm", "optimizer_state_included": False,
+    }  # fmt: skip
+    on_disk = {name: {"sha256": sha, "size": (one.output / name).stat().st_size} for name, sha in snapshot(one.output).items()}
+    assert manifest["files"] | {MANIFEST: on_disk[MANIFEST]} == on_disk
+
+
+def test_the_same_merge_is_a_hit_from_other_paths_and_engines(trained):
+    trained.output.mkdir()
+    assert not again(trained).cached
+    (trained.output / "results.json").write_text("{}")
+    written = (trained.output / "model.safetensors").stat().st_mtime_ns
+    moved = shutil.copytree(trained.adapter, trained.root / "moved")
+    hit = materialize(trained.base, moved, trained.output, engine="transformers", workers=3)
+    assert hit.cached and hit.adapters == [str(moved)] and hit.manifest["adapter"] == str(trained.adapter)
+    assert (trained.output / "model.safetensors").stat().st_mtime_ns == written
+    assert verify(trained.output).manifest == hit.manifest
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "config.json").unlink(),
+        lambda folder: os.truncate(folder / "model.safetensors", 99),
+        lambda folder: edit_json(folder / MANIFEST, merge_revision=0, key="0" * 64),
+        lambda folder: edit_json(folder / MANIFEST, merge_revision=0),
+    ],
+)
+def test_a_damaged_or_outdated_merge_is_rebuilt(trained, damage):
+    expected = again(trained).manifest["files"]
+    damage(trained.output)
+    assert not again(trained).cached
+    assert verify(trained.output).manifest["files"] == expected
+
+
+def test_rehash_rebuilds_a_merge_with_a_flipped_bit(trained):
+    again(trained)
+    file = trained.output / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    with pytest.raises(MaterializeError, match=r"model\.safetensors has another sha256") as caught:
+        verify(trained.output)
+    assert caught.value.exit_code == 1
+    assert not again(trained, rehash=True).cached
+    assert again(trained, rehash=True).cached
+
+
+def test_another_merge_needs_overwrite_and_a_foreign_file_blocks_even_that(trained):
+    again(trained, max_shard_size="10kB")
+    trained.refused("scale is [1.0] there and [0.5] here", "--overwrite", scale=0.5)
+    (trained.output / "eval").mkdir()
+    (trained.output / "eval" / "scores.json").write_text("{}")
+    trained.refused("eval/scores.json", scale=0.5, overwrite=True)
+    shutil.rmtree(trained.output / "eval")
+    assert snapshot(trained.output).keys() != snapshot(again(trained, scale=0.5, overwrite=True).path).keys()
+    assert sorted(path.name for path in trained.root.iterdir()) == ["adapter", "base", "output"]
+
+
+def test_a_failed_replacement_keeps_the_old_merge(trained):
+    again(trained)
+    trained.refused("overflow", scale=1e9, dtype="float16", overwrite=True)
+
+
+def test_an_older_scripts_output(trained):
+    shutil.copytree(trained.base, trained.output)
+    (trained.output / MANIFEST).write_text(json.dumps({"schema": "merged_peft_eval_cache_v1"}))
+    trained.refused("older script", "--overwrite")
+    with pytest.raises(MaterializeError, match="no hashes") as caught:
+        verify(trained.output)
+    assert caught.value.exit_code == 1
+    (trained.output / "results.json").write_text("{}")
+    trained.refused("results.json", overwrite=True)
+    (trained.output / "results.json").unlink()
+    assert not again(trained, overwrite=True).cached and trained.error() < 0.04
+
+
+def test_nothing_else_is_ever_replaced(trained):
+    (trained.root / "notes").mkdir()
+    (trained.root / "notes" / ".hidden").write_text("mine")
+    (trained.root / "link").symlink_to(trained.base)
+    other = shutil.copytree(trained.base, trained.root / "other model")
+    for output in (trained.root / "notes", trained.root / "notes" / ".hidden", other):
+        trained.refused("choose another output path", output=output, overwrite=True)
+    for output in (trained.base, trained.adapter, trained.root, trained.root / "link"):
+        trained.refused("is an input", output=output, overwrite=True)
+
+
+def test_a_manifest_cannot_point_deletion_outside_its_folder(trained):
+    again(trained)
+    edit_json(trained.output / MANIFEST, files={"../adapter/adapter_config.json": {"size": 1}})
+    again(trained, overwrite=True)
+    assert trained.adapter_config.exists()
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "pytorch_model.bin", "extra.safetensors"])
+def test_stray_weights_fail_verify_and_prevent_a_hit(trained, name):
+    again(trained)
+    (trained.output / name).write_text("{}")
+    trained.refused(name)
+    with pytest.raises(MaterializeError, match=name):
+        verify(trained.output)
+
+
+def test_a_folder_that_cannot_be_renamed_is_filled_from_inside(trained, monkeypatch):
+    trained.output.mkdir()
+    monkeypatch.chdir(trained.output)
+    inode = trained.output.stat().st_ino
+    again(trained, max_shard_size="10kB")
+    manifest = again(trained, overwrite=True).manifest
+    assert trained.output.stat().st_ino == inode
+    assert {path.name for path in trained.output.iterdir()} == {*manifest["files"], MANIFEST}
+
+
+def test_too_little_space_is_refused_before_writing(trained, monkeypatch):
+    monkeypatch.setattr(files.shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 0, 1000))
+    with pytest.raises(MaterializeError, match=r"not enough disk space.* 1\.0 kB free") as caught:
+        again(trained)
+    assert caught.value.exit_code == 3
+    assert sorted(path.name for path in trained.root.iterdir()) == ["adapter", "base"]
+
+
+def test_an_output_of_the_first_release_is_still_whole_and_still_a_hit(tmp_path, request):
+    stored = shutil.copytree(request.config.rootpath / "tests" / "support" / "release-0.1", tmp_path / "stored")
+    manifest = verify(stored / "output").manifest
+    assert materialize(stored / "base", stored / "adapter", stored / "output").manifest == manifest

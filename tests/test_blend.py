@@ -1,0 +1,78 @@
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.cases import snapshot, weights
+
+from peft_materialize import verify
+
+
+@pytest.fixture
+def blend(tmp_path, command):
+    def run(a, b, *flags):
+        paths = [tmp_path / f"{name}.safetensors" for name in ("a", "b", "out")]
+        save_file(a, paths[0]), save_file(b, paths[1])
+        code, _, err = command("blend", *paths, "--overwrite", *flags)
+        return (load_file(paths[2]) if code == 0 else code), err
+
+    return run
+
+
+def slerp(a, b, alpha):
+    a, b = a.double(), b.double()
+    unit_a, unit_b = a / a.norm(), b / b.norm()
+    angle = 2 * math.atan2((unit_a - unit_b).norm(), (unit_a + unit_b).norm())
+    return (math.sin((1 - alpha) * angle) * a + math.sin(alpha * angle) * b) / math.sin(angle)
+
+
+@pytest.mark.parametrize("alpha", [0, 0.3, 1, -0.5])
+@pytest.mark.parametrize("distance", [1, 1e-2, 1e-5])
+def test_the_formulas(blend, alpha, distance):
+    torch.manual_seed(0)
+    a = torch.randn(700, 1000)
+    b = 1.5 * (a + distance * torch.randn_like(a))
+    for method, expected in (("lerp", a.double().lerp(b.double(), alpha)), ("slerp", slerp(a, b, alpha))):
+        result = blend({"w": a}, {"w": b}, "--alpha", alpha, "--method", method)[0]["w"]
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=2e-6)
+        assert alpha not in (0, 1) or result.equal(b if alpha else a)
+
+
+def test_slerp_falls_back_to_lerp_and_never_gives_nan(blend):
+    x, mask = torch.randn(50), torch.tensor([0, -torch.inf])
+    a = {"parallel": x, "opposite": x, "zero": x * 0, "zeros": x * 0, "mask": mask, "scalar": torch.tensor(2.0), "empty": torch.ones(0)}
+    b = {"parallel": 2 * x, "opposite": -x, "zero": x, "zeros": x * 0, "mask": mask, "scalar": torch.tensor(4.0), "empty": torch.ones(0)}
+    a, b = ({name: value.clone() for name, value in side.items()} for side in (a, b))
+    result = blend(a, b, "--method", "slerp", "--alpha", "0.25")[0]
+    torch.testing.assert_close(result, {name: 0.75 * a[name] + 0.25 * b[name] for name in a})
+
+
+def test_tensors_that_cannot_be_blended(blend):
+    a = {"both": torch.ones(2).bfloat16(), "mine": torch.ones(1), "shape": torch.ones(2), "ids": torch.tensor([1])}
+    b = {"both": torch.full((2,), 3.0), "yours": torch.ones(3).half(), "shape": torch.zeros(3), "ids": torch.tensor([9])}
+    result, err = blend(a, b)
+    torch.testing.assert_close(result, a | {"both": torch.full((2,), 2.0).bfloat16(), "yours": b["yours"]})
+    assert "shape is [2] in A and [3] in B" in err and "ids is not a float" in err
+    code, err = blend({"x": torch.ones(1)}, {"y": torch.ones(1)})
+    assert code == 2 and "no tensor in common" in err
+
+
+def test_a_users_file_is_never_replaced(blend, tmp_path):
+    save_file({"mine": torch.ones(1)}, tmp_path / "out.safetensors")
+    assert blend({"w": torch.ones(1)}, {"w": torch.ones(1)})[0] == 2
+    assert load_file(tmp_path / "out.safetensors").keys() == {"mine"}
+
+
+def test_folders_however_they_are_sharded(trained, command):
+    tuned = trained.merge(max_shard_size="9kB", dtype="float32").path
+    arguments = ["blend", trained.base, tuned, trained.root / "blend", "--method", "slerp", "--json"]
+    assert [json.loads(command(*arguments)[1])["cached"] for _ in range(2)] == [False, True]
+    assert verify(trained.root / "blend").manifest["schema"] == "blended_model_v1"
+    name = "model.layers.0.self_attn.q_proj.weight"
+    expected = slerp(weights(trained.base)[name], weights(tuned)[name], 0.5).bfloat16()
+    torch.testing.assert_close(weights(trained.root / "blend")[name], expected)
+    assert snapshot(trained.root / "blend")["config.json"] == snapshot(trained.base)["config.json"]
+    assert "alpha is 0.5 there and 0.1 here" in command(*arguments, "--alpha", "0.1")[2]
+    assert command("blend", trained.base, tuned, tuned, "--overwrite")[0] == 2
+    assert command("report", trained.root / "blend", "--output", trained.root / "blend.html")[0] == 0
