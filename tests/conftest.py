@@ -11,7 +11,8 @@ import torch
 from peft_materialize.checkpoint.loading import quietly
 
 with quietly():  # imports bitsandbytes without its request to the Hub
-    from support.cases import Case
+    from support.cases import Case, edit_json, need
+    from support.hub_server import TOKEN, Hub
     from support.tiny_models import save_base
 
 
@@ -74,3 +75,39 @@ def command(capfd):
         return main(list(map(str, arguments))), *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def hub(warm, tmp_path_factory):
+    """A loopback Hub that holds the base and the adapter. `hub.env` points a new process at it."""
+    server = Hub()
+    (warm.base / "README.md").write_text("---\nlicense: apache-2.0\n---\nThe base's card.\n")
+    edit_json(warm.adapter_config, base_model_name_or_path="org/base")
+    server.add("org/base", warm.base), server.add("org/adapter", warm.adapter)
+    server.home = tmp_path_factory.mktemp("hub-home")
+    server.env = dict(
+        HF_ENDPOINT=server.url, HF_HOME=str(server.home), HF_HUB_CACHE=str(server.home / "hub"), HF_TOKEN=TOKEN,
+        HF_HUB_DISABLE_XET="1", HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1",
+    )  # fmt: skip
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def browser(tmp_path_factory):
+    """Headless Chromium, which can reach loopback alone."""
+    chromium, driver = (need(shutil.which(name), name) for name in ("chromium", "chromedriver"))
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    flags = [
+        "headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-sync",
+        "disable-component-update", "window-size=1200,1250", f"user-data-dir={tmp_path_factory.mktemp('chromium')}",
+        "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ]  # fmt: skip
+    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as session:
+        yield session

@@ -36,12 +36,16 @@ def test_merged_is_the_lazy_form_of_the_output(trained, engine):
 
 def test_reading_one_tensor_reads_only_it_and_its_factors(trained, monkeypatch):
     model, read, counts = merged(trained.base, trained.adapter), LocalFile.read_into, []
-    monkeypatch.setattr(LocalFile, "read_into", lambda self, offset, room: (counts.append(len(room)), read(self, offset, room)))
+    monkeypatch.setattr(
+        LocalFile, "read_into", lambda self, offset, room: (counts.append(len(room)), read(self, offset, room))
+    )
     tensor = model["model.layers.1.self_attn.q_proj.weight"]
     assert sum(counts) == tensor.nbytes + 2 * 4 * 32 * 4
 
 
-@pytest.mark.parametrize("options", [dict(scael=2), dict(scale="much"), dict(scale=[1, 2]), dict(workers=0), dict(dtype="int8")])
+@pytest.mark.parametrize(
+    "options", [dict(scael=2), dict(scale="much"), dict(scale=[1, 2]), dict(workers=0), dict(dtype="int8")]
+)
 def test_a_bad_keyword_is_a_materialize_error_that_survives_pickling(trained, options):
     with pytest.raises(MaterializeError) as caught:
         materialize(trained.base, trained.adapter, **options)

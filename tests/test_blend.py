@@ -41,8 +41,24 @@ def test_the_formulas(blend, alpha, distance):
 
 def test_slerp_falls_back_to_lerp_and_never_gives_nan(blend):
     x, mask = torch.randn(50), torch.tensor([0, -torch.inf])
-    a = {"parallel": x, "opposite": x, "zero": x * 0, "zeros": x * 0, "mask": mask, "scalar": torch.tensor(2.0), "empty": torch.ones(0)}
-    b = {"parallel": 2 * x, "opposite": -x, "zero": x, "zeros": x * 0, "mask": mask, "scalar": torch.tensor(4.0), "empty": torch.ones(0)}
+    a = {
+        "parallel": x,
+        "opposite": x,
+        "zero": x * 0,
+        "zeros": x * 0,
+        "mask": mask,
+        "scalar": torch.tensor(2.0),
+        "empty": torch.ones(0),
+    }
+    b = {
+        "parallel": 2 * x,
+        "opposite": -x,
+        "zero": x,
+        "zeros": x * 0,
+        "mask": mask,
+        "scalar": torch.tensor(4.0),
+        "empty": torch.ones(0),
+    }
     a, b = ({name: value.clone() for name, value in side.items()} for side in (a, b))
     result = blend(a, b, "--method", "slerp", "--alpha", "0.25")[0]
     torch.testing.assert_close(result, {name: 0.75 * a[name] + 0.25 * b[name] for name in a})
@@ -50,7 +66,12 @@ def test_slerp_falls_back_to_lerp_and_never_gives_nan(blend):
 
 def test_tensors_that_cannot_be_blended(blend):
     a = {"both": torch.ones(2).bfloat16(), "mine": torch.ones(1), "shape": torch.ones(2), "ids": torch.tensor([1])}
-    b = {"both": torch.full((2,), 3.0), "yours": torch.ones(3).half(), "shape": torch.zeros(3), "ids": torch.tensor([9])}
+    b = {
+        "both": torch.full((2,), 3.0),
+        "yours": torch.ones(3).half(),
+        "shape": torch.zeros(3),
+        "ids": torch.tensor([9]),
+    }
     result, err = blend(a, b)
     torch.testing.assert_close(result, a | {"both": torch.full((2,), 2.0).bfloat16(), "yours": b["yours"]})
     assert "shape is [2] in A and [3] in B" in err and "ids is not a float" in err

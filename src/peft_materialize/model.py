@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from .checkpoint.tensors import Shape
 from .errors import MaterializeError, os_errors
 from .inputs import Inputs
-from .merge.plan import Plan
 from .merge.render import Arithmetic, rounding_facts
 from .output.destination import Destination, refuse_inputs
 from .output.manifest import Manifest, check_delta_kept, merge_manifest, warnings_of
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     import torch
 
     from .adapter.binding import Binding
+    from .merge.plan import Plan
 
 
 class Merge:

@@ -56,9 +56,17 @@ def test_pickled_code_is_not_run(trained):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_old_config_as_an_editor_saves_it(trained, encoding):
     config = dict(
-        peft_type="LORA", r=4, lora_alpha=8.0, target_modules=["q_proj", "v_proj"], enable_lora=None, merge_weights=False,
-        base_model_name_or_path="/gone/llama", revision="unsloth", qalora_group_size=16, fan_in_fan_out=False,
-    )  # fmt: skip
+        peft_type="LORA",
+        r=4,
+        lora_alpha=8.0,
+        target_modules=["q_proj", "v_proj"],
+        enable_lora=None,
+        merge_weights=False,
+        base_model_name_or_path="/gone/llama",
+        revision="unsloth",
+        qalora_group_size=16,
+        fan_in_fan_out=False,
+    )
     trained.adapter_config.write_bytes(json.dumps(config, indent=1).replace("\n", "\r\n").encode(encoding))
     trained.check()
     trained.refused("/gone/llama", "--base", base=None)
@@ -113,7 +121,9 @@ def test_mlx(case, kind):
     }
     save_file(tensors, one.adapter / "adapters.safetensors")
     one.adapter_file.unlink()
-    one.adapter_config.write_text(json.dumps(dict(fine_tune_type=kind, num_layers=1, lora_parameters=dict(rank=4, scale=20.0))))
+    one.adapter_config.write_text(
+        json.dumps(dict(fine_tune_type=kind, num_layers=1, lora_parameters=dict(rank=4, scale=20.0)))
+    )
     one.check()
     edit_json(one.adapter_config, fine_tune_type="full")
     one.refused("MLX-LM", "full", overwrite=True)
@@ -128,7 +138,9 @@ def by_hand(one, deltas, tensors, **config):
     one.live = logits(model)
     one.adapter.mkdir()
     save_file({PREFIX + key: value.contiguous() for key, value in tensors.items()}, one.adapter_file)
-    one.adapter_config.write_text(json.dumps(dict(peft_type="LORA", r=4, lora_alpha=8, target_modules="all-linear") | config))
+    one.adapter_config.write_text(
+        json.dumps(dict(peft_type="LORA", r=4, lora_alpha=8, target_modules="all-linear") | config)
+    )
 
 
 def factors(tensors, module, rows, columns):
@@ -139,7 +151,10 @@ def factors(tensors, module, rows, columns):
 
 def test_tinkers_head_and_split_projections(case):
     one, tensors = case("qwen3_5"), {}
-    parts = [factors(tensors, f"model.layers.0.linear_attn.in_proj_{x}", rows, 32) for x, rows in zip("qkv", (16, 16, 32), strict=True)]
+    parts = [
+        factors(tensors, f"model.layers.0.linear_attn.in_proj_{x}", rows, 32)
+        for x, rows in zip("qkv", (16, 16, 32), strict=True)
+    ]
     deltas = {
         "model.language_model.layers.0.linear_attn.in_proj_qkv.weight": torch.cat(parts),
         "lm_head.weight": factors(tensors, "model.unembed_tokens", VOCAB, 32),
@@ -153,20 +168,33 @@ def test_tinkers_head_and_split_projections(case):
 def test_one_lora_for_each_expert(case, stacked, fused_on_disk):
     one, tensors, deltas = case("qwen3_moe", num_experts_per_tok=3), {}, {}  # no routing for rounding to flip
     if fused_on_disk:
-        save_file({k: v.bfloat16() for k, v in one.load().state_dict().items()}, one.base / "model.safetensors", {"format": "pt"})
+        save_file(
+            {k: v.bfloat16() for k, v in one.load().state_dict().items()},
+            one.base / "model.safetensors",
+            {"format": "pt"},
+        )
     for experts in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):
         delta = {}
-        for short, name, shape in (("w1", "gate_proj", (24, 32)), ("w3", "up_proj", (24, 32)), ("w2", "down_proj", (32, 24))):
+        for short, name, shape in (
+            ("w1", "gate_proj", (24, 32)),
+            ("w3", "up_proj", (24, 32)),
+            ("w2", "down_proj", (32, 24)),
+        ):
             a, b = torch.randn(1 if stacked else 3, 4, shape[1]) * 0.2, torch.randn(3, shape[0], 4) * 0.2
             delta[short] = 2 * b @ a
             for letter, stack in (("A", a), ("B", b)):
                 each = {f"{experts}.{e}.{name}.lora_{letter}.weight": matrix.clone() for e, matrix in enumerate(stack)}
                 tensors |= {f"{experts}.{short}.lora_{letter}.weight": stack} if stacked else each
-        deltas |= {f"{experts}.gate_up_proj": torch.cat([delta["w1"], delta["w3"]], 1), f"{experts}.down_proj": delta["w2"]}
+        deltas |= {
+            f"{experts}.gate_up_proj": torch.cat([delta["w1"], delta["w3"]], 1),
+            f"{experts}.down_proj": delta["w2"],
+        }
     by_hand(one, deltas, tensors, target_modules=["gate_proj", "up_proj", "down_proj"])
     one.check()
     if not stacked:
-        edit_tensors(one.adapter_file, lambda tensors: {k: v for k, v in tensors.items() if "1.mlp.experts.2." not in k})
+        edit_tensors(
+            one.adapter_file, lambda tensors: {k: v for k, v in tensors.items() if "1.mlp.experts.2." not in k}
+        )
         one.output = one.root / "partial"
         one.refused("layers.1.mlp.experts.2", "--allow-partial")
 
@@ -186,9 +214,13 @@ def test_new_embeddings(case):
     model.resize_token_embeddings(VOCAB + 2, mean_resizing=False)
     one.train(model=model).live_model.save_pretrained(one.adapter, save_embedding_layers=False)
     rows = {"input_embeddings": model.get_input_embeddings(), "output_embeddings": model.get_output_embeddings()}
-    save_file({name: layer.weight.data[VOCAB:] for name, layer in rows.items()}, one.adapter / "new_embeddings.safetensors")
+    save_file(
+        {name: layer.weight.data[VOCAB:] for name, layer in rows.items()}, one.adapter / "new_embeddings.safetensors"
+    )
     one.check()
-    assert weights(one.output)["model.embed_tokens.weight"][VOCAB:].equal(rows["input_embeddings"].weight[VOCAB:].bfloat16())
+    assert weights(one.output)["model.embed_tokens.weight"][VOCAB:].equal(
+        rows["input_embeddings"].weight[VOCAB:].bfloat16()
+    )
 
 
 def test_trained_weights_in_an_unknown_format_are_not_skipped(trained):
@@ -203,7 +235,11 @@ def test_the_adapters_tokenizer_and_template_win(trained, where):
     (trained.base / "tokenizer.model").write_bytes(b"stale")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(trained.base / name, trained.adapter)
-    edit_json(trained.adapter / "tokenizer_config.json", eos_token="t9", **{"chat_template": "trained"} if "json" in where else {})
+    edit_json(
+        trained.adapter / "tokenizer_config.json",
+        eos_token="t9",
+        **{"chat_template": "trained"} if "json" in where else {},
+    )
     if "jinja" in where:
         (trained.adapter / where).write_text("trained")
     (trained.adapter / "optimizer.pt").write_bytes(b"state")

@@ -75,7 +75,9 @@ def test_other_method_with_a_missing_or_an_unused_tensor(case):
     key = "base_model.model.model.layers.0.self_attn.q_proj.hada_w1_a"
     edit_tensors(one.adapter_file, lambda tensors: tensors | {key.replace("w1_a", "w9_a"): tensors[key]})
     one.refused("does not apply", "hada_w9_a")
-    edit_tensors(one.adapter_file, lambda tensors: {k: v for k, v in tensors.items() if not k.startswith(key[:-4]) or "2" in k})
+    edit_tensors(
+        one.adapter_file, lambda tensors: {k: v for k, v in tensors.items() if not k.startswith(key[:-4]) or "2" in k}
+    )
     one.refused("hada_w1_a", "missing")
 
 
@@ -91,7 +93,9 @@ def test_unmergeable_method_is_refused_by_name(trained, method):
 
 def test_real_prompt_tuning_is_refused(case):
     one = case()
-    peft.get_peft_model(one.load(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)).save_pretrained(one.adapter)
+    peft.get_peft_model(
+        one.load(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    ).save_pretrained(one.adapter)
     one.refused("PROMPT_TUNING", "changes no weight")
 
 

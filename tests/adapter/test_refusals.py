@@ -25,7 +25,10 @@ DAMAGE = {
         lambda t: t | {key.replace("layers.0", "layers.7"): t[key] for key in (A, B)},
         ["2 of 10", "layers.7.self_attn.q_proj.lora_A.weight", "nearest in the base: model.layers.1.self_attn.q_proj"],
     ),
-    "another tower": (lambda t: t | {key.replace("model.layers", "mtp.layers"): t[key] for key in (A, B)}, ["mtp.layers"]),
+    "another tower": (
+        lambda t: t | {key.replace("model.layers", "mtp.layers"): t[key] for key in (A, B)},
+        ["mtp.layers"],
+    ),
     "unknown part": (lambda t: t | {f"{Q}.lora_C.weight": t[A]}, ["lora_C", "--ignore-keys"]),
     "no B": (without(B), [B, "missing"]),
     "no A": (without(A), [A, "missing"]),

@@ -23,7 +23,9 @@ def keys():
 
 def test_a_hit_on_copied_inputs_imports_no_heavy_library(trained, cache):
     path = cached(trained).path
-    copies = [shutil.copytree(folder, trained.root / f"{folder.name} copy") for folder in (trained.base, trained.adapter)]
+    copies = [
+        shutil.copytree(folder, trained.root / f"{folder.name} copy") for folder in (trained.base, trained.adapter)
+    ]
     done = cli("--base", copies[0], "--adapter", copies[1], "--json", env={"PYTHONPROFILEIMPORTTIME": 1})
     assert json.loads(done.stdout)["cached"] and json.loads(done.stdout)["path"] == str(path)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
@@ -67,8 +69,16 @@ def test_a_digest_is_remembered_only_once_the_file_has_settled(tmp_path, monkeyp
 def test_the_key_has_the_options_that_change_the_output_and_no_others(trained):
     key = cached(trained).manifest["key"]
     (trained.adapter / "optimizer.pt").write_bytes(b"unused")
-    assert cached(trained, engine="transformers", workers=1, min_delta_kept=0.1, allow_partial=True).manifest["key"] == key
-    changes = [dict(dtype="float32"), dict(scale=2), dict(rounding="stochastic"), dict(ignore_keys="v_proj"), dict(max_shard_size="1GB")]
+    assert (
+        cached(trained, engine="transformers", workers=1, min_delta_kept=0.1, allow_partial=True).manifest["key"] == key
+    )
+    changes = [
+        dict(dtype="float32"),
+        dict(scale=2),
+        dict(rounding="stochastic"),
+        dict(ignore_keys="v_proj"),
+        dict(max_shard_size="1GB"),
+    ]
     assert len({key, *(cached(trained, **change).manifest["key"] for change in changes)}) == 6
 
 
@@ -92,7 +102,9 @@ def test_what_we_did_not_write_stays_and_the_entry_can_come_back(trained, comman
     theirs = shutil.copytree(entry, cache / "merges-v1" / ("0" * 64))
     (cache / "notes.txt").write_text("mine")
     command("cache", "prune", "--max-size", "0")
-    assert [path.name for path in entry.iterdir()] == ["scores.json"] and verify(theirs) and (cache / "notes.txt").exists()
+    assert (
+        [path.name for path in entry.iterdir()] == ["scores.json"] and verify(theirs) and (cache / "notes.txt").exists()
+    )
     assert cached(trained).path == entry and verify(entry) and (entry / "scores.json").read_text() == "mine"
 
 
@@ -114,7 +126,9 @@ def test_a_budget_makes_room_before_the_merge(trained, monkeypatch):
 def test_an_entry_in_use_is_spared_until_its_holder_is_killed(trained, command, monkeypatch, caplog):
     key = cached(trained).manifest["key"]
     waiting = [sys.executable, "-c", "print(flush=True); input()"]
-    with subprocess.Popen([*PROGRAM, "run", *trained.flags, "--", *waiting], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+    with subprocess.Popen(
+        [*PROGRAM, "run", *trained.flags, "--", *waiting], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
         holder.stdout.readline()
         assert command("cache", "prune", "--max-size", "0")[:2] == (0, f"spared {key} (in use)\n")
         assert command("cache", "remove", key)[0] == 2

@@ -81,7 +81,10 @@ DAMAGE = {
     "cut": (lambda one: one.shard.write_bytes(one.shard.read_bytes()[:-9]), ["model-00002", "cut short"]),
     "cut header": (lambda one: one.shard.write_bytes(one.shard.read_bytes()[:20]), ["model-00002", "cut short"]),
     "cut adapter": (lambda one: one.adapter_file.write_bytes(b""), ["adapter_model.safetensors", "cut short"]),
-    "pointer": (lambda one: one.shard.write_text("version https://git-lfs.github.com/spec/v1\n"), ["model-00002", "Git LFS"]),
+    "pointer": (
+        lambda one: one.shard.write_text("version https://git-lfs.github.com/spec/v1\n"),
+        ["model-00002", "Git LFS"],
+    ),
     "missing": (lambda one: one.shard.unlink(), ["model-00002", "missing"]),
     "outside": (lambda one: remap(one, "../adapter/adapter_model.safetensors"), ["outside its folder"]),
     "absolute": (lambda one: remap(one, str(one.shard)), ["outside its folder"]),
@@ -113,7 +116,12 @@ def test_a_base_config_with_a_bom(trained):
 
 
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.sampled_from(["F32", "(", "q_proj"]),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=8)
+    | st.sampled_from(["F32", "(", "q_proj"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=6), inner, max_size=3),
     max_leaves=6,
 )
@@ -123,7 +131,9 @@ HEADERS = st.dictionaries(st.sampled_from(["a", "__metadata__"]), ENTRY | JSON).
 FILES = (
     st.binary(max_size=64)
     | HEADERS.map(lambda text: len(text).to_bytes(8, "little") + text + bytes(8))
-    | st.tuples(st.integers(0, len(VALID)), st.binary(max_size=3)).map(lambda c: VALID[: c[0]] + c[1] + VALID[c[0] + 1 :])
+    | st.tuples(st.integers(0, len(VALID)), st.binary(max_size=3)).map(
+        lambda c: VALID[: c[0]] + c[1] + VALID[c[0] + 1 :]
+    )
 )
 properties = settings(max_examples=250, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
@@ -145,12 +155,17 @@ def test_any_weights_file_gives_tensors_or_a_refusal(tmp_path, data, name):
 def test_any_config_gives_a_plan_or_a_refusal(trained, which):
     original = read_json(trained.root / which)
     shutil.copy(trained.root / which, trained.root / "original.json")
-    fields = st.sampled_from([*original, "quantization_config", "text_config", "lora_parameters", "transformers_weights"])
+    fields = st.sampled_from(
+        [*original, "quantization_config", "text_config", "lora_parameters", "transformers_weights"]
+    )
     small = JSON.filter(lambda value: "adapter" in which or not isinstance(value, int) or abs(value) < 200)
 
     @seed(0)
     @settings(properties, max_examples=250 if "adapter" in which else 100)
-    @given(st.binary(max_size=40) | st.dictionaries(fields, small, max_size=2).map(lambda c: json.dumps(original | c).encode()))
+    @given(
+        st.binary(max_size=40)
+        | st.dictionaries(fields, small, max_size=2).map(lambda c: json.dumps(original | c).encode())
+    )
     def check(data):
         (trained.root / which).write_bytes(data)
         try:
@@ -163,7 +178,12 @@ def test_any_config_gives_a_plan_or_a_refusal(trained, which):
 
 @seed(0)
 @properties
-@given(st.binary(max_size=40) | st.dictionaries(st.sampled_from(["scale", "dtype", "max_memory", "ignore_keys", "workers", "output", "target_modules"]), JSON).map(lambda d: json.dumps(d).encode()))
+@given(
+    st.binary(max_size=40)
+    | st.dictionaries(
+        st.sampled_from(["scale", "dtype", "max_memory", "ignore_keys", "workers", "output", "target_modules"]), JSON
+    ).map(lambda d: json.dumps(d).encode())
+)
 def test_any_recipe_gives_options_or_a_refusal(tmp_path, data):
     (tmp_path / "recipe.yaml").write_bytes(data)
     try:

@@ -41,7 +41,9 @@ def check_against(one, dequantized, config):
 def test_bitsandbytes(case, kind):
     one = case(hidden_size=128, intermediate_size=192, head_dim=32)
     settings = tf.BitsAndBytesConfig(**BITSANDBYTES[kind])
-    quantized = tf.AutoModelForCausalLM.from_pretrained(one.base, quantization_config=settings, device_map="cpu", dtype="bfloat16")
+    quantized = tf.AutoModelForCausalLM.from_pretrained(
+        one.base, quantization_config=settings, device_map="cpu", dtype="bfloat16"
+    )
     oracle = one.load()
     for name, layer in quantized.named_modules():
         weight = getattr(layer, "weight", None)
@@ -99,7 +101,9 @@ def test_mxfp4(case):
             tensors[f"{name}_scales"] = torch.randint(118, 121, (experts, outputs, inputs // 32), dtype=torch.uint8)
 
     edit_tensors(one.base / "model.safetensors", quantize)
-    edit_json(one.base / "config.json", quantization_config=dict(quant_method="mxfp4", modules_to_not_convert=["lm_head"]))
+    edit_json(
+        one.base / "config.json", quantization_config=dict(quant_method="mxfp4", modules_to_not_convert=["lm_head"])
+    )
     settings = tf.Mxfp4Config(dequantize=True)
     oracle.load_state_dict(tf.AutoModelForCausalLM.from_pretrained(one.base, quantization_config=settings).state_dict())
     check_against(one, oracle, lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"]))
@@ -108,5 +112,7 @@ def test_mxfp4(case):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_packed_values_without_their_scales_are_never_merged_into(trained, engine):
     to_fp8(trained, 8)
-    edit_tensors(trained.base / "model.safetensors", lambda t: {k: v for k, v in t.items() if "q_proj.weight_scale" not in k})
+    edit_tensors(
+        trained.base / "model.safetensors", lambda t: {k: v for k, v in t.items() if "q_proj.weight_scale" not in k}
+    )
     trained.refused("q_proj.weight", "unquantized base", engine=engine)

@@ -7,21 +7,26 @@ import termios
 from pathlib import Path
 
 import pytest
-from support.cases import PROGRAM, edit_json, read_json, snapshot
+from support.cases import PROGRAM, lora, read_json, snapshot
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_stdout_is_the_absolute_path_alone(trained, command, monkeypatch):
     monkeypatch.chdir(trained.root)
-    code, out, err = command("--base_model", "base", "--adapter", "adapter", "--output", "output", "--engine=transformers")
+    code, out, err = command(
+        "--base_model", "base", "--adapter", "adapter", "--output", "output", "--engine=transformers"
+    )
     assert (code, out) == (0, f"{trained.output}\n")
     assert err.startswith("merged 4 modules") and err.count("\n") == 1
     assert command(*trained.flags, "--output", "output", "--quiet") == (0, out, "")
     assert json.loads(command(*trained.flags, "--output", "output", "--json")[1]) == {
-        "path": str(trained.output), "cached": True, "base": str(trained.base), "adapters": [str(trained.adapter)],
+        "path": str(trained.output),
+        "cached": True,
+        "base": str(trained.base),
+        "adapters": [str(trained.adapter)],
         "manifest": read_json(trained.output / "merge_manifest.json"),
-    }  # fmt: skip
+    }
 
 
 def test_a_terminal_gets_a_bar_with_bytes_rate_and_time_left(warm):
@@ -44,10 +49,17 @@ def test_dry_run_prints_the_plan_and_writes_nothing(trained, command):
 
 @pytest.mark.parametrize(
     "flags, words",
-    [(["--scael", "2"], "unrecognized"), (["--scale", "nan"], "finite"), (["--max-shard-size", "big"], "5GB"),
-     (["--ignore-keys", "("], "regular expression"), (["--engine", "stream", "--device-map", "auto"], "transformers engine"),
-     (["--public"], "--push-to"), (["--config", "/no/such.yaml"], "/no/such.yaml"), (["--output", ""], "not empty")],
-)  # fmt: skip
+    [
+        (["--scael", "2"], "unrecognized"),
+        (["--scale", "nan"], "finite"),
+        (["--max-shard-size", "big"], "5GB"),
+        (["--ignore-keys", "("], "regular expression"),
+        (["--engine", "stream", "--device-map", "auto"], "transformers engine"),
+        (["--public"], "--push-to"),
+        (["--config", "/no/such.yaml"], "/no/such.yaml"),
+        (["--output", ""], "not empty"),
+    ],
+)
 def test_bad_usage_exits_2_with_a_hint(trained, command, flags, words):
     code, out, err = command(*trained.flags, *flags)
     assert (code, out) == (2, "") and words in err and "\nhint: " in err
@@ -56,14 +68,23 @@ def test_bad_usage_exits_2_with_a_hint(trained, command, flags, words):
 
 def test_the_command_line_wins_over_a_recipe_as_windows_saves_it(trained, command, monkeypatch):
     monkeypatch.chdir(trained.root)
-    lines = ["base_model: base", "adapter: [adapter]", "output: 2026-01-31", "scale: 5e-1", "dtype: float32", "json: true"]
+    lines = [
+        "base_model: base",
+        "adapter: [adapter]",
+        "output: 2026-01-31",
+        "scale: 5e-1",
+        "dtype: float32",
+        "json: true",
+    ]
     (trained.root / "recipe.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     result = json.loads(command("--config", "recipe.yaml", "--scale", "-1e-1")[1])
     assert result["path"] == str(trained.root / "2026-01-31")
     assert (result["manifest"]["options"]["scale"], result["manifest"]["dtype"]) == ([-0.1], "float32")
 
 
-@pytest.mark.parametrize("text, words", [("scael: 2", "use scale"), ("scale: 1\nscale: 2", "line 2"), ("a: [", "line 1"), ("", "no options")])
+@pytest.mark.parametrize(
+    "text, words", [("scael: 2", "use scale"), ("scale: 1\nscale: 2", "line 2"), ("a: [", "line 1"), ("", "no options")]
+)
 def test_a_bad_recipe_is_named(trained, command, text, words):
     (trained.root / "recipe.yaml").write_text(text)
     code, _, err = command(*trained.flags, "--config", trained.root / "recipe.yaml")
@@ -71,10 +92,9 @@ def test_a_bad_recipe_is_named(trained, command, text, words):
 
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_example_recipes(trained, command, recipe):
+def test_example_recipes(case, command, recipe):
+    trained = case().train(lora(lora_alpha=32))
     if "bare" in recipe.name:
-        edit_json(trained.adapter_config, lora_alpha=32)
-        trained.train(type(trained.live_model.peft_config["default"]).from_pretrained(trained.adapter, inference_mode=False))
         trained.adapter_config.unlink()
     assert command("--config", recipe, *trained.flags, "--output", trained.output)[0] == 0
     assert trained.error() < 0.04
@@ -93,8 +113,12 @@ def test_a_missing_extra_gets_one_line(command, monkeypatch, arguments, extra):
 def test_an_installed_copy_works_outside_the_checkout(warm, source):
     pip, site = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target"], warm.root / "site"
     if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--outdir", warm.root / "dist", ROOT], check=True, capture_output=True)
-    subprocess.run([*pip, site, next(warm.root.glob("dist/*.whl")) if source == "wheel" else f"git+file://{ROOT}"], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "build", "--outdir", warm.root / "dist", ROOT], check=True, capture_output=True
+        )
+    subprocess.run(
+        [*pip, site, next(warm.root.glob("dist/*.whl")) if source == "wheel" else f"git+file://{ROOT}"], check=True
+    )
 
     def run(*words):
         return subprocess.check_output(words, cwd=warm.root, env=os.environ | {"PYTHONPATH": str(site)}, text=True)

@@ -62,5 +62,7 @@ def test_each_node_merges_for_itself_and_a_lost_worker_is_retried(trained, clust
     assert not [path for folder in (*caches, cache) for path in folder.rglob("*.safetensors")]
     failing.unlink(), run.log.unlink()
     assert subprocess.run(arguments, env=env).returncode == 0 and run.names() == ["checkpoint-4"]
-    asking_too_much = subprocess.run([*arguments[:4], "--num-gpus", "1", *arguments[4:]], env=env, capture_output=True, text=True)
+    asking_too_much = subprocess.run(
+        [*arguments[:4], "--num-gpus", "1", *arguments[4:]], env=env, capture_output=True, text=True
+    )
     assert asking_too_much.returncode == 2 and "no node has that many" in asking_too_much.stderr

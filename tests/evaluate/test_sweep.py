@@ -84,7 +84,9 @@ def test_a_second_run_redoes_only_what_failed_or_changed(run, command):
 )  # fmt: skip
 def test_selection(run, command, flags, steps):
     run.save(10, 20, 30, 40, 50, prefix="global_step_")
-    assert command(*run.arguments(*flags, "--dry-run"))[1].split() == [str(run.folder / f"global_step_{n}") for n in steps]
+    assert command(*run.arguments(*flags, "--dry-run"))[1].split() == [
+        str(run.folder / f"global_step_{n}") for n in steps
+    ]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,13 @@ def test_jobs_get_one_gpu_each(run, background, monkeypatch):
 def test_an_interrupted_sweep_ends_its_command_and_resumes_without_leaking(run, command, number):
     hold = run.save(1, 2, 3).hook("hold-checkpoint-2")
     with subprocess.Popen([*PROGRAM, *run.arguments()]) as process:
-        until(lambda: len(run.seen()) == 2 and len(list_entries()) == 2 and (run.results / "checkpoint-3" / "merge_manifest.json").exists())
+        until(
+            lambda: (
+                len(run.seen()) == 2
+                and len(list_entries()) == 2
+                and (run.results / "checkpoint-3" / "merge_manifest.json").exists()
+            )
+        )
         process.send_signal(number)
     assert process.returncode == (130 if number == signal.SIGINT else -9)
     pid = run.seen()[1]["pid"]
@@ -167,7 +175,14 @@ def test_watch_follows_verls_marker_and_stops_when_idle(run, background):
 def test_lm_evals_latest_file_gives_the_metrics_and_their_direction(tmp_path):
     (tmp_path / "model").mkdir()
     for day, score in (("02", 0.7), ("01", 0.1)):
-        task = {"alias": "t", "sample_len": 9, "acc,none": score, "acc_stderr,none": 0.01, "cost,strict": 2, "f1,none": "N/A"}
+        task = {
+            "alias": "t",
+            "sample_len": 9,
+            "acc,none": score,
+            "acc_stderr,none": 0.01,
+            "cost,strict": 2,
+            "f1,none": "N/A",
+        }
         content = {"results": {"t": task}, "higher_is_better": {"t": {"acc": True, "cost": False}}}
         (tmp_path / "model" / f"results_2026-01-{day}T00-00-00.json").write_text(json.dumps(content))
     (tmp_path / "metrics.json").write_text('{"loss": 1.5, "bad": NaN, "done": true}')

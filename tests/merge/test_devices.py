@@ -44,7 +44,10 @@ def test_a_device_map_implies_the_transformers_engine(trained, options):
     assert trained.merge(**options).manifest["engine"] == "transformers" and trained.error() < 0.04
 
 
-@pytest.mark.parametrize("options", [dict(device_map="auto", max_memory="cpu=30kB"), dict(max_memory="cpu=30kB,disk=1GB"), dict(device_map="disk")])
+@pytest.mark.parametrize(
+    "options",
+    [dict(device_map="auto", max_memory="cpu=30kB"), dict(max_memory="cpu=30kB,disk=1GB"), dict(device_map="disk")],
+)
 def test_disk_offload_never_reaches_peft(trained, options, monkeypatch):
     monkeypatch.chdir(trained.root)
     before = snapshot(trained.base)

@@ -13,7 +13,9 @@ from peft_materialize.checkpoint.location import LocalFolder
 
 MORE_FAMILIES = {
     "gpt_neox": dict(vocab_size=96, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4),
-    "opt": dict(vocab_size=96, hidden_size=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, word_embed_proj_dim=32),
+    "opt": dict(
+        vocab_size=96, hidden_size=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, word_embed_proj_dim=32
+    ),
     "falcon": dict(vocab_size=96, hidden_size=32, num_hidden_layers=2, num_attention_heads=4),
     "gemma2": TEXT,
     "qwen2_moe": TEXT | MOE | dict(shared_expert_intermediate_size=24),
@@ -77,7 +79,9 @@ def as_released(one):
 def test_qwen3_5_stays_a_whole_container(case, family, trained_on, engine):
     one = case(family)
     tensors = as_released(one)
-    model = tf.AutoModelForCausalLM.from_pretrained(one.base, dtype=torch.float32) if trained_on == "text tower" else None
+    model = (
+        tf.AutoModelForCausalLM.from_pretrained(one.base, dtype=torch.float32) if trained_on == "text tower" else None
+    )
     experts = ["experts.gate_up_proj", "experts.down_proj"] if "moe" in family else None
     one.train(lora(target_modules=["q_proj", "in_proj_qkv", "o_proj"], target_parameters=experts), model)
     manifest = one.merge(engine=engine).manifest
@@ -97,7 +101,10 @@ def test_container_keys_without_todays_names(case, family, prefix):
         prefix = "language_model.layers"
     one = case(family).train(lora(target_modules=r".*language_model.*\.(q|v)_proj"))
     one.rename_keys(lambda key: key.replace("model.language_model.layers", prefix))
-    edit_json(one.adapter_config, target_modules=r".*(language_model|^model|^layers).*\.(q|v)_proj".replace("|^model", "|^model.layers"))
+    edit_json(
+        one.adapter_config,
+        target_modules=r".*(language_model|^model|^layers).*\.(q|v)_proj".replace("|^model", "|^model.layers"),
+    )
     one.check()
 
 
@@ -143,7 +150,9 @@ def test_remote_code_runs_only_on_request_and_is_copied_either_way(trained, monk
     trained.refused("--trust-remote-code", engine="transformers")
     streamed = weights(trained.merge().path)
     assert not ran.exists() and (trained.output / "homemade.py").exists()
-    trusted = materialize(trained.base, trained.adapter, trained.root / "trusted", engine="transformers", trust_remote_code=True)
+    trusted = materialize(
+        trained.base, trained.adapter, trained.root / "trusted", engine="transformers", trust_remote_code=True
+    )
     assert ran.exists()
     torch.testing.assert_close(weights(trusted.path), streamed, rtol=0, atol=0)
 

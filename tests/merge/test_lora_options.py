@@ -16,7 +16,10 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 OPTIONS = {
     "rslora": ("llama", dict(use_rslora=True)),
     "dora": ("llama", dict(use_dora=True)),
-    "patterns": ("llama", dict(rank_pattern={"v_proj": 2}, alpha_pattern={r"^model\.layers\.1\.self_attn\.q_proj": 20})),
+    "patterns": (
+        "llama",
+        dict(rank_pattern={"v_proj": 2}, alpha_pattern={r"^model\.layers\.1\.self_attn\.q_proj": 20}),
+    ),
     "layers": ("llama", dict(layers_to_transform=[1])),
     "layers pattern": ("llama", dict(layers_to_transform=0, layers_pattern="layers")),
     "excluded": ("llama", dict(exclude_modules=["layers.0.self_attn.v_proj"])),
@@ -35,11 +38,13 @@ OPTIONS = {
     "t5 head": ("t5", dict(target_modules=[HEAD, "q"])),
     "t5 embeddings": ("t5", dict(target_modules=[EMBED])),
     "bert head": ("bert", dict(target_modules=["decoder"])),
-    **{f"experts of {family}": (family, dict(target_parameters=EXPERTS, rank_pattern={"down_proj": 2}))
-       for family in ("qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe")},
+    **{
+        f"experts of {family}": (family, dict(target_parameters=EXPERTS, rank_pattern={"down_proj": 2}))
+        for family in ("qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe")
+    },
     "one matrix of the experts": ("gpt_oss", dict(target_parameters=EXPERTS[1:])),
     "router": ("qwen3_moe", dict(target_parameters=["mlp.gate.weight", EXPERTS[0]])),
-}  # fmt: skip
+}
 # options -> whether the output stays tied
 TIED = {
     "head": (dict(target_modules=[HEAD]), False),
@@ -104,7 +109,12 @@ def test_a_saved_base_layer_replaces_the_bases(case):
     one.train(lora(target_modules=[EMBED]), model).check()
 
 
-RESIZED = [{}, dict(modules_to_save=[EMBED, HEAD]), dict(target_modules=[EMBED, HEAD]), dict(trainable_token_indices=[97])]
+RESIZED = [
+    {},
+    dict(modules_to_save=[EMBED, HEAD]),
+    dict(target_modules=[EMBED, HEAD]),
+    dict(trainable_token_indices=[97]),
+]
 
 
 @pytest.mark.parametrize("options", RESIZED)
@@ -168,9 +178,13 @@ def test_scale_moves_along_the_whole_change(case, engine, scale, options):
 @pytest.mark.parametrize("engine", ["auto", "transformers"])
 @pytest.mark.parametrize(
     "second",
-    [lora(use_dora=True), lora(target_modules=[EMBED]), lora(modules_to_save=[EMBED]),
-     IA3Config(target_modules=["v_proj"], feedforward_modules=[])],
-)  # fmt: skip
+    [
+        lora(use_dora=True),
+        lora(target_modules=[EMBED]),
+        lora(modules_to_save=[EMBED]),
+        IA3Config(target_modules=["v_proj"], feedforward_modules=[]),
+    ],
+)
 def test_several_adapters_apply_in_order_each_with_its_scale(case, engine, second):
     one = case("llama_tied").train(lora(target_modules=["v_proj", HEAD], use_dora=True))
     first = materialize(one.base, one.adapter, one.root / "first", scale=0.5, dtype="float32").path
@@ -203,7 +217,9 @@ def draw(rng):
     family = rng.choice(list(FAMILIES))
     text = rng.choice([["q_proj", "o_proj"], "all-linear"])
     targets = {"gpt2": ["c_attn", "c_fc"], "phi3": ["qkv_proj"], "t5": ["q", "wo"], "bert": ["query", "value"]}
-    options = dict(r=rng.choice([1, 3, 8]), lora_alpha=rng.choice([4, 7.5, 16]), target_modules=targets.get(family, text))
+    options = dict(
+        r=rng.choice([1, 3, 8]), lora_alpha=rng.choice([4, 7.5, 16]), target_modules=targets.get(family, text)
+    )
     is_moe = family in ("qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe")
     embedding = {"gpt2": "wte", "bert": "word_embeddings"}.get(family, EMBED)
     extras = [

@@ -15,7 +15,11 @@ def true_shares(one, scale):
     for name, layer in one.live_model.base_model.model.named_modules():
         if hasattr(layer, "get_delta_weight"):
             delta, before = scale * layer.get_delta_weight("default").detach().double(), base[f"{name}.weight"].double()
-            sums[f"{name}.weight"] = ((written[f"{name}.weight"] - before) * delta).sum(), delta.square().sum(), before.square().sum()
+            sums[f"{name}.weight"] = (
+                ((written[f"{name}.weight"] - before) * delta).sum(),
+                delta.square().sum(),
+                before.square().sum(),
+            )
     overall = float(sum(s[0] for s in sums.values()) / sum(s[1] for s in sums.values()))
     return overall, {name: (float(s[0] / s[1]), float((s[1] / s[2]).sqrt())) for name, s in sums.items()}
 
@@ -24,7 +28,9 @@ def true_shares(one, scale):
 @pytest.mark.parametrize("scale", [1e-4, 3e-3, 1])
 @pytest.mark.parametrize("rows", ["even", "one hot row", "half untrained"])
 def test_delta_kept_is_within_0_02_of_the_truth(case, engine, scale, rows):
-    one = case(hidden_size=1024, intermediate_size=4096, num_hidden_layers=1).train(lora(target_modules=["up_proj", "down_proj"]))
+    one = case(hidden_size=1024, intermediate_size=4096, num_hidden_layers=1).train(
+        lora(target_modules=["up_proj", "down_proj"])
+    )
     for name, b in one.live_model.named_parameters():
         if "lora_B" in name and rows != "even":
             b.data[slice(777, 778) if rows == "one hot row" else slice(len(b) // 2)] *= 300 * (rows == "one hot row")
@@ -49,7 +55,10 @@ def test_a_lost_change_warns_on_a_hit_too_and_can_be_a_gate(trained, caplog):
     with pytest.raises(MaterializeError, match="--min-delta-kept"):
         trained.merge(scale=1e-4, min_delta_kept=0.5)
     caplog.clear()
-    assert trained.merge(scale=1e-4, dtype="float32", min_delta_kept=0.99).manifest["dtype"] == "float32" and not caplog.text
+    assert (
+        trained.merge(scale=1e-4, dtype="float32", min_delta_kept=0.99).manifest["dtype"] == "float32"
+        and not caplog.text
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -62,11 +71,17 @@ def test_stochastic_rounding_keeps_a_tiny_change_and_repeats(case, dtype):
     assert true_shares(one, 2e-4)[0] < 0.7
     stochastic = weights(one.merge(rounding="stochastic", workers=1, **options).path)
     assert 0.95 < true_shares(one, 2e-4)[0] < 1.05
-    assert all(stochastic[name].equal(nearest[name]) for name in nearest if "up_proj" not in name and "down_proj" not in name)
+    assert all(
+        stochastic[name].equal(nearest[name]) for name in nearest if "up_proj" not in name and "down_proj" not in name
+    )
     if dtype == "bfloat16":
-        assert stochastic["model.layers.0.mlp.up_proj.weight"][:9].equal(weights(one.base)["model.layers.0.mlp.up_proj.weight"][:9])
+        assert stochastic["model.layers.0.mlp.up_proj.weight"][:9].equal(
+            weights(one.base)["model.layers.0.mlp.up_proj.weight"][:9]
+        )
     other = materialize(one.base, one.adapter, one.root / "other", rounding="stochastic", workers=5, **options)
-    assert {name: entry["sha256"] for name, entry in other.manifest["files"].items()}.items() < snapshot(one.output).items()
+    assert {name: entry["sha256"] for name, entry in other.manifest["files"].items()}.items() < snapshot(
+        one.output
+    ).items()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -27,7 +27,9 @@ def test_the_manifest_keeps_the_contract(case):
         "adapter_sha256": hashlib.sha256(one.adapter_file.read_bytes()).hexdigest(), "dtype": "bfloat16",
         "container": "causal_lm", "optimizer_state_included": False,
     }  # fmt: skip
-    on_disk = {name: {"sha256": sha, "size": (one.output / name).stat().st_size} for name, sha in snapshot(one.output).items()}
+    on_disk = {
+        name: {"sha256": sha, "size": (one.output / name).stat().st_size} for name, sha in snapshot(one.output).items()
+    }
     assert manifest["files"] | {MANIFEST: on_disk[MANIFEST]} == on_disk
 
 

@@ -44,7 +44,9 @@ for line in sys.stdin:
 
 @pytest.fixture
 def kill_at():
-    with subprocess.Popen([sys.executable, "-c", KILLER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        [sys.executable, "-c", KILLER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as server:
 
         def run(moment, folder, arguments):
             print(json.dumps([moment, str(folder), [*map(str, arguments), "--quiet"]]), file=server.stdin, flush=True)

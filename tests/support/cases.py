@@ -26,7 +26,9 @@ def lora(**options):
 
 
 def weights(folder):
-    return {name: tensor for file in Path(folder).glob("model*.safetensors") for name, tensor in load_file(file).items()}
+    return {
+        name: tensor for file in Path(folder).glob("model*.safetensors") for name, tensor in load_file(file).items()
+    }
 
 
 def snapshot(folder):
@@ -98,7 +100,9 @@ class Case:
     def check(self, engines=ENGINES, auto=None, **options):
         """Each engine's output is the live model: closely in the base's dtype, and exactly in fp32."""
         for engine in engines:
-            exact = materialize(self.base, self.adapter, self.root / f"exact-{engine}", engine=engine, dtype="float32", **options)
+            exact = materialize(
+                self.base, self.adapter, self.root / f"exact-{engine}", engine=engine, dtype="float32", **options
+            )
             assert self.error(exact.path, auto) < EXACT, engine
         result = self.merge(**options)
         assert result.manifest["engine"] == engines[0]

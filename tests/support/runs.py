@@ -14,8 +14,8 @@ model, name, results, log = sys.argv[1:5]
 model, hooks = pathlib.Path(model), pathlib.Path(log).parent
 manifest = json.loads((model / "merge_manifest.json").read_text())
 on_disk = lambda: len([path for path in model.parent.iterdir() if path.name[0] != "." or (path / "new").exists()])
-seen = dict(name=name, model=str(model), gpu=os.environ.get("CUDA_VISIBLE_DEVICES"), worker=os.getppid(), pid=os.getpid(),
-            scale=manifest["options"]["scale"], files=sorted(manifest["files"]), on_disk=on_disk())
+seen = dict(name=name, model=str(model), gpu=os.environ.get("CUDA_VISIBLE_DEVICES"), worker=os.getppid(),
+            pid=os.getpid(), scale=manifest["options"]["scale"], files=sorted(manifest["files"]), on_disk=on_disk())
 with open(log, "a") as file:
     print(json.dumps(seen), file=file)
 while (hooks / f"hold-{name}").exists():
@@ -43,7 +43,10 @@ class Run:
     def save(self, *steps, prefix="checkpoint-"):
         for step in steps:
             folder = shutil.copytree(self.case.adapter, self.folder / f"{prefix}{step}", dirs_exist_ok=True)
-            edit_tensors(folder / "adapter_model.safetensors", lambda t, step=step: {k: v * (1 + step / 100) for k, v in t.items()})
+            edit_tensors(
+                folder / "adapter_model.safetensors",
+                lambda t, step=step: {k: v * (1 + step / 100) for k, v in t.items()},
+            )
         return self
 
     def arguments(self, *flags):
@@ -61,4 +64,6 @@ class Run:
         return self.case.root / name
 
     def statuses(self):
-        return {row["name"]: row["status"] for row in json.loads((self.results / "sweep.json").read_text())["checkpoints"]}
+        return {
+            row["name"]: row["status"] for row in json.loads((self.results / "sweep.json").read_text())["checkpoints"]
+        }

@@ -1,10 +1,11 @@
 """Which files travel with the weights, and whose copy wins."""
 
+import codecs
 import re
 from collections.abc import Mapping
 
 from ..storage.digests import InputFile
-from ..storage.files import INDEX_LIMIT
+from ..storage.files import INDEX_LIMIT, decode
 from ..storage.publish import MANIFEST
 from .location import Location
 
@@ -75,3 +76,11 @@ def overlay(base: Mapping[str, InputFile], adapter: Mapping[str, InputFile]) -> 
     return {name: file for name, file in base.items() if not any(kind.fullmatch(name) for kind in stale)} | dict(
         adapter
     )
+
+
+def loadable(name: str, file: InputFile) -> InputFile | bytes:
+    """The file itself, unless an editor gave it a byte order mark, which transformers and vLLM cannot read."""
+    marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    if name.endswith((".json", ".jinja")) and file.read(0, min(file.size, 3)).startswith(marks):
+        return decode(file.read(0, file.size), file.label).encode()
+    return file

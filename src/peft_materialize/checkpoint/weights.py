@@ -2,7 +2,6 @@
 
 import math
 import warnings
-import zipfile
 from typing import Any
 
 from ..errors import MaterializeError
@@ -100,6 +99,8 @@ def _read_pickle(file: LocalFile) -> dict[str, Source]:
 
 
 def _is_uncompressed_zip(file: LocalFile) -> bool:
+    import zipfile
+
     try:
         with zipfile.ZipFile(file.path) as archive:
             return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())

@@ -5,7 +5,6 @@ import re
 from typing import Any, NoReturn
 
 from ..errors import MaterializeError
-from ..merge.blend_plan import METHODS
 from ..recipe import DEFAULT_TOLERANCE, DTYPES, ENGINES, ROUNDINGS, option_name
 from ..version import __version__
 
@@ -141,7 +140,7 @@ def _parser_for(command: str | None) -> _Parser:
         for name, meaning in (("a", "a safetensors file or a model folder"), ("b", "another"), ("out", "the result")):
             parser.add_argument(name, metavar=name.upper(), help=meaning)
         parser.add_argument("--alpha", default="0.5", help="0 is A and 1 is B (default 0.5)")
-        parser.add_argument("--method", choices=METHODS, default="lerp")
+        parser.add_argument("--method", choices=("lerp", "slerp"), default="lerp")
         parser.add("overwrite", "max-shard-size", "workers", "rehash")
     elif command == "gguf":
         parser.add_argument("folder", metavar="DIR")

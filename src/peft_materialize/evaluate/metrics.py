@@ -6,7 +6,9 @@ from typing import Any
 
 from ..storage.files import list_files, read_object_or_none
 
-_LOWER_IS_BETTER = re.compile(r"loss|perplexity|bits_per_byte|error|(?<![a-z])(ppl|wer|cer|nll|mse|mae|rmse)(?![a-z])")
+_LOWER_IS_BETTER = re.compile(
+    r"loss|perplexity|bits_per_byte|(?<![a-z])(errors?|ppl|wer|cer|nll|mse|mae|rmse)(?![a-z])"
+)
 
 
 def _numbers(value: Any, name: str = "") -> dict[str, float]:

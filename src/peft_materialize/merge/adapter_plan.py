@@ -12,7 +12,7 @@ from ..adapter.methods import why_not_streamable
 from ..checkpoint import configs
 from ..checkpoint.base import CONFIG
 from ..checkpoint.layout import Layouts, is_multimodal
-from ..checkpoint.side_files import overlay
+from ..checkpoint.side_files import loadable, overlay
 from ..checkpoint.tensors import FLOATS
 from ..errors import NotStreamable
 from ..inputs import Inputs
@@ -105,7 +105,8 @@ def _side_files(inputs: Inputs, template: Template, config: dict[str, Any]) -> d
         stated = config.get("dtype") or config.get("torch_dtype")
         recast = any(tensor.dtype != tensor.source.dtype for tensor in template.tensors.values())
         config = configs.with_dtype(config, inputs.recipe.dtype) if stated or recast else config
-    return {**files, CONFIG: files[CONFIG] if config == inputs.base.stored_config else json_bytes(config)}
+    changed = {} if config == inputs.base.stored_config else {CONFIG: json_bytes(config)}
+    return {name: loadable(name, file) for name, file in files.items()} | changed
 
 
 def _describe(plan: Plan, inputs: Inputs, bindings: list[Binding]) -> None:

@@ -8,7 +8,6 @@ from ..errors import MaterializeError
 from .edits import Edit, Matrix, Step
 from .plan import Change, Plan, PlannedTensor, output_dtype
 
-METHODS = ("lerp", "slerp")
 # Below this sin θ, SLERP's weights are LERP's to 1e-6, or, for opposite vectors, above a thousand.
 _LEAST_SINE = 1e-3
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.tensors import FLOATS, Stored, byte_view, torch_dtype
 from ..storage.sink import MemorySink, Sink
-from .plan import PlannedTensor
 
 if TYPE_CHECKING:
     import torch
 
+    from .plan import PlannedTensor
     from .rounding import Measure
 
 _COPY_BYTES = 1 << 21

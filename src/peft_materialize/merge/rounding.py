@@ -45,6 +45,7 @@ class Measure:
     kept: float = 0.0  # ⟨written − base, delta⟩
     delta: float = 0.0  # ⟨delta, delta⟩
     base: float = 0.0  # ⟨base, base⟩
+    _elements: int = 0
 
     def add(self, base: Tensor, exact: Tensor, written: Tensor, weight: float) -> None:
         base = base.reshape(-1)
@@ -53,7 +54,12 @@ class Measure:
         kept_sum, delta_sum, base_sum = sums.nan_to_num(0, 0, 0).tolist()
         self.kept += weight * kept_sum
         self.delta += weight * delta_sum
-        self.base += weight * base_sum
+        self.base += base_sum
+        self._elements += len(base)
+
+    def extend(self, elements: int) -> None:
+        """Scale `base` up from the tiles seen. Weights are alike all over a tensor, wherever the change is."""
+        self.base *= elements / max(1, self._elements)
 
 
 def sample_weights(steps: list[Step], tile_rows: int, tiles: int, matrices: int) -> list[float]:

@@ -58,6 +58,7 @@ class Renderer:
                 if base is not None:
                     self.measure.add(base, tile[:measured], out[:measured], weight)
                 sink.commit(len(room))
+        self.measure.extend(self._matrices * self._old_rows * self._columns)
 
     def _tile(self, matrix: int, row: int) -> tuple[Tensor, int]:
         """The working memory for the rows from `row`, and their offset in the flattened tensor."""

@@ -14,6 +14,7 @@ from ..storage.digests import LocalFile
 from ..storage.files import json_bytes, sync_folder, write_synced
 from ..storage.publish import MANIFEST, exclusive, publish, recover
 from ..storage.staging import Staging, stagings_for
+from ..version import MERGE_REVISION
 from .manifest import Manifest, damaged_files, foreign_files, listed_files, read_manifest, stray_weights
 
 _OTHER_PATH = "choose another output path"
@@ -70,7 +71,7 @@ class Destination:
         return Found(replacing=own)
 
     def _is_whole(self, manifest: Manifest) -> bool:
-        if damaged_files(self.path, manifest):
+        if manifest.get("merge_revision") != MERGE_REVISION or damaged_files(self.path, manifest):
             return False
         files = manifest["files"].items() if self.rehash else ()
         return all(LocalFile(self.path / name).hash() == entry.get("sha256") for name, entry in files)

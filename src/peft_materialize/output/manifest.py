@@ -1,17 +1,21 @@
 """merge_manifest.json: building it, and reading what it says of a folder."""
 
+from __future__ import annotations
+
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.side_files import holds_weights
 from ..errors import CheckFailed
 from ..inputs import Inputs, key_of
-from ..merge.plan import Plan
 from ..storage.files import is_plain_name, list_files, read_object_or_none
 from ..storage.publish import MANIFEST
 from ..storage.staging import is_staging
 from ..version import MERGE_REVISION, __version__
+
+if TYPE_CHECKING:
+    from ..merge.plan import Plan
 
 MERGE_SCHEMA = "merged_peft_eval_cache_v1"
 BLEND_SCHEMA = "blended_model_v1"

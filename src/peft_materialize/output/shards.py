@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.tensors import DTYPES
 from ..errors import os_errors
-from ..merge.plan import Plan, PlannedTensor
 from ..merge.render import Arithmetic
 from ..progress import Advance, Progress, in_parallel
 from ..storage.digests import InputFile
@@ -18,6 +17,7 @@ from ..storage.files import json_bytes, sync_folder
 from ..storage.sink import FileSink
 
 if TYPE_CHECKING:
+    from ..merge.plan import Plan, PlannedTensor
     from ..merge.rounding import Measure
 
 INDEX = "model.safetensors.index.json"

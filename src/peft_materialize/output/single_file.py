@@ -1,18 +1,22 @@
 """Writing all of a plan's tensors into one safetensors file."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.weights import read_header
 from ..errors import MaterializeError
-from ..merge.plan import Plan
 from ..merge.render import Arithmetic, rounding_facts
 from ..progress import Progress, in_parallel
 from ..storage.digests import LocalFile
 from ..storage.files import require_space
 from ..storage.publish import new_file
 from .shards import Shard
+
+if TYPE_CHECKING:
+    from ..merge.plan import Plan
 
 # The file has no manifest, so its metadata tells a later run that it may be replaced.
 _MARK = {"written_by": "peft-materialize"}

@@ -4,7 +4,6 @@ import codecs
 import errno
 import json
 import os
-import secrets
 import shutil
 import sys
 from contextlib import suppress
@@ -118,7 +117,7 @@ def write_synced(path: Path, data: bytes) -> None:
 
 def replace_file(path: Path, data: bytes) -> None:
     """Readers see the old content or the new, also after a crash."""
-    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         write_synced(temporary, data)
         temporary.replace(path)

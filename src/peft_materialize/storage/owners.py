@@ -6,7 +6,6 @@ exists without it. The heartbeat is the file's mtime.
 
 import functools
 import os
-import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -47,7 +46,7 @@ def _start_time(pid: int) -> int | None:
 
 def new_owner() -> str:
     """Names sort by age."""
-    return f"{time.time_ns():016x}-{_machine()}-{os.getpid()}-{_start_time(os.getpid())}-{secrets.token_hex(3)}"
+    return f"{time.time_ns():016x}-{_machine()}-{os.getpid()}-{_start_time(os.getpid())}-{os.urandom(3).hex()}"
 
 
 def silence(path: Path) -> float:

@@ -6,7 +6,6 @@ other announcement, so at most one does. `flock` is not used, as it does nothing
 """
 
 import os
-import random
 import re
 import shutil
 import time
@@ -158,7 +157,7 @@ class Staging:
                         f"another process is stuck while publishing {self.target} (see {alive[0].path})",
                         "resume or end it; if it ran on another machine, try again in half an hour",
                     )
-                time.sleep(random.uniform(0.005, 0.05))
+                time.sleep(0.005 + os.urandom(1)[0] / 5000)
             for found in rivals:
                 settle(found.path)
                 discard(found)

@@ -1,0 +1,174 @@
+"""Time whole processes side by side, until their data is on disk, and print the tables of docs/performance.md.
+
+This file imports no torch: a child's peak memory starts from its parent's.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+HERE = Path(__file__).parent
+OURS = [sys.executable, "-m", "peft_materialize"]
+
+
+def peer(name, *words):
+    return [sys.executable, HERE / "peers" / f"{name}.py", *words]
+
+
+@dataclass
+class Sample:
+    seconds: float
+    cpu: float
+    rss: float  # MB
+
+
+class Bench:
+    def __init__(self, folder, repeats):
+        self.folder, self.repeats, self.output = folder, repeats, folder / "output"
+        self.env = os.environ | {
+            "MATERIALIZE_CACHE": str(folder / "cache"),
+            "HF_HUB_OFFLINE": "1",
+            "USE_HUB_KERNELS": "0",
+        }
+
+    def model(self, kind):
+        if not (self.folder / kind).exists():
+            subprocess.run([sys.executable, HERE / "models.py", self.folder / kind, kind], check=True)
+            os.sync()
+            time.sleep(2)  # the digest of a file that has just changed is not remembered
+        return self.folder / kind
+
+    def flags(self, kind, adapter="lora"):
+        return ["--base", self.model(kind) / "base", "--adapter", self.model(kind) / adapter, "--output", self.output]
+
+    def time(self, command, keep_output=False):
+        if not keep_output:
+            shutil.rmtree(self.output, ignore_errors=True)
+        os.sync()
+        for folder in [word for word in command if isinstance(word, Path) and word != self.output and not keep_output]:
+            for file in folder.glob("*.safetensors"):  # every tool starts with its inputs in the page cache
+                with file.open("rb", buffering=0) as source, Path(os.devnull).open("wb") as sink:
+                    while os.sendfile(sink.fileno(), source.fileno(), None, 1 << 30):
+                        pass
+        with tempfile.TemporaryFile() as log:
+            began = time.monotonic()
+            process = subprocess.Popen(command, env=self.env, stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            os.sync()
+            seconds = time.monotonic() - began
+            if status:
+                log.seek(0)
+                sys.exit(f"{command} failed:\n{log.read().decode()[-3000:]}")
+        return Sample(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+
+    def compare(self, title, commands, reference):
+        """Each round runs every command once. A ratio is the median of the rounds' own ratios."""
+        rounds = [
+            {name: self.time(c() if callable(c) else c) for name, c in commands.items()} for _ in range(self.repeats)
+        ]
+        print(f"\n| {title} | Seconds (range) | ÷ {reference} | CPU seconds | Peak RSS |\n|---|---|---|---|---|")
+        for name in commands:
+            times = [one[name].seconds for one in rounds]
+            ratio = median(one[name].seconds / one[reference].seconds for one in rounds)
+            cpu, rss = median(one[name].cpu for one in rounds), max(one[name].rss for one in rounds)
+            spread = f"{median(times):.1f} ({min(times):.1f}–{max(times):.1f})"
+            print(f"| {name} | {spread} | {ratio:.2f} | {cpu:.1f} | {rss:,.0f} MB |", flush=True)
+
+    def see(self, kind):
+        """Let materialize remember the base's digests and layout."""
+        self.time([*OURS, *self.flags(kind)])
+
+    def unseen(self):
+        shutil.rmtree(self.folder / "cache", ignore_errors=True)
+        return [*OURS, *self.flags("3b")]
+
+
+def main_suite(bench):
+    flags = bench.flags("3b")
+    commands = {
+        "materialize, base unseen": bench.unseen,
+        "materialize": [*OURS, *flags],
+        "hashed copy": peer("copy_floor", *flags),
+        "PEFT script": peer("peft_merge", *flags),
+        "axolotl": peer("library_merge", "axolotl", *flags),
+        "tinker-cookbook": peer("library_merge", "tinker_cookbook", *flags),
+    }
+    bench.compare("3B, LoRA r16", commands, "hashed copy")
+    bench.see("3b")
+    hits = [bench.time([*OURS, *flags], keep_output=True).seconds for _ in range(9)]
+    print(f"\nA hit takes {median(hits):.2f} s.")
+
+
+def hard_suite(bench):
+    cases = {"DoRA": ("3b", "dora"), "rank 256": ("3b", "rank256"), "MoE": ("moe", "lora"), "nf4": ("nf4", "lora")}
+    for title, (kind, adapter) in cases.items():
+        bench.see(kind)
+        flags = bench.flags(kind, adapter)
+        bench.compare(title, {"materialize": [*OURS, *flags], "PEFT script": peer("peft_merge", *flags)}, "PEFT script")
+        if kind != "3b":
+            shutil.rmtree(bench.model(kind))
+
+
+def scale_suite(bench):
+    kinds = ("1.6gb", "16gb")
+    for kind in kinds:
+        bench.see(kind)
+    bench.compare("Ten times the size", {kind: [*OURS, *bench.flags(kind)] for kind in kinds}, "1.6gb")
+    for kind in kinds:
+        shutil.rmtree(bench.model(kind))
+
+
+def blend_suite(bench):
+    bench.see("3b")
+    folders = [bench.model("3b") / "base", bench.output.rename(bench.folder / "tuned"), bench.output]
+    time.sleep(2)
+    bench.time([*OURS, "blend", *folders])
+    commands = {f"materialize blend, {m}": [*OURS, "blend", *folders, "--method", m] for m in ("lerp", "slerp")}
+    bench.compare("Blend of two 3B models", commands | {"load both": peer("plain_blend", *folders)}, "load both")
+    shutil.rmtree(folders[1])
+
+
+def sweep_suite(bench):
+    """The evaluation sleeps, as one that runs on a GPU leaves the CPU alone."""
+    bench.see("1.6gb")
+    merge = median(bench.time([*OURS, *bench.flags("1.6gb")]).seconds for _ in range(3))
+    run, seconds = bench.folder / "run", round(2 * merge)
+    for step in range(1, 9):
+        checkpoint = shutil.copytree(bench.model("1.6gb") / "lora", run / f"checkpoint-{step}")
+        (checkpoint / "chat_template.jinja").write_text(str(step))  # so that each has its own key
+    places = ["--base", bench.model("1.6gb") / "base", "--checkpoints", run, "--results", bench.output]
+    total = bench.time([*OURS, "sweep", *places, "--", "sleep", str(seconds)]).seconds
+    ratio = total / (8 * seconds + merge)
+    print(f"\n8 evaluations of {seconds} s: {total:.1f} s, which is {ratio:.3f} of them plus a {merge:.1f} s merge.")
+    shutil.rmtree(run)
+
+
+def device_suite(bench):
+    bench.see("3b")
+    commands = {device: [*OURS, *bench.flags("3b", "rank256"), "--device", device] for device in ("cpu", "cuda")}
+    bench.compare("3B, rank 256", commands, "cpu")
+
+
+SUITES = {
+    "main": main_suite, "hard": hard_suite, "scale": scale_suite, "blend": blend_suite, "sweep": sweep_suite,
+    "cuda": device_suite,
+}  # fmt: skip
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__.partition("\n")[0])
+    parser.add_argument("suites", nargs="*", metavar="|".join(SUITES), default=["main"])
+    parser.add_argument("--folder", type=Path, help="on the disk to measure; up to 45 GB are written (default: TMPDIR)")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"no suite is called {unknown.pop()}")
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        for suite in arguments.suites:
+            SUITES[suite](Bench(Path(scratch).resolve(), arguments.repeats))

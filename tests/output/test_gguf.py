@@ -1,0 +1,194 @@
+"""Real llama.cpp is the judge."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+import transformers as tf
+from support.cases import edit_json, need, read_json, weights
+from support.smol import load, smol_adapter, smol_folder
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from peft_materialize import materialize
+
+pytestmark = pytest.mark.slow
+TEXT = "It's 2026: the café's 1,234 cats naïvely ate 99% of THE fish!\n\n\tdef f(x): return x**2 🙂"
+CORPUS = (Path(__file__).parents[2] / "src" / "peft_materialize" / "pipeline.py").read_text().splitlines() + [
+    TEXT[:60]
+] * 9
+
+
+def llama_cpp(program, *arguments):
+    kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "peft-materialize-dev", "llama.cpp", "bin")
+    path = need(shutil.which(program, path=kept), "llama.cpp (run scripts/llama-cpp-env)")
+    done = subprocess.run([path, *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout.decode(errors="replace")
+
+
+def assert_same_as_transformers(folder, file, prompt):
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+    assert (
+        json.loads(llama_cpp("llama-tokenize", "-m", file, "-p", TEXT, "--ids", "--log-disable"))
+        == tokenizer(TEXT).input_ids
+    )
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    reply = load(folder).generate(ids, max_new_tokens=12, do_sample=False)[0]
+    expected = tokenizer.decode(reply, skip_special_tokens=True)[len(prompt) :]
+    flags = [
+        "-n",
+        12,
+        "--temp",
+        0,
+        "-no-cnv",
+        "--no-display-prompt",
+        "-c",
+        256,
+        "-t",
+        1,
+        "-ctk",
+        "f32",
+        "-ctv",
+        "f32",
+        "-fa",
+        "off",
+    ]
+    assert (
+        expected.strip() and llama_cpp("llama-completion", "-m", file, "-p", prompt, *flags).strip() == expected.strip()
+    )
+
+
+def test_a_merged_smollm2(tmp_path, command):
+    smol_adapter(tmp_path / "adapter", ["q_proj", "k_proj", "down_proj"])
+    merge = materialize(smol_folder(), tmp_path / "adapter")
+    file = tmp_path / "model.gguf"
+    assert command("gguf", merge.path, "--output", file, "--outtype", "f32")[:2] == (0, f"{file}\n")
+    assert_same_as_transformers(merge.path, file, "The history of the steam engine begins")
+    assert command("gguf", merge.path, "--output", file, "--outtype", "q8_0", "--overwrite")[0] == 0
+    assert "Paris" in llama_cpp(
+        "llama-completion",
+        "-m",
+        file,
+        "-p",
+        "The capital of France is",
+        "-n",
+        8,
+        "--temp",
+        0,
+        "-no-cnv",
+        "-c",
+        256,
+        "-t",
+        1,
+    )
+    fields = {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items() if "ggml" not in name}
+    assert fields["materialize.key"] == merge.manifest["key"]
+    assert fields["tokenizer.chat_template"] == tf.AutoTokenizer.from_pretrained(merge.path).chat_template
+
+
+def save_tokenizer(kind, folder):
+    """Trained here, with the splitting rules of transformers' own class for each family."""
+    if kind == "sentencepiece":
+        tokenizer = Tokenizer(models.BPE(byte_fallback=True))
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+        special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        tokenizer.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=600, special_tokens=special))
+    else:
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer, tokenizer.decoder = (
+            tf.Qwen2Tokenizer().backend_tokenizer.pre_tokenizer,
+            decoders.ByteLevel(),
+        )
+        options = dict(special_tokens=["<|endoftext|>"], initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+        tokenizer.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=600, **options))
+    learned = json.loads(tokenizer.to_str())["model"]
+    parts = dict(vocab=learned["vocab"], merges=list(map(tuple, learned["merges"])))
+    (
+        tf.LlamaTokenizer(**parts, add_bos_token=True) if kind == "sentencepiece" else tf.Qwen2Tokenizer(**parts)
+    ).save_pretrained(folder)
+    if kind == "llama3":
+        file = folder / "tokenizer.json"
+        file.write_text(file.read_text().replace(r"|\\p{N}|", r"|\\p{N}{1,3}|"))
+        edit_json(file, normalizer=None, model=read_json(file)["model"] | {"ignore_merges": True})
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+
+
+def save_model(folder, model_type, tokenizer="qwen2", **options):
+    torch.manual_seed(0)
+    sizes = dict(
+        vocab_size=608,
+        hidden_size=64,
+        intermediate_size=80,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    config = tf.AutoConfig.for_model(model_type, **sizes, max_position_embeddings=256, initializer_range=0.3, **options)
+    model = tf.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
+        if name == "lm_head.weight":  # so that it picks whole words, which both programs print alike
+            parameter.data[:330], parameter.data[500:] = 0, 0
+    model.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
+    return folder
+
+
+SCALED = dict(rope_theta=500.0, factor=4.0, original_max_position_embeddings=64)
+
+
+@pytest.mark.parametrize(
+    "model_type, tokenizer, options",
+    [
+        (
+            "llama",
+            "llama3",
+            dict(
+                attention_bias=True,
+                rope_parameters=SCALED | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0),
+            ),
+        ),
+        ("llama", "sentencepiece", dict(rope_parameters=dict(rope_type="linear", rope_theta=1e4, factor=2.0))),
+        ("mistral", "sentencepiece", dict(head_dim=32)),
+        ("qwen2", "qwen2", dict(rope_parameters=SCALED | dict(rope_type="yarn"))),
+        ("qwen3", "qwen2", dict(head_dim=32)),
+    ],
+)
+def test_each_family(tmp_path, command, model_type, tokenizer, options):
+    folder = save_model(tmp_path / "model", model_type, tokenizer, **options)
+    assert command("gguf", folder, "--output", tmp_path / "model.gguf")[0] == 0
+    assert_same_as_transformers(
+        folder, tmp_path / "model.gguf", "the plan of a merge is a folder with a manifest and more " * 2 + "of it"
+    )
+
+
+@pytest.mark.parametrize("outtype, error", [("f16", 2**-11), ("bf16", 2**-8), ("q8_0", 1 / 200)])
+def test_narrower_types(tmp_path, command, outtype, error):
+    folder = save_model(tmp_path / "model", "qwen3")
+    command("gguf", folder, "--output", tmp_path / "model.gguf", "--outtype", outtype)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    up, expected = stored["blk.1.ffn_up.weight"], weights(folder)["model.layers.1.mlp.up_proj.weight"]
+    assert up.tensor_type.name == outtype.upper() and stored["output_norm.weight"].tensor_type.name == "F32"
+    assert (
+        torch.tensor(gguf.dequantize(up.data, up.tensor_type)) - expected
+    ).abs().max() <= error * expected.abs().max()
+    assert llama_cpp("llama-completion", "-m", tmp_path / "model.gguf", "-p", "the", "-n", 2, "-no-cnv", "-t", 1)
+
+
+def test_what_is_not_covered_is_refused_by_name(tmp_path, bases, command):
+    folder = save_model(tmp_path / "model", "llama")
+    (tmp_path / "mine.gguf").write_bytes(b"GGUF")
+    assert command("gguf", folder, "--output", tmp_path / "mine.gguf", "--overwrite")[0] == 2
+    edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
+    for model, words in (
+        (bases("phi3"), "Phi3ForCausalLM"),
+        (folder, "unknown pre-tokenizer: BPE with NFC then Whitespace"),
+    ):
+        code, _, err = command("gguf", model, "--output", tmp_path / "model.gguf")
+        assert code == 2 and words in err and "convert_hf_to_gguf.py" in err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.gguf", "model"]
