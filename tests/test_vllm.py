@@ -1,14 +1,18 @@
 """Real vLLM and real lm-eval, on the CPU."""
 
+import http.client
 import json
 import shutil
+import socket
 import subprocess
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as tf
 from support.cases import PROGRAM, edit_tensors, lora, read_json
+from support.runs import until
 from support.smol import load, smol_adapter, smol_folder
 from support.tiny_models import HYBRID, QWEN_VIT, TEXT, save_adapter, save_base
 from support.vllm_env import LIMITS, vllm_bin, vllm_environ
@@ -91,14 +95,44 @@ def test_a_qwen3_5_container_with_an_adapter_of_its_text_tower(tmp_path):
     assert "worker_extension_cls" in refused["error"]
 
 
-def test_sweep_drives_lm_eval_over_three_checkpoints(tmp_path):
-    lm_eval = vllm_bin() / "lm_eval"
+def small_llama(tmp_path):
+    """With a real tokenizer."""
     base = save_base("llama", tmp_path / "base", hidden_size=128, head_dim=32)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(Path(smol_folder(), name), base)
     model = load(base)
     model.resize_token_embeddings(49152, mean_resizing=False)
     model.bfloat16().save_pretrained(base)
+    return base
+
+
+def test_run_serves_a_merge_until_it_is_told_to_stop(tmp_path):
+    vllm, base = vllm_bin() / "vllm", small_llama(tmp_path)
+    live = save_adapter(load(base), lora(target_modules=["v_proj", "down_proj"]), tmp_path / "adapter", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve = [vllm, "serve", "{model}", "--served-model-name=tuned", "--host=127.0.0.1", f"--port={port}"]
+    limits = [f"--{name}" + ("" if value is True else f"={value}") for name, value in LIMITS.items()]
+    tokens = list(range(100, 140))
+    question = json.dumps({"model": "tuned", "prompt": tokens, "max_tokens": 1, "echo": True, "logprobs": 0}).encode()
+
+    def ask():
+        assert server.poll() is None
+        with suppress(ConnectionError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", "/v1/completions", question, {"Content-Type": "application/json"})
+            return json.load(connection.getresponse())["choices"][0]["logprobs"]["token_logprobs"][1:40]
+
+    arguments = [*PROGRAM, "run", "--base", base, "--adapter", tmp_path / "adapter", "--", *serve, *limits]
+    with subprocess.Popen(arguments, env=vllm_environ()) as server:
+        try:
+            scores = until(ask, 600)
+        finally:
+            server.terminate()
+    assert_follows({"prompt": scores}, log_probabilities(live, tokens), log_probabilities(load(base), tokens))
+
+
+def test_sweep_drives_lm_eval_over_three_checkpoints(tmp_path):
+    lm_eval, base = vllm_bin() / "lm_eval", small_llama(tmp_path)
     for step in (1, 2, 10):
         save_adapter(
             load(base),

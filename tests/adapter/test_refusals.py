@@ -100,9 +100,10 @@ def test_overflow(trained, engine, dtype, factor):
     trained.refused("overflow", "layers.0.self_attn.q_proj.weight", dtype, dtype=dtype, engine=engine)
 
 
-def test_an_untrained_adapter_merges_with_a_warning(case, caplog):
-    one = case().train(std=0)
-    assert one.merge().manifest["delta_kept"] is None
+@pytest.mark.parametrize("dora", [False, True])
+def test_an_untrained_adapter_merges_with_a_warning(case, caplog, dora):
+    one = case().train(lora(use_dora=dora), std=0)
+    assert one.merge().manifest["delta_kept"] is None or dora
     assert "equals the base" in caplog.text
     torch.testing.assert_close(weights(one.output), weights(one.base), rtol=0, atol=0)
 

@@ -190,3 +190,9 @@ def test_any_recipe_gives_options_or_a_refusal(tmp_path, data):
         assert make_recipe(read_recipe(tmp_path / "recipe.yaml") | {"adapter": "a"}).adapter == ("a",)
     except MaterializeError as error:
         assert error.exit_code == 2
+
+
+def test_a_base_folder_that_also_holds_the_adapter(trained):
+    shutil.copytree(trained.adapter, trained.base, dirs_exist_ok=True)
+    trained.adapter = trained.base
+    trained.check()

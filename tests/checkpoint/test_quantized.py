@@ -116,3 +116,16 @@ def test_packed_values_without_their_scales_are_never_merged_into(trained, engin
         trained.base / "model.safetensors", lambda t: {k: v for k, v in t.items() if "q_proj.weight_scale" not in k}
     )
     trained.refused("q_proj.weight", "unquantized base", engine=engine)
+
+
+def test_the_callers_default_dtype_and_device_change_nothing(trained):
+    to_fp8(trained, 8)
+    model = merged(trained.base, trained.adapter, rounding="stochastic", dtype="float16")
+    expected = dict(model)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            tensors = dict(model)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0)

@@ -292,7 +292,7 @@ class LoraReader:
         def stacked_a() -> torch.Tensor:
             import torch
 
-            a = torch.zeros(experts, rank, columns)
+            a = torch.zeros(experts, rank, columns, dtype=torch.float32, device="cpu")
             for (expert, ranks), (_, group, _) in zip(slots, pieces, strict=True):
                 a[expert, ranks] = group.a.load()
             return a
@@ -300,7 +300,7 @@ class LoraReader:
         def diagonal_b() -> torch.Tensor:
             import torch
 
-            b = torch.zeros(experts, rows, rank)
+            b = torch.zeros(experts, rows, rank, dtype=torch.float32, device="cpu")
             for (expert, ranks), (place, group, own) in zip(slots, pieces, strict=True):
                 b[expert, place.row : place.row + group.b.shape[0], ranks] = group.b.load().float() * (own / scale)
             return b.permute(1, 2, 0)

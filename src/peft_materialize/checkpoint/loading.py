@@ -56,7 +56,8 @@ def load_model(base: Base, config: dict[str, Any], recipe: Recipe) -> Any:
         options["use_kernels"] = False  # they are code from the Hub
         options["device_map"] = _device_map(base, *found, recipe)
         on_disk = all(isinstance(s, Stored) and isinstance(s.file, LocalFile) for s in base.tensors.values())
-        if on_disk and not base.quantization:
+        # Given a folder that also holds an adapter, transformers would load that too.
+        if on_disk and not base.quantization and "adapter_config.json" not in base.location.names():
             model = found[0].from_pretrained(base.location.path, **options)
         else:
             state = {name: source.load() for name, source in base.tensors.items()}

@@ -87,7 +87,7 @@ def _unpack(packed: torch.Tensor, table: torch.Tensor, high_first: bool) -> torc
     """Two table entries for each byte. Both are fetched as one 64-bit word, which halves the lookups."""
     import torch
 
-    byte = torch.arange(256)
+    byte = torch.arange(256, device="cpu")
     pair = (table[byte >> 4], table[byte & 15])
     words = torch.stack(pair if high_first else pair[::-1], 1).view(torch.int64).view(-1)
     return words.index_select(0, packed.int()).view(torch.float32)
@@ -114,7 +114,7 @@ def _four_bit(tensors: Tensors, state_name: str) -> None:
 
         scales = absmax.read(first, last)
         if nested:
-            outer = nested[0].load()[torch.arange(first, last) // nested_block]
+            outer = nested[0].load()[torch.arange(first, last, device="cpu") // nested_block]
             scales = nested[1].load()[scales.int()] * outer + nested_offset
         step = block // 2 // packed.itemsize
         data = packed.read(first * step, min(last * step, packed.numel)).view(torch.uint8)
@@ -137,7 +137,7 @@ def _int8(tensors: Tensors, module: str) -> None:
 
     def decode_rows(first: int, last: int) -> torch.Tensor:
         values = codes.read(first * width, last * width).view(-1, width)
-        return values * scales.read(first, last).float()[:, None] * (1 / 127)
+        return values.float() * scales.read(first, last).float()[:, None] * (1 / 127)
 
     tensors[f"{module}.weight"] = Dequantized(codes.shape, width, decode_rows)
 
@@ -156,7 +156,7 @@ def _block_fp8(tensors: Tensors, name: str, block: Any) -> None:
     def decode_rows(first: int, last: int) -> torch.Tensor:
         import torch
 
-        row = torch.arange(first, last)
+        row = torch.arange(first, last, device="cpu")
         index = row // rows * grid[0] + row % rows // tall
         low, high = int(index[0]), int(index[-1]) + 1
         factors = scales.read(low * grid[1], high * grid[1]).float().view(-1, grid[1])
@@ -179,7 +179,7 @@ def _mxfp4(tensors: Tensors, name: str) -> None:
         """A row of the result is one group of inputs of one expert."""
         import torch
 
-        table = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
+        table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device="cpu")
         parts = []
         for expert in range(first // groups, (last - 1) // groups + 1):
             wanted = slice(max(first - expert * groups, 0), last - expert * groups)

@@ -127,7 +127,7 @@ class Resized(Source):
     def read(self, start: int, stop: int) -> torch.Tensor:
         import torch
 
-        values = torch.zeros(stop - start, dtype=torch_dtype(self.dtype))
+        values = torch.zeros(stop - start, dtype=torch_dtype(self.dtype), device="cpu")
         if self.original and start < (end := min(stop, self.original.numel)):
             values[: end - start] = self.original.read(start, end)
         return values

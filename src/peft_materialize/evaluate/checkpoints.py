@@ -121,8 +121,9 @@ def watch(run: Path, selection: Selection, idle_timeout: float | None, progress:
             readable, followed = _is_readable(checkpoint), checkpoint != present[-1]
             if readable and (_is_marked(checkpoint) or (followed and not marks)):
                 ready = quiet >= _QUIET_SECONDS
-            else:  # with a later one there, nobody is writing it: a broken one is taken, and fails with its cause
-                ready = quiet >= _QUIET_UNMARKED_SECONDS and (followed or (readable and not marks))
+            else:  # a broken one that nobody is writing any more is taken too, and fails with its cause
+                abandoned = followed or _is_marked(checkpoint)
+                ready = quiet >= _QUIET_UNMARKED_SECONDS and (abandoned or (readable and not marks))
             if ready or (timed_out and readable and not marks and quiet >= _QUIET_SECONDS):
                 taken[checkpoint] = state
                 yield checkpoint

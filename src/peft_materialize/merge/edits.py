@@ -21,6 +21,7 @@ class Matrix:
     index: int
     rows: int
     columns: int
+    tile_rows: int
     place: Callable[[Tensor], Tensor]  # onto the tiles' device and dtype
     scan: Callable[[], Iterator[tuple[Tensor, int]]]  # a pass over its tiles, as they are before this edit
 
@@ -48,6 +49,8 @@ class LowRank(Edit):
 
     factors: Callable[[int], tuple[Tensor, Tensor]]
     scale: float
+    rank: int
+    experts: int = 1
 
     def start(self, matrix: Matrix) -> Step:
         left, right = (matrix.place(factor).contiguous() for factor in self.factors(matrix.index))
@@ -58,9 +61,12 @@ class LowRank(Edit):
         if abs(math.frexp(self.scale)[0]) == 0.5 and len(right) <= 64:
             scaled = left * self.scale
             return Step(lambda tile, row: tile.addmm_(scaled[row : row + len(tile)], right), True, energy, bounded)
-        return Step(
-            lambda tile, row: tile.add_(left[row : row + len(tile)].mm(right).mul_(self.scale)), True, energy, bounded
-        )
+        product = left.new_empty(matrix.tile_rows, matrix.columns)
+
+        def apply(tile: Tensor, row: int) -> None:
+            tile.add_(product[: len(tile)].addmm_(left[row : row + len(tile)], right, beta=0).mul_(self.scale))
+
+        return Step(apply, True, energy, bounded)
 
 
 @dataclass(frozen=True)

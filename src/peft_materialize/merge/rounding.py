@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .edits import Step
 
-# A spread-out change is measured on one tile in 32, and on at least 4 of a tensor.
+# A spread-out change is measured on one tile in 32, and on at least 4 of a tensor, or 1 of an expert's matrix.
 _ONE_IN, _AT_LEAST = 32, 4
 
 
@@ -35,7 +35,7 @@ class StochasticRounder:
         error = tile - near.float()
         other = torch.nextafter(near, (error.sign() * torch.inf).to(dtype))
         chance = error / (other.float() - near.float())
-        return torch.where(noise + 0.5 < chance * (1 << 16), other, near)
+        return torch.where(noise.float() + 0.5 < chance * (1 << 16), other, near)
 
 
 @dataclass
@@ -62,13 +62,13 @@ class Measure:
         self.base *= elements / max(1, self._elements)
 
 
-def sample_weights(steps: list[Step], tile_rows: int, tiles: int, matrices: int) -> list[float]:
+def sample_weights(steps: list[Step], tile_rows: int, tiles: int, experts: int) -> list[float]:
     """For each tile of a matrix: 0 to skip it, or else how many tiles it stands for.
 
     Tiles are drawn at even steps along the cumulated energy, so that a change in a few rows is not missed. A quarter
     of the draws ignore the energy. Weighting by 1 / chance makes the sums estimates of the whole matrix's.
     """
-    draws = max(1, _AT_LEAST / matrices, tiles / _ONE_IN)
+    draws = max(1, _AT_LEAST / experts, tiles / _ONE_IN)
     if tiles <= draws or not steps or not all(step.spread for step in steps):
         return [1.0] * tiles
     shares = numpy.zeros(tiles)

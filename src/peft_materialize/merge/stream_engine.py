@@ -51,7 +51,7 @@ class StreamEngine:
             _require_whole(placement, "lora_bias")
             edits.append(Add(owner.bias, owner.scale))
         if len(edits) == 1 and isinstance(edits[0], LowRank) and old_rows is None:
-            return Change((LowRank(edits[0].factors, edits[0].scale * self._strength),))
+            return Change((dataclasses.replace(edits[0], scale=edits[0].scale * self._strength),))
         return Change(tuple(edits), self._strength, old_rows) if edits else None
 
 
@@ -81,6 +81,9 @@ def _lora_edits(lora: Lora, placement: Placement, shape: Shape) -> list[Edit]:
         return (right.T, left.T) if placement.transposed else (left[placement.row : placement.row + shape[-2]], right)
 
     if not lora.magnitude:
-        return [LowRank(factors, lora.scale)]
+        return [LowRank(factors, lora.scale, lora.rank, lora.experts)]
     _require_whole(placement, "DoRA")
-    return [LowRank(factors, lora.scale), Renormalize(lora.magnitude, by_column=lora.transposed)]
+    return [
+        LowRank(factors, lora.scale, lora.rank, lora.experts),
+        Renormalize(lora.magnitude, by_column=lora.transposed),
+    ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..checkpoint.tensors import DTYPES, Stored, torch_dtype
 from ..errors import MaterializeError
 from ..storage.sink import Sink
-from .edits import Matrix, Step
+from .edits import LowRank, Matrix, Step
 from .plan import Change, PlannedTensor
 from .rounding import Measure, StochasticRounder, sample_weights
 
@@ -25,7 +25,10 @@ class Renderer:
         self._matrices, self._rows, self._columns = tensor.grid
         device = device if tensor.changes else torch.device("cpu")
         elements = _CPU_TILE if device.type == "cpu" else _DEVICE_TILE
-        self._tile_rows = min(self._rows, max(1, elements // self._columns))
+        products = [edit for change in tensor.changes for edit in change.edits if isinstance(edit, LowRank)]
+        # Each tile reads all of A, which a tile with fewer rows than the rank would spend most of its time on.
+        self._tile_rows = min(self._rows, max([1, elements // self._columns] + [edit.rank for edit in products]))
+        self._experts = max([self._matrices] + [edit.experts for edit in products])
         exact = torch.float64 if "F64" in (tensor.source.dtype, tensor.dtype) else torch.float32
         self._work = torch.empty(self._tile_rows, self._columns, dtype=exact, device=device)
         self._rounder = StochasticRounder(tensor.seed or tensor.name) if stochastic and tensor.changes else None
@@ -40,7 +43,7 @@ class Renderer:
             steps = self._steps(matrix)
             safe = direct and self._dtype != torch.float16 and all(step.bounded for step in steps)
             starts = range(0, self._rows, self._tile_rows)
-            weights = sample_weights(steps, self._tile_rows, len(starts), self._matrices)
+            weights = sample_weights(steps, self._tile_rows, len(starts), self._experts)
             for row, weight in zip(starts, weights, strict=True):
                 tile, start = self._tile(matrix, row)
                 room = sink.reserve(tile.numel() * itemsize)
@@ -71,7 +74,7 @@ class Renderer:
             own: list[Step] = []
             for edit in change.edits:
                 scan = functools.partial(self._scan, matrix, steps + own)
-                own.append(edit.start(Matrix(matrix, self._rows, self._columns, self._place, scan)))
+                own.append(edit.start(Matrix(matrix, self._rows, self._columns, self._tile_rows, self._place, scan)))
             steps += own if change.strength == 1 else [_weakened(own, change)]
         return steps
 

@@ -21,6 +21,7 @@ MERGE_SCHEMA = "merged_peft_eval_cache_v1"
 BLEND_SCHEMA = "blended_model_v1"
 Manifest = dict[str, Any]
 WARN_BELOW = 0.5
+_FP32_NOISE = 3e-7  # an untrained DoRA changes the weights by this much
 _WAYS_OUT = "use --dtype float16 or --dtype float32, and serve in that dtype, or use --rounding stochastic"
 
 
@@ -105,14 +106,15 @@ def stray_weights(foreign: list[str]) -> list[str]:
 
 def warnings_of(manifest: Manifest) -> list[str]:
     warnings, kept = list(manifest.get("warnings", [])), manifest.get("delta_kept")
-    if kept is not None and kept < WARN_BELOW:
+    changes = [entry["relative_change"] for entry in manifest.get("tensors", {}).values()]
+    if changes and all(change is not None and change < _FP32_NOISE for change in changes):
+        if manifest["schema"] == MERGE_SCHEMA and any(manifest["options"]["scale"]):
+            warnings.append("the adapter changes nothing, as when every lora_B is zero: the output equals the base")
+    elif kept is not None and kept < WARN_BELOW:
         warnings.append(
             f"rounding to {manifest['dtype']} lost most of the change: only {kept:.1%} of it is kept (delta_kept), "
             f"so this model is close to the base; {_WAYS_OUT}"
         )
-    changes = [entry["relative_change"] for entry in manifest.get("tensors", {}).values()]
-    if kept is None and changes and set(changes) == {0} and any(manifest["options"]["scale"]):
-        warnings.append("the adapter changes nothing, as when every lora_B is zero: the output equals the base")
     return warnings
 
 
