@@ -4,13 +4,14 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from ..cache.entries import remove_entry
 from ..errors import MaterializeError
 from ..progress import Progress
 from .job import Attempt, Job
+from .job_threads import JobThreads
 from .records import Record
 
 
@@ -32,7 +33,6 @@ def run_locally(jobs: Iterable[Job], at_once: int, done: Callable[[Record], None
         free.put(slot)
     disk = threading.Semaphore(at_once + 1)
     made: set[str] = set()
-    running: dict[str, Future[None]] = {}
 
     def finish(attempt: Attempt) -> None:
         try:
@@ -48,29 +48,22 @@ def run_locally(jobs: Iterable[Job], at_once: int, done: Callable[[Record], None
             free.put(slot)
             finish(attempt)
 
-    pool = ThreadPoolExecutor(at_once + 1)
     try:
-        for job in jobs:
-            if job.name in running:  # a watched checkpoint that was saved again
-                running[job.name].result()
-            disk.acquire()
-            attempt = Attempt(job, made, progress)
-            try:
-                turn = free.get() if attempt.merge() else None
-            except BaseException:
-                attempt.finish()
-                raise
-            if turn is None:
-                finish(attempt)
-            else:
-                running[job.name] = pool.submit(evaluate, attempt, turn)
-        for future in running.values():
-            future.result()
-    except BaseException:
-        progress.cancelled.set()
-        raise
+        with JobThreads(at_once + 1, progress) as threads:
+            for job in jobs:
+                threads.wait_for(job.name)
+                disk.acquire()
+                attempt = Attempt(job, made, progress)
+                try:
+                    turn = free.get() if attempt.merge() else None
+                except BaseException:
+                    attempt.finish()
+                    raise
+                if turn is None:
+                    finish(attempt)
+                else:
+                    threads.start(job.name, partial(evaluate, attempt, turn))
     finally:
-        pool.shutdown()
         for key in made:  # shared by two checkpoints, or left by an earlier run
             with suppress(OSError):
                 remove_entry(key)

@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from ..cache.entries import remove_entry
 from ..errors import EnvironmentFailure, MaterializeError, require
 from ..progress import Progress
 from .job import Attempt, Job
+from .job_threads import JobThreads
 from .records import Record, write_record
 
 _RETRIES = 3
@@ -70,6 +71,7 @@ def run_on_ray(
         task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_on_node)
 
         def follow(job: Job) -> None:
+            progress.advance()
             pending = task.remote(job)
             while not ray.wait([pending], timeout=0.2)[0]:
                 if progress.cancelled.is_set():
@@ -84,20 +86,10 @@ def run_on_ray(
                 progress.on_warning(warning)
             done(record)
 
-        pool = ThreadPoolExecutor(at_once or max(1, fitting))
-        running: dict[str, Future[None]] = {}
-        try:
+        with JobThreads(at_once or max(1, fitting), progress) as threads:
             for job in jobs:
-                if job.name in running:  # a watched checkpoint that was saved again
-                    running[job.name].result()
-                running[job.name] = pool.submit(follow, job)
-            for future in running.values():
-                future.result()
-        except BaseException:
-            progress.cancelled.set()
-            raise
-        finally:
-            pool.shutdown(cancel_futures=True)
+                threads.wait_for(job.name)
+                threads.start(job.name, partial(follow, job))
 
 
 def _lost(job: Job, error: Exception, progress: Progress) -> Record:
