@@ -1,4 +1,4 @@
-"""Train SmolLM2-135M at three learning rates, merge each with each way of rounding, and print what survives."""
+"""Train SmolLM2-135M at four learning rates, merge each with each way of rounding, and print what survives."""
 
 import itertools
 import logging
@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from peft_materialize import materialize, verify
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RATES, STEPS, BATCH = (1e-6, 1e-5, 2e-4), 30, 4
+RATES, STEPS, BATCH = (1e-7, 1e-6, 1e-5, 2e-4), 30, 4
 WAYS = {
     "bf16 nearest": {},
     "fp16 nearest": {"dtype": "float16"},

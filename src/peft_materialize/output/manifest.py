@@ -112,8 +112,8 @@ def warnings_of(manifest: Manifest) -> list[str]:
             warnings.append("the adapter changes nothing, as when every lora_B is zero: the output equals the base")
     elif kept is not None and kept < WARN_BELOW:
         warnings.append(
-            f"rounding to {manifest['dtype']} lost most of the change: only {kept:.1%} of it is kept (delta_kept), "
-            f"so this model is close to the base; {_WAYS_OUT}"
+            f"rounding to {manifest['dtype']} lost most of the change: only {kept:.1%} of it is kept (delta_kept); "
+            + _WAYS_OUT
         )
     return warnings
 

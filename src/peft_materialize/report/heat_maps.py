@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from ..checkpoint.location import natural_order
@@ -61,14 +61,14 @@ def heat_maps(tensors: dict[str, dict[str, Any]]) -> dict[str, list[HeatMap]]:
     sizes = column("relative_change")
     logs = [math.log(size) for size in sizes.values() if size > 0] or [0.0]
     low, span = min(logs), max(max(logs) - min(logs), 0.5)
-    unit, name = (1e2, "%") if max(logs) > math.log(1e-3) else (1e6, "millionths")
+    unit = 10.0 ** min(-2, math.floor(median(logs) / math.log(10)) - 1)  # gives most cells two digits
 
     def paint_size(size: float) -> Cell:
-        text = f"{size * unit:.0f}" if size * unit >= 10 else f"{size * unit:.2g}"
+        text = f"{size / unit:.0f}" if size / unit >= 10 else f"{size / unit:.1f}"
         return _cell(text, (math.log(size) - low) / span if size > 0 else 0, _BLUES)
 
     return {
-        f"Size of the change, in {name} of the weight's norm": _maps(sizes, paint_size),
+        f"Size of the change, in units of {100 * unit:g}% of the weight's norm": _maps(sizes, paint_size),
         "Share of the change kept after rounding, in %": _maps(
             column("delta_kept"), lambda kept: _cell(f"{100 * kept:.0f}", kept, _RED_TO_BLUE)
         ),
