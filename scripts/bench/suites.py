@@ -121,17 +121,16 @@ def scale_suite(bench):
     for kind in kinds:
         bench.see(kind)
     bench.compare("Ten times the size", {kind: [*OURS, *bench.flags(kind)] for kind in kinds}, "1.6gb")
-    for kind in kinds:
-        shutil.rmtree(bench.model(kind))
+    shutil.rmtree(bench.model("16gb"))
 
 
 def blend_suite(bench):
-    bench.see("3b")
-    folders = [bench.model("3b") / "base", bench.output.rename(bench.folder / "tuned"), bench.output]
+    bench.see("1.6gb")
+    folders = [bench.model("1.6gb") / "base", bench.output.rename(bench.folder / "tuned"), bench.output]
     time.sleep(2)
     bench.time([*OURS, "blend", *folders])
     commands = {f"materialize blend, {m}": [*OURS, "blend", *folders, "--method", m] for m in ("lerp", "slerp")}
-    bench.compare("Blend of two 3B models", commands | {"load both": peer("plain_blend", *folders)}, "load both")
+    bench.compare("Blend of two 1.6 GB models", commands | {"load both": peer("plain_blend", *folders)}, "load both")
     shutil.rmtree(folders[1])
 
 

@@ -44,7 +44,7 @@ def main(folder):
     swapped = median(
         float(line.split()[1]) for line in run(SWAP, *adapters)[0].splitlines() if line.startswith("swapped")
     )
-    restarted = median(run(RESTART, adapter)[1] for adapter in adapters)
+    restarted = run(RESTART, adapters[0])[1]
     print(
         f"To the first token: swap {swapped:.1f} s, merge and restart {restarted:.1f} s ({restarted / swapped:.0f}×)."
     )

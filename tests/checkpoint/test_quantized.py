@@ -6,6 +6,7 @@ import transformers as tf
 from bitsandbytes import functional
 from support.cases import ENGINES, edit_json, edit_tensors, lora, read_json, weights
 from support.tiny_models import FAMILIES
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from peft_materialize import materialize, merged
 from peft_materialize.merge import tiles
@@ -73,7 +74,9 @@ def to_fp8(one, block):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_block_fp8(case, family):
+def test_block_fp8(case, family, monkeypatch):
+    # transformers 5.16.1 fails on its own plan for tensor parallelism, which has no part in dequantizing.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "update_tp_plan", lambda self, config: config)
     one = case(family)
     oracle = one.load()
     to_fp8(one, 8)

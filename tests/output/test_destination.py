@@ -149,4 +149,6 @@ def test_too_little_space_is_refused_before_writing(trained, monkeypatch):
 def test_an_output_of_the_first_release_is_still_whole_and_still_a_hit(tmp_path, request):
     stored = shutil.copytree(request.config.rootpath / "tests" / "support" / "release-0.1", tmp_path / "stored")
     manifest = verify(stored / "output").manifest
-    assert materialize(stored / "base", stored / "adapter", stored / "output").manifest == manifest
+    assert (
+        materialize(stored / "base", stored / "adapter", stored / "output", max_shard_size="2kB").manifest == manifest
+    )
