@@ -16,6 +16,11 @@ with quietly():  # imports bitsandbytes without its request to the Hub
     from support.tiny_models import save_base
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no core is left waiting for one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_vllm.py")
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     """Each test has a cache of its own."""
