@@ -73,6 +73,7 @@ def run() -> NoReturn:
         received.append(number)
         raise KeyboardInterrupt
 
+    signal.signal(signal.SIGINT, interrupt)  # a script starts its background jobs with SIGINT ignored
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
             signal.signal(number, interrupt)
