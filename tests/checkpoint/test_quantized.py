@@ -76,7 +76,7 @@ def to_fp8(one, block):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_block_fp8(case, family, monkeypatch):
     # transformers 5.16.1 fails on its own plan for tensor parallelism, which has no part in dequantizing.
-    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "update_tp_plan", lambda self, config: config)
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "update_tp_plan", lambda self, config: config, raising=False)
     one = case(family)
     oracle = one.load()
     to_fp8(one, 8)
