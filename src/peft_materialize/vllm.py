@@ -107,9 +107,7 @@ def _refuse_other_model(merge: Merge, served: Any) -> None:
         raise MaterializeError(f"vLLM serves a model quantized with {served.quantization}", _RESTART)
     config = parse_object(content.decode(), CONFIG) if isinstance(content, bytes) else content.read_object()
     with building(), library_errors("cannot read the base's config", _RESTART):
-        remote_code = (
-            merge.inputs.base.location.path if merge.recipe.trust_remote_code and "auto_map" in config else None
-        )
+        remote_code = merge.inputs.base.remote_code(merge.recipe.trust_remote_code)
         if not (found := model_class(config, None, remote_code)):
             raise MaterializeError("transformers does not know the base's model type", "pass trust_remote_code=True")
     ours = found[1]

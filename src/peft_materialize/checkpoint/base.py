@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..errors import MaterializeError
@@ -44,6 +45,10 @@ class Base:
     def config(self) -> dict[str, Any]:
         """The config of the model as floats, in files with the usual names."""
         return _without(self.stored_config, ("quantization_config", "_pre_quantization_dtype", "transformers_weights"))
+
+    def remote_code(self, trusted: bool) -> Path | None:
+        """The folder of the model's own code, if it has some and that may be run."""
+        return self.location.path if trusted and "auto_map" in self.config else None
 
     @property
     def quantization(self) -> Any:

@@ -64,7 +64,7 @@ class Layouts:
 
     def __init__(self, base: Base, trust_remote_code: bool) -> None:
         self._base = base
-        self._remote_code = base.location.path if trust_remote_code and "auto_map" in base.config else None
+        self._remote_code = base.remote_code(trust_remote_code)
         self.untied: set[str] = set()  # parameters that an earlier adapter has separated
 
     def of(self, config: dict[str, Any], task: str | None = None) -> Layout:

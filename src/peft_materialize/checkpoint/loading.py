@@ -45,7 +45,7 @@ def _import_bitsandbytes_offline() -> None:
 
 def load_model(base: Base, config: dict[str, Any], recipe: Recipe) -> Any:
     """The base in fp32, as the class that `config` names. Its vocabulary is still the base's own."""
-    remote = base.location.path if recipe.trust_remote_code and "auto_map" in config else None
+    remote = base.remote_code(recipe.trust_remote_code)
     with library_errors(f"transformers cannot load {base.label}", "check the base"):
         if not (found := model_class(with_vocabulary_of(config, base.config), None, remote)):
             raise MaterializeError(
