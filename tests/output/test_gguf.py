@@ -1,16 +1,14 @@
 """Real llama.cpp is the judge."""
 
+import itertools
 import json
-import os
-import shutil
-import subprocess
-from pathlib import Path
 
 import gguf
 import pytest
 import torch
 import transformers as tf
-from support.cases import edit_json, need, read_json, weights
+from support.cases import edit_json, read_json, weights
+from support.llama_cpp import llama_cpp
 from support.smol import load, smol_adapter, smol_folder
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -18,49 +16,19 @@ from peft_materialize import materialize
 
 pytestmark = pytest.mark.slow
 TEXT = "It's 2026: the café's 1,234 cats naïvely ate 99% of THE fish!\n\n\tdef f(x): return x**2 🙂"
-CORPUS = (Path(__file__).parents[2] / "src" / "peft_materialize" / "pipeline.py").read_text().splitlines() + [
-    TEXT[:60]
-] * 9
-
-
-def llama_cpp(program, *arguments):
-    kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "peft-materialize-dev", "llama.cpp", "bin")
-    path = need(shutil.which(program, path=kept), "llama.cpp (run scripts/llama-cpp-env)")
-    done = subprocess.run([path, *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout.decode(errors="replace")
+PROMPT = "the plan of a merge is a folder with a manifest and more " * 2 + "of it"
+WORDS = ["".join(parts) for parts in itertools.product("bdfklmprst", "aeiou", "lmnrst", ("", "er", "ing"))]
+CORPUS = [" ".join(WORDS)] * 2 + [TEXT[:60], PROMPT] * 9
 
 
 def assert_same_as_transformers(folder, file, prompt):
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
-    assert (
-        json.loads(llama_cpp("llama-tokenize", "-m", file, "-p", TEXT, "--ids", "--log-disable"))
-        == tokenizer(TEXT).input_ids
-    )
     ids = tokenizer(prompt, return_tensors="pt").input_ids
-    reply = load(folder).generate(ids, max_new_tokens=12, do_sample=False)[0]
-    expected = tokenizer.decode(reply, skip_special_tokens=True)[len(prompt) :]
-    flags = [
-        "-n",
-        12,
-        "--temp",
-        0,
-        "-no-cnv",
-        "--no-display-prompt",
-        "-c",
-        256,
-        "-t",
-        1,
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-        "-fa",
-        "off",
-    ]
-    assert (
-        expected.strip() and llama_cpp("llama-completion", "-m", file, "-p", prompt, *flags).strip() == expected.strip()
-    )
+    reply = load(folder).generate(ids, min_new_tokens=12, max_new_tokens=12, do_sample=False)[0]
+    text = tokenizer.decode(reply, skip_special_tokens=True)[len(prompt) :]
+    with llama_cpp(file) as server:
+        assert server.tokenize(TEXT) == tokenizer(TEXT).input_ids
+        assert server.greedy(prompt, 12) == (reply[ids.shape[1] :].tolist(), text)
 
 
 def test_a_merged_smollm2(tmp_path, command):
@@ -70,22 +38,8 @@ def test_a_merged_smollm2(tmp_path, command):
     assert command("gguf", merge.path, "--output", file, "--outtype", "f32")[:2] == (0, f"{file}\n")
     assert_same_as_transformers(merge.path, file, "The history of the steam engine begins")
     assert command("gguf", merge.path, "--output", file, "--outtype", "q8_0", "--overwrite")[0] == 0
-    assert "Paris" in llama_cpp(
-        "llama-completion",
-        "-m",
-        file,
-        "-p",
-        "The capital of France is",
-        "-n",
-        8,
-        "--temp",
-        0,
-        "-no-cnv",
-        "-c",
-        256,
-        "-t",
-        1,
-    )
+    with llama_cpp(file) as server:
+        assert "Paris" in server.greedy("The capital of France is", 8)[1]
     fields = {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items() if "ggml" not in name}
     assert fields["materialize.key"] == merge.manifest["key"]
     assert fields["tokenizer.chat_template"] == tf.AutoTokenizer.from_pretrained(merge.path).chat_template
@@ -132,10 +86,12 @@ def save_model(folder, model_type, tokenizer="qwen2", **options):
     model = tf.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
-        if name == "lm_head.weight":  # so that it picks whole words, which both programs print alike
-            parameter.data[:330], parameter.data[500:] = 0, 0
-    model.save_pretrained(folder)
     save_tokenizer(tokenizer, folder)
+    # It picks among words alone, since half a character is no text to compare.
+    pieces = tf.AutoTokenizer.from_pretrained(folder).batch_decode([[index] for index in range(600)])
+    words = [index for index, piece in enumerate(pieces) if piece.isascii() and piece.strip().isalpha()]
+    model.lm_head.weight.data[[index for index in range(608) if index not in words]] = 0
+    model.save_pretrained(folder)
     return folder
 
 
@@ -162,9 +118,7 @@ SCALED = dict(rope_theta=500.0, factor=4.0, original_max_position_embeddings=64)
 def test_each_family(tmp_path, command, model_type, tokenizer, options):
     folder = save_model(tmp_path / "model", model_type, tokenizer, **options)
     assert command("gguf", folder, "--output", tmp_path / "model.gguf")[0] == 0
-    assert_same_as_transformers(
-        folder, tmp_path / "model.gguf", "the plan of a merge is a folder with a manifest and more " * 2 + "of it"
-    )
+    assert_same_as_transformers(folder, tmp_path / "model.gguf", PROMPT)
 
 
 @pytest.mark.parametrize("outtype, error", [("f16", 2**-11), ("bf16", 2**-8), ("q8_0", 1 / 200)])
@@ -177,7 +131,8 @@ def test_narrower_types(tmp_path, command, outtype, error):
     assert (
         torch.tensor(gguf.dequantize(up.data, up.tensor_type)) - expected
     ).abs().max() <= error * expected.abs().max()
-    assert llama_cpp("llama-completion", "-m", tmp_path / "model.gguf", "-p", "the", "-n", 2, "-no-cnv", "-t", 1)
+    with llama_cpp(tmp_path / "model.gguf") as server:
+        assert len(server.greedy(PROMPT, 2)[0]) == 2
 
 
 def test_what_is_not_covered_is_refused_by_name(tmp_path, bases, command):
