@@ -84,7 +84,7 @@ def save_model(folder, model_type, tokenizer="qwen2", **options):
     )
     config = tf.AutoConfig.for_model(model_type, **sizes, max_position_embeddings=256, initializer_range=0.3, **options)
     model = tf.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
+    for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
     save_tokenizer(tokenizer, folder)
     # It picks among words alone, since half a character is no text to compare.

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..checkpoint.tensors import Computed, Source, transposed
+from ..checkpoint.tensors import Part, Source, transposed
 from ..errors import MaterializeError
 
 Tensors = dict[str, Source]
@@ -65,5 +65,4 @@ def from_tinker(tensors: Tensors) -> Tensors:
 
 
 def _matrix(stack: Source, index: int) -> Source:
-    size = stack.numel // stack.shape[0]
-    return Computed(stack.shape[1:], stack.dtype, lambda: stack.read(index * size, (index + 1) * size))
+    return Part(stack.shape[1:], stack, index * (stack.numel // stack.shape[0]))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..storage.digests import InputFile
+from ..storage.memory import HUGE_PAGE, new_buffer
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +48,16 @@ def byte_view(tensor: torch.Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
 
 
+def scratch(shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Uninitialised. malloc would keep large ones after use, and so double the memory of a high-rank merge."""
+    import torch
+
+    size = math.prod(shape) * dtype.itemsize
+    if size < HUGE_PAGE or str(device) != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.frombuffer(new_buffer(size), dtype=dtype).view(shape)
+
+
 class Source(ABC):
     def __init__(self, shape: Shape, dtype: str) -> None:
         self.shape = tuple(shape)
@@ -73,39 +85,61 @@ class Stored(Source):
         self.file.read_into(self.offset + start * self.itemsize, buffer)
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        import torch
-
-        values = torch.empty(stop - start, dtype=torch_dtype(self.dtype), device="cpu")
+        values = scratch((stop - start,), torch_dtype(self.dtype))
         self.read_into(start, byte_view(values))
         return values
 
 
 class _Recent(threading.local):
-    """The last few computed tensors of each thread. A layer's experts are written in turn, and share theirs."""
+    """Keeps alive the computed tensors that a thread has used lately, each with the turn of its last use."""
 
     def __init__(self) -> None:
-        self.values: OrderedDict[Source, torch.Tensor] = OrderedDict()
+        self.values: OrderedDict[Source, tuple[torch.Tensor, int]] = OrderedDict()
+        self.turn = 0
 
 
 _recent = _Recent()
-_RECENT_COUNT = 6
+# An expert's gate, up and down matrices are written in turn, and the next expert's need the same factors.
+_RECENT_TURNS, _RECENT_COUNT = 3, 16
+
+
+def next_turn() -> None:
+    """This thread starts on another output tensor, and lets go of what the last few did not use."""
+    _recent.turn += 1
+    for source in [source for source, (_, turn) in _recent.values.items() if turn < _recent.turn - _RECENT_TURNS]:
+        del _recent.values[source]
 
 
 class Computed(Source):
-    """A tensor that can only be made whole."""
+    """A tensor that can only be made whole. Threads that need it at the same time share one copy."""
 
     def __init__(self, shape: Shape, dtype: str, compute: Callable[[], torch.Tensor]) -> None:
         super().__init__(shape, dtype)
         self._compute = compute
+        self._alive: Callable[[], torch.Tensor | None] = lambda: None
+        self._lock = threading.Lock()
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        values = _recent.values.pop(self, None)
-        if values is None:
-            values = self._compute().contiguous().view(-1)
-        _recent.values[self] = values
-        while len(_recent.values) > _RECENT_COUNT:
+        with self._lock:
+            if (values := self._alive()) is None:
+                values = self._compute().contiguous().view(-1)
+                self._alive = weakref.ref(values)
+        _recent.values[self] = values, _recent.turn
+        _recent.values.move_to_end(self)
+        if len(_recent.values) > _RECENT_COUNT:
             _recent.values.popitem(last=False)
         return values[start:stop]
+
+
+class Part(Source):
+    """A contiguous stretch of another tensor."""
+
+    def __init__(self, shape: Shape, whole: Source, start: int) -> None:
+        super().__init__(shape, whole.dtype)
+        self._whole, self._start = whole, start
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        return self._whole.read(self._start + start, self._start + stop)
 
 
 class InMemory(Source):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..checkpoint.tensors import Source
+from ..checkpoint.tensors import Source, scratch
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,14 +54,14 @@ class LowRank(Edit):
 
     def start(self, matrix: Matrix) -> Step:
         left, right = (matrix.place(factor).contiguous() for factor in self.factors(matrix.index))
-        energy = left.square().sum(1)
+        energy = left.norm(dim=1).square_()
         bounded = float(energy.max().sqrt() * right.norm()) * abs(self.scale) < 1e30
         # PEFT rounds the product, scales it and adds it. One fused call gives the same bits if scaling is exact
         # and the sum over r is not split into blocks.
         if abs(math.frexp(self.scale)[0]) == 0.5 and len(right) <= 64:
             scaled = left * self.scale
             return Step(lambda tile, row: tile.addmm_(scaled[row : row + len(tile)], right), True, energy, bounded)
-        product = left.new_empty(matrix.tile_rows, matrix.columns)
+        product = scratch((matrix.tile_rows, matrix.columns), left.dtype, left.device)
 
         def apply(tile: Tensor, row: int) -> None:
             tile.add_(product[: len(tile)].addmm_(left[row : row + len(tile)], right, beta=0).mul_(self.scale))

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoint.tensors import FLOATS, Stored, byte_view, torch_dtype
+from ..checkpoint.tensors import FLOATS, Stored, byte_view, next_turn, torch_dtype
 from ..storage.sink import MemorySink, Sink
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Arithmetic:
             sink.reserve(tensor.size)[:] = byte_view(tensor.source.load())
             sink.commit(tensor.size)
             return None
+        next_turn()
         with exact_arithmetic(single_threaded=in_pool):
             renderer = Renderer(tensor, open_device(self.device), self.rounding == "stochastic")
             renderer.write(sink)

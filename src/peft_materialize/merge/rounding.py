@@ -11,6 +11,7 @@ from .edits import Step
 
 # A spread-out change is measured on one tile in 32, and on at least 4 of a tensor, or 1 of an expert's matrix.
 _ONE_IN, _AT_LEAST = 32, 4
+_CPU_PIECE = 1 << 17  # a high rank makes tiles tall, and measuring one whole would take three more of them
 
 
 class StochasticRounder:
@@ -48,14 +49,16 @@ class Measure:
     _elements: int = 0
 
     def add(self, base: Tensor, exact: Tensor, written: Tensor, weight: float) -> None:
-        base = base.reshape(-1)
-        delta, kept = exact.reshape(-1) - base, written.reshape(-1).to(base) - base
-        sums = torch.stack([kept.dot(delta), delta.dot(delta), base.dot(base)])
-        kept_sum, delta_sum, base_sum = sums.nan_to_num(0, 0, 0).tolist()
-        self.kept += weight * kept_sum
-        self.delta += weight * delta_sum
-        self.base += base_sum
-        self._elements += len(base)
+        step = _CPU_PIECE if exact.is_cpu else exact.numel()
+        for old, new, stored in zip(*(tile.reshape(-1).split(step) for tile in (base, exact, written)), strict=True):
+            old = old.to(new)
+            delta, kept = new - old, stored.to(new, copy=True).sub_(old)
+            sums = torch.stack([kept.dot(delta), delta.dot(delta), old.dot(old)])
+            kept_sum, delta_sum, base_sum = sums.nan_to_num(0, 0, 0).tolist()
+            self.kept += weight * kept_sum
+            self.delta += weight * delta_sum
+            self.base += base_sum
+        self._elements += base.numel()
 
     def extend(self, elements: int) -> None:
         """Scale `base` up from the tiles seen. Weights are alike all over a tensor, wherever the change is."""

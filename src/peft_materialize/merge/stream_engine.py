@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..adapter.binding import Binding
 from ..adapter.lora import Lora
 from ..checkpoint.layout import Placement
-from ..checkpoint.tensors import Computed, Shape, Source
+from ..checkpoint.tensors import Computed, Part, Shape, Source
 from ..errors import NotStreamable
 from .edits import Add, Edit, LowRank, Renormalize, Replace, ReplaceRows
 from .plan import Change
@@ -23,8 +23,7 @@ def part_of(source: Source, placement: Placement, shape: Shape) -> Source:
         return source
     if placement.transposed:
         return Computed(shape, source.dtype, lambda: source.load().transpose(-1, -2))
-    start = ((placement.expert or 0) * source.shape[-2] + placement.row) * shape[-1]
-    return Computed(shape, source.dtype, lambda: source.read(start, start + shape[0] * shape[1]))
+    return Part(shape, source, ((placement.expert or 0) * source.shape[-2] + placement.row) * shape[-1])
 
 
 class StreamEngine:

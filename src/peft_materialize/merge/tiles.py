@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..checkpoint.tensors import DTYPES, Stored, torch_dtype
+from ..checkpoint.tensors import DTYPES, Stored, scratch, torch_dtype
 from ..errors import MaterializeError
 from ..storage.sink import Sink
 from .edits import LowRank, Matrix, Step
@@ -30,7 +30,7 @@ class Renderer:
         self._tile_rows = min(self._rows, max([1, elements // self._columns] + [edit.rank for edit in products]))
         self._experts = max([self._matrices] + [edit.experts for edit in products])
         exact = torch.float64 if "F64" in (tensor.source.dtype, tensor.dtype) else torch.float32
-        self._work = torch.empty(self._tile_rows, self._columns, dtype=exact, device=device)
+        self._work = scratch((self._tile_rows, self._columns), exact, device)
         self._rounder = StochasticRounder(tensor.seed or tensor.name) if stochastic and tensor.changes else None
         # Rows that the base lacks have no change to measure.
         self._old_rows = min([self._rows] + [c.old_rows for c in tensor.changes if c.old_rows is not None])
@@ -50,9 +50,10 @@ class Renderer:
                 out = torch.frombuffer(room, dtype=self._dtype).view(tile.shape)
                 if direct:
                     direct.read_into(start, room)
-                tile.copy_(out if direct else source.read(start, start + tile.numel()).view(tile.shape))
+                before = out if direct else source.read(start, start + tile.numel()).view(tile.shape)
+                tile.copy_(before)
                 measured = max(0, self._old_rows - row) if weight and steps else 0
-                base = tile[:measured].clone() if measured else None
+                base = before[:measured].clone() if measured else None
                 for step in steps:
                     step.apply(tile, row)
                 out.copy_(self._rounder(tile, self._dtype) if self._rounder else tile)

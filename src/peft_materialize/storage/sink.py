@@ -3,14 +3,13 @@
 import errno
 import fcntl
 import hashlib
-import mmap
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from ..progress import Advance
+from .memory import new_buffer
 
 _BUFFER = 1 << 22
 _BLOCK = 4096
@@ -28,22 +27,13 @@ class Sink(Protocol):
         """The reserved bytes are final."""
 
 
-def _new_buffer(size: int) -> memoryview:
-    """Page-aligned, as direct writes need. Huge pages let the kernel hand the disk a few long requests."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if size >= _BUFFER:
-        with suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
-
-
 class FileSink:
     """One buffer is filled while a thread writes the other."""
 
     def __init__(self, path: Path, size: int, advance: Advance) -> None:
         self._advance = advance
         self._digest = hashlib.sha256()
-        self._buffer, self._spare = (_new_buffer(min(_BUFFER, size + 1)) for _ in range(2))
+        self._buffer, self._spare = (new_buffer(min(_BUFFER, size + 1)) for _ in range(2))
         self._filled = 0
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -80,7 +70,7 @@ class FileSink:
                 self._writing.result()
             full, rest = self._buffer, self._filled % _BLOCK
             blocks = self._filled - rest
-            self._buffer = self._spare if rest + count <= len(self._spare) else _new_buffer(count + _BLOCK)
+            self._buffer = self._spare if rest + count <= len(self._spare) else new_buffer(count + _BLOCK)
             self._buffer[:rest] = full[blocks : self._filled]
             self._spare, self._filled = full, rest
             self._writing = self._writer.submit(self._write, full[:blocks])
