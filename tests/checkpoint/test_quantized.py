@@ -28,19 +28,19 @@ def small_tiles(monkeypatch):
 def check_against(one, dequantized, config):
     """The base's values equal the oracle's, and the merge equals LoRA live on them."""
     plain = {name: value.detach().float().clone() for name, value in dequantized.state_dict().items()}
+    dequantized_count = dequantized.num_parameters()
     one.train(config, dequantized.float().eval()).check()
     assert "quantization_config" not in read_json(one.output / "config.json")
     assert {tensor.dtype for tensor in weights(one.output).values()} == {torch.bfloat16}
     untouched = materialize(one.base, one.adapter, one.root / "zero", scale=0, dtype="float32").path
     torch.testing.assert_close(one.load(untouched).state_dict(), plain, rtol=1e-6, atol=0)
     lazy = merged(one.base, one.adapter)
-    assert lazy.param_count == sum(value.numel() for value in plain.values())
+    assert lazy.param_count == dequantized_count
     torch.testing.assert_close(dict(lazy), weights(one.output), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", BITSANDBYTES)
-def test_bitsandbytes(case, kind):
-    one = case(hidden_size=128, intermediate_size=192, head_dim=32)
+def to_bitsandbytes(one, kind):
+    """Returns the model of floats that bitsandbytes decodes the base to."""
     settings = tf.BitsAndBytesConfig(**BITSANDBYTES[kind])
     quantized = tf.AutoModelForCausalLM.from_pretrained(
         one.base, quantization_config=settings, device_map="cpu", dtype="bfloat16"
@@ -49,10 +49,30 @@ def test_bitsandbytes(case, kind):
     for name, layer in quantized.named_modules():
         weight = getattr(layer, "weight", None)
         if getattr(weight, "quant_state", None):
-            oracle.get_submodule(name).weight.data = functional.dequantize_4bit(weight.data, weight.quant_state).float()
+            values = functional.dequantize_4bit(weight.data, weight.quant_state).float()
         elif getattr(weight, "SCB", None) is not None:
-            oracle.get_submodule(name).weight.data = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+            values = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+        else:
+            continue
+        plain = oracle.get_submodule(name)
+        plain.weight.data = values if isinstance(plain, torch.nn.Linear) else values.T.contiguous()
     quantized.save_pretrained(one.base)
+    return oracle
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_bitsandbytes_on_conv1d_layers(case, kind):
+    one = case("gpt2", n_embd=128)
+    original = one.load().state_dict()
+    oracle = to_bitsandbytes(one, kind)
+    torch.testing.assert_close(oracle.state_dict(), original, rtol=0, atol=0.02)  # the square ones are the right way up
+    check_against(one, oracle, lora(target_modules=["attn.c_proj"]))
+
+
+@pytest.mark.parametrize("kind", BITSANDBYTES)
+def test_bitsandbytes(case, kind):
+    one = case(hidden_size=128, intermediate_size=192, head_dim=32)
+    oracle = to_bitsandbytes(one, kind)
     assert weights(one.base)["model.layers.0.mlp.up_proj.weight"].nbytes <= 128 * 192
     check_against(one, oracle, lora(use_dora=kind == "fp4"))
 

@@ -1,44 +1,32 @@
+import copy
+
 import pytest
 import torch
 import transformers as tf
 from peft import PeftModel
 from safetensors.torch import save_file
-from support.cases import ENGINES, edit_json, lora, read_json, snapshot, weights
-from support.tiny_models import FAMILIES, MOE, TEXT, load_base, logits
+from support.cases import ENGINES, EXACT, edit_json, lora, read_json, snapshot, weights
+from support.tiny_models import FAMILIES, MAIN_FAMILIES, MROPE, QWEN_VIT, TEXT, load_base, logits, save_adapter
 
 from peft_materialize import materialize
 from peft_materialize.checkpoint.base import open_base
-from peft_materialize.checkpoint.layout import Layouts
+from peft_materialize.checkpoint.layouts import Layouts
 from peft_materialize.checkpoint.location import LocalFolder
-
-MORE_FAMILIES = {
-    "gpt_neox": dict(vocab_size=96, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4),
-    "opt": dict(
-        vocab_size=96, hidden_size=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, word_embed_proj_dim=32
-    ),
-    "falcon": dict(vocab_size=96, hidden_size=32, num_hidden_layers=2, num_attention_heads=4),
-    "gemma2": TEXT,
-    "qwen2_moe": TEXT | MOE | dict(shared_expert_intermediate_size=24),
-    "olmoe": TEXT | dict(num_experts=3, num_experts_per_tok=2, num_key_value_heads=4),
-    "granitemoe": TEXT | dict(num_local_experts=3),
-}
 
 
 def shapes_and_dtypes(folder):
     return {name: (tensor.shape, tensor.dtype) for name, tensor in weights(folder).items()}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
-def test_all_linear_lora_is_the_live_model(case, family, monkeypatch):
-    if family in MORE_FAMILIES:
-        monkeypatch.setitem(FAMILIES, family, (tf.AutoModelForCausalLM, family, MORE_FAMILIES[family]))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_all_linear_lora_is_the_live_model(case, family):
     one = case(family).train(lora(target_modules="all-linear"))
-    one.check()
+    one.check(["transformers"] if family == "nomic_bert" else ENGINES)  # loading splits its fused q, k and v
     assert shapes_and_dtypes(one.output) == shapes_and_dtypes(one.base)
     assert (one.output / "config.json").read_bytes() == (one.base / "config.json").read_bytes()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_transformers_internals_place_every_stored_tensor(bases, family):
     base = open_base(LocalFolder(bases(family)))
     fresh, remembered = (Layouts(base, False).of(base.config) for _ in range(2))
@@ -175,3 +163,29 @@ def test_a_head_that_needs_unsaved_random_weights_is_refused(case):
     one = case("bert")
     model = tf.AutoModelForSequenceClassification.from_pretrained(one.base, dtype=torch.float32).eval()
     one.train(lora(task_type="SEQ_CLS", target_modules=["query"]), model).refused("pooler", "random")
+
+
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+def test_an_adapter_of_an_omni_models_thinker(tmp_path, task):
+    audio = dict(d_model=16, encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=16, output_dim=32)
+    parts = dict(text_config=TEXT | MROPE, vision_config=QWEN_VIT, audio_config=audio)
+    torch.manual_seed(0)
+    config = tf.Qwen2_5OmniConfig(thinker_config=copy.deepcopy(parts), enable_audio_output=False)
+    tf.Qwen2_5OmniForConditionalGeneration(config).save_pretrained(tmp_path / "base")
+    thinker = tf.Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained
+    plain = logits(model := thinker(tmp_path / "base"))
+    live = logits(save_adapter(model, lora(task_type=task), tmp_path / "adapter"))
+    output = materialize(tmp_path / "base", tmp_path / "adapter").path
+    assert (logits(thinker(output)) - live).norm() < EXACT * (plain - live).norm()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_new_head_of_convolutions(tmp_path, engine):
+    sizes = dict(hidden_sizes=[8, 8, 16, 16], depths=[1] * 4, num_attention_heads=[1] * 4, decoder_hidden_size=16)
+    torch.manual_seed(0)
+    tf.SegformerForImageClassification(tf.SegformerConfig(**sizes)).save_pretrained(tmp_path / "base")
+    load, image = tf.AutoModelForSemanticSegmentation.from_pretrained, torch.randn(1, 3, 64, 64)
+    config = lora(target_modules=["value", "v_proj"], modules_to_save=["decode_head"])
+    live = save_adapter(load(tmp_path / "base", num_labels=5), config, tmp_path / "adapter")
+    output = materialize(tmp_path / "base", tmp_path / "adapter", engine=engine).path
+    torch.testing.assert_close(load(output)(image).logits, live(image).logits)

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from peft import IA3Config, PeftModel, TrainableTokensConfig
 from support.cases import ENGINES, EXACT, edit_json, edit_tensors, lora, read_json, weights
-from support.tiny_models import FAMILIES, VOCAB, logits, save_adapter
+from support.tiny_models import MAIN_FAMILIES, VOCAB, logits, save_adapter
 
 from peft_materialize import materialize, verify
 from peft_materialize.merge import tiles
@@ -19,6 +19,10 @@ OPTIONS = {
     "patterns": (
         "llama",
         dict(rank_pattern={"v_proj": 2}, alpha_pattern={r"^model\.layers\.1\.self_attn\.q_proj": 20}),
+    ),
+    "a pattern that spares the head": (
+        "llama",
+        dict(target_modules=["q_proj", HEAD], rank_pattern={r"model\..*": 2}, alpha_pattern={r"model\..*": 32}),
     ),
     "layers": ("llama", dict(layers_to_transform=[1])),
     "layers pattern": ("llama", dict(layers_to_transform=0, layers_pattern="layers")),
@@ -37,6 +41,29 @@ OPTIONS = {
     "a linear as a parameter": ("llama", dict(target_modules=[], target_parameters=["o_proj.weight"])),
     "t5 head": ("t5", dict(target_modules=[HEAD, "q"])),
     "t5 embeddings": ("t5", dict(target_modules=[EMBED])),
+    "t5 tokens of each": ("t5", dict(target_modules=["q"], trainable_token_indices={"shared": [3], HEAD: [5, 6]})),
+    "a head whose tying scales it": ("switch", dict(target_modules=[HEAD], lora_alpha=64)),
+    "an embedding whose tying scales the head": ("switch", dict(target_modules=["shared", EMBED])),
+    "tokens, tied without the config's flag": (
+        "nomic_bert",
+        dict(target_modules=["o_proj"], trainable_token_indices=[3, 5]),
+    ),
+    "an embedding longer than its head": ("mllama", dict(modules_to_save=[EMBED, HEAD])),
+    "tokens of such an embedding": ("mllama", dict(trainable_token_indices=[3, 5])),
+    **{
+        f"{family}, asked in vain to tie {options}": (family, dict(ensure_weight_tying=True, **options))
+        for family, options in [
+            ("llama_tied", dict(target_modules=r".*\.embed_tokens")),
+            ("gpt2", dict(target_modules=["wte"])),
+            ("gpt2", dict(target_modules=["c_attn"], modules_to_save=["wte"])),
+            ("bert", dict(target_modules=["query"], modules_to_save=["decoder"])),
+            ("t5", dict(target_modules=["shared", "q"])),
+        ]
+    },
+    "tied by way of the head": (
+        "gpt2",
+        dict(target_modules=["c_attn"], modules_to_save=[HEAD], ensure_weight_tying=True),
+    ),
     "bert head": ("bert", dict(target_modules=["decoder"])),
     **{
         f"experts of {family}": (family, dict(target_parameters=EXPERTS, rank_pattern={"down_proj": 2}))
@@ -82,6 +109,20 @@ def test_tied_embeddings_part_only_when_training_parted_them(case, name):
     one.check()
     assert read_json(one.output / "config.json")["tie_word_embeddings"] is stays_tied
     assert ("lm_head.weight" not in weights(one.output)) is stays_tied
+
+
+@pytest.mark.parametrize("options", [dict(target_modules=[EMBED]), dict(modules_to_save=[EMBED])])
+def test_ensured_tying_holds_when_the_heads_copy_was_dropped(case, options):
+    one = case("llama_tied").train(lora(ensure_weight_tying=True, **options))
+    edit_tensors(one.adapter_file, lambda tensors: {key: value for key, value in tensors.items() if HEAD not in key})
+    one.check()
+
+
+def test_peft_0_18_did_not_tie_a_lora_whatever_its_config_says(case):
+    one = case("llama_tied").train(lora(target_modules=[EMBED]))
+    edit_json(one.adapter_config, ensure_weight_tying=True, peft_version="0.18.1")
+    one.check()
+    assert verify(one.root / "exact-stream", logits=True).logits["kl_ratio"] < 1e-4
 
 
 @pytest.mark.parametrize("equal", [True, False])
@@ -133,6 +174,25 @@ def test_added_tokens(case, family, options):
     assert verify(one.root / "exact-stream", logits=True).logits["kl_ratio"] < 1e-4
 
 
+def test_added_tokens_pad_the_bias_of_the_logits(case):
+    one = case("bart")
+    edit_tensors(one.base / "model.safetensors", lambda tensors: tensors["final_logits_bias"].normal_())
+    model = one.load()
+    model.resize_token_embeddings(VOCAB + 4)
+    one.train(lora(), model).check()
+    assert verify(one.root / "exact-stream", logits=True).logits["kl_ratio"] < 1e-4
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_is_warned_of(trained):
+    tokenizer = tf.AutoTokenizer.from_pretrained(trained.base)
+    tokenizer.add_tokens(["a", "b"])
+    tokenizer.save_pretrained(trained.adapter)
+    [warning] = trained.merge().manifest["warnings"]
+    assert f"has {VOCAB + 2} tokens, and the model rows for {VOCAB}" in warning
+    tokenizer.save_pretrained(trained.base)
+    assert not trained.merge().manifest["warnings"]
+
+
 def test_a_smaller_vocabulary(case):
     one = case(vocab_size=VOCAB + 32)
     model = one.load()
@@ -175,6 +235,14 @@ def test_scale_moves_along_the_whole_change(case, engine, scale, options):
     assert verify(one.output, logits=True).logits["kl"] < 1e-8
 
 
+def test_peft_does_not_change_a_base_that_is_held_in_memory(case):
+    one = case(dtype=torch.float32).train()
+    expected = weights(one.merge(scale=0.5).path)
+    torch.save(weights(one.base), one.base / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    (one.base / "model.safetensors").unlink()
+    torch.testing.assert_close(weights(one.merge(scale=0.5, engine="transformers").path), expected)
+
+
 @pytest.mark.parametrize("engine", ["auto", "transformers"])
 @pytest.mark.parametrize(
     "second",
@@ -214,7 +282,7 @@ def test_experts_as_older_peft_transposed_them(case, version, inner):
 
 
 def draw(rng):
-    family = rng.choice(list(FAMILIES))
+    family = rng.choice(list(MAIN_FAMILIES))
     text = rng.choice([["q_proj", "o_proj"], "all-linear"])
     targets = {"gpt2": ["c_attn", "c_fc"], "phi3": ["qkv_proj"], "t5": ["q", "wo"], "bert": ["query", "value"]}
     options = dict(

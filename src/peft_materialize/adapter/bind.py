@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..checkpoint.configs import with_labels, with_vocabulary
-from ..checkpoint.layout import Layout, Layouts, is_multimodal
+from ..checkpoint.layout import Layout, is_multimodal
+from ..checkpoint.layouts import Layouts
 from ..errors import MaterializeError
 from ..recipe import Recipe
 from . import embeddings
@@ -67,9 +68,12 @@ def _with_head(
     if not misfits or not adapter.config.task or layout.architecture is None:
         return best
     heads = [adapter.tensors[key].shape for key in misfits if not LORA_KEY.fullmatch(key)]
-    for labels in sorted({shape[0] for shape in heads if len(shape) == 2})[:3] or [0]:
+    for labels in sorted({shape[0] for shape in heads if len(shape) >= 2})[:3] or [0]:
         candidate = with_labels(config, labels) if labels else config
-        found = layouts.of(candidate, adapter.config.task)
+        try:
+            found = layouts.of(candidate, adapter.config.task)
+        except MaterializeError:  # the adapter's class does not go with this config, so the misfits are the cause
+            continue
         if found.architecture and len(fewer := _misfits(adapter, found, keys := _sort(adapter, found))) < len(misfits):
             best, misfits = (candidate | {"architectures": [found.architecture]}, found, keys), fewer
     return best
@@ -100,6 +104,8 @@ def bind(adapter: Adapter, layouts: Layouts, config: dict[str, Any], before: Lay
 def _is_as_peft_saved_it(binding: Binding, names: Names) -> bool:
     adapter = binding.adapter
     if adapter.left_out or binding.missing or adapter.files.extras or not adapter.files.config:
+        return False
+    if adapter.config.get("ensure_weight_tying"):  # loading can tie other modules than training did
         return False
     return all(name == now for now, name in binding.peft_modules.items()) and all(
         adapter.saved_as.get(key) == (key if is_shared(key) else PEFT_PREFIX + key)

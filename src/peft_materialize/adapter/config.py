@@ -1,8 +1,9 @@
 """adapter_config.json, read without importing PEFT."""
 
+import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ def _is_indices(value: Any) -> bool:
     return _is_list(value, int) and all(0 <= index < 1 << 31 for index in value)
 
 
+_EMBEDDING_NAMES = ("embed_tokens", "lm_head")
 _NAMES = (lambda value: _is_list(value, str) or _is_regex(value), "a list of names, or a regular expression")
 _SWITCH = (lambda value: isinstance(value, bool), "true or false")
 _TEXT = (lambda value: isinstance(value, str), "a text")
@@ -65,11 +67,18 @@ def ends_with(name: str, suffixes: Iterable[str]) -> bool:
     return any(name == suffix or name.endswith(f".{suffix}") for suffix in suffixes)
 
 
-def pattern_value(patterns: Mapping[str, Any], names: Iterable[str], default: Any) -> Any:
-    """PEFT's rule: the first key that matches the end of a module's name. `names` are its possible spellings."""
-    names = list(names)
+@functools.cache  # EVA writes a key for each module, which is more than re remembers
+def _pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({key})$")
+
+
+def pattern_value(patterns: Mapping[str, Any], names: list[str], default: Any, literal: Container[str] = ()) -> Any:
+    """PEFT's rule: the first key that matches the end of a module's name.
+
+    `names` are its possible spellings. The `literal` keys are tried on the first alone.
+    """
     for key, value in patterns.items():
-        if any(re.match(rf"(.*\.)?({key})$", name) for name in names):
+        if any(map(_pattern(key).match, names[:1] if key in literal else names)):
             return value
     return default
 
@@ -107,17 +116,38 @@ class AdapterConfig:
         named = self.get("base_model_name_or_path")
         return f"the adapter names {named} as its base" if named else "the adapter does not name its base"
 
-    def rank(self, names: list[str]) -> int | None:
-        rank = pattern_value(self.get("rank_pattern", {}), names, self.get("r"))
+    def patterns_matching(self, names: Collection[str]) -> set[str]:
+        keys = {*self.get("rank_pattern", {}), *self.get("alpha_pattern", {})}
+        return {key for key in keys if any(map(_pattern(key).match, names))}
+
+    def rank(self, names: list[str], literal: Container[str]) -> int | None:
+        rank = pattern_value(self.get("rank_pattern", {}), names, self.get("r"), literal)
         return None if rank is None else int(rank)
 
-    def scale(self, names: list[str], rank: int) -> float:
-        alpha = pattern_value(self.get("alpha_pattern", {}), names, self.get("lora_alpha"))
+    def scale(self, names: list[str], literal: Container[str], rank: int) -> float:
+        alpha = pattern_value(self.get("alpha_pattern", {}), names, self.get("lora_alpha"), literal)
         if not alpha:
             raise MaterializeError(
                 f"{self.label}: alpha is 0 for {names[0]}, so nothing would be merged", "set the alpha used in training"
             )
         return float(alpha / (math.sqrt(rank) if self.get("use_rslora") else rank))
+
+    def ensures_tying_of(self) -> str | None:
+        """The field whose embedding `ensure_weight_tying` shares with the head: PEFT knows one by two names alone.
+
+        PEFT saves both ends of what it tied, so this only decides for a file that holds one. Releases before 0.19
+        tied less than this rule says, and their files speak for themselves.
+        """
+        if not self.get("ensure_weight_tying") or (self.peft_version or (0, 19)) < (0, 19):
+            return None
+        for field in ("modules_to_save", "target_modules"):
+            names = self.get(field, [])
+            if isinstance(names, str):
+                if any(re.fullmatch(names, usual) for usual in _EMBEDDING_NAMES):
+                    return field
+            elif any(ends_with(name, _EMBEDDING_NAMES) for name in names):
+                return field
+        return None
 
     def saves_whole(self, name: str) -> bool:
         """Whether a module or parameter lies in one of `modules_to_save`."""

@@ -3,9 +3,9 @@
 import dataclasses
 
 from ..checkpoint.layout import Layout
+from ..checkpoint.side_files import tokenizer_size
 from ..checkpoint.tensors import FLOATS, Source, same_values, transposed
 from ..errors import MaterializeError
-from ..storage.files import INDEX_LIMIT
 from .binding import Binding, Rows
 from .config import ends_with
 from .files import NEW_EMBEDDINGS
@@ -47,7 +47,7 @@ def bind_saved(binding: Binding, whole: dict[str, str]) -> None:
             raise _refuse(binding, f"{both} give {parameter} different values", "skip one of them with --ignore-keys")
     chosen = in_place | copies
     # A tied parameter that was not saved itself has the value saved for the matrix that it shares.
-    shared = in_place | (copies if adapter.config.get("ensure_weight_tying") else {})
+    shared = in_place | (copies if adapter.config.ensures_tying_of() == "modules_to_save" else {})
     for parameter, key in shared.items():
         for tied in layout.tied_with(parameter):
             chosen.setdefault(tied, key)
@@ -71,13 +71,18 @@ def bind_rows(binding: Binding, tokens: dict[str, str]) -> None:
         if not indices:
             raise _refuse(binding, f"its config gives no token ids for {adapter.spelled(key)}", "use that run's config")
         _add_rows(binding, f"{module}.weight", key, indices, adapter.tensors[key])
-    source = f"{layout.input_embedding}.weight"
-    for parameter in [name for name in binding.rows if source in layout.tied_with(name)]:
-        if layout.modules[parameter.removesuffix(".weight")] == "embedding":
-            for tied in layout.tied_with(parameter):
-                if not adapter.config.saves_whole(tied):
-                    binding.rows.setdefault(tied, binding.rows[parameter])
+    _share_rows(binding)
     _bind_new_embeddings(binding)
+
+
+def _share_rows(binding: Binding) -> None:
+    """PEFT gives the input embedding's rows to all that the config ties to it, unless one has other token ids."""
+    layout, source = binding.layout, f"{binding.layout.input_embedding}.weight"
+    group, rows = layout.tied_with(source), binding.rows.get(source)
+    if rows and layout.states_tying and all(binding.rows.get(tied, rows).indices == rows.indices for tied in group):
+        for tied in group:
+            if not binding.adapter.config.saves_whole(tied):
+                binding.rows.setdefault(tied, rows)
 
 
 def _add_rows(binding: Binding, parameter: str, key: str, indices: list[int], values: Source) -> None:
@@ -98,7 +103,7 @@ def _bind_new_embeddings(binding: Binding) -> None:
             raise _refuse(binding, f"{key} in {NEW_EMBEDDINGS} matches nothing in the base", "check the base")
         start = layout.shapes[f"{modules[key]}.weight"][0]
         end = start + values.shape[0]
-        if (tokens := _tokenizer_size(binding)) not in (None, end):
+        if (tokens := tokenizer_size(binding.adapter.files.side_files)) not in (None, end):
             raise _refuse(
                 binding,
                 f"{NEW_EMBEDDINGS} would make {end} rows, but the tokenizer has {tokens}: their ids are unknown",
@@ -110,28 +115,17 @@ def _bind_new_embeddings(binding: Binding) -> None:
             binding.rows.setdefault(tied, binding.rows[f"{modules[key]}.weight"])
 
 
-def _tokenizer_size(binding: Binding) -> int | None:
-    files = binding.adapter.files.side_files
-    try:
-        if "tokenizer.json" in files:
-            tokenizer = files["tokenizer.json"].read_object(INDEX_LIMIT)
-            return int(
-                max([len(tokenizer["model"]["vocab"]), *(added["id"] + 1 for added in tokenizer["added_tokens"])])
-            )
-        return int(max(files["added_tokens.json"].read_object().values())) + 1
-    except (KeyError, TypeError, ValueError):
-        return None
-
-
 def new_vocabulary(binding: Binding) -> int | None:
     """The size that the adapter gives the vocabulary, if not the model's own."""
     shapes, parameters = binding.layout.shapes, vocabulary_parameters(binding.layout)
-    sizes = {binding.saved[name].shape[0] for name in parameters & binding.saved.keys()}
-    if len(sizes) > 1:
-        raise _refuse(binding, f"the shapes differ: it saves vocabularies of {sorted(sizes)}", "save it again")
-    if not sizes:
-        sizes = {max(shapes[name][0], max(binding.rows[name].indices) + 1) for name in parameters & binding.rows.keys()}
-    return max(sizes) if sizes and any(shapes[name][0] != max(sizes) for name in parameters) else None
+    saved = {name: binding.saved[name].shape[0] for name in parameters & binding.saved.keys()}
+    needed = {name: max(shapes[name][0], max(rows.indices) + 1) for name, rows in binding.rows.items()}
+    sizes = saved or {name: needed[name] for name in parameters & needed.keys()}
+    if all(size == shapes[name][0] for name, size in sizes.items()):  # an embedding may have more rows than its head
+        return None
+    if len(distinct := set(saved.values())) > 1:
+        raise _refuse(binding, f"the shapes differ: it saves vocabularies of {sorted(distinct)}", "save it again")
+    return max(sizes.values())
 
 
 def bind_sizes(binding: Binding, before: Layout) -> None:
@@ -150,9 +144,11 @@ def bind_sizes(binding: Binding, before: Layout) -> None:
             if old != shape and parameter not in layout.opaque:
                 keeps_rows = old and parameter in vocabulary_parameters(layout)
                 binding.resized[parameter] = min(old[0], shape[0]) if old and keeps_rows else 0
+                if old and ends_with(parameter, ["final_logits_bias"]):  # (1, vocabulary), and padded with zeros
+                    binding.resized[parameter] = 1
     for parameter, kept in binding.resized.items():
         given = set(binding.rows[parameter].indices) if parameter in binding.rows else set()
-        total = layout.shapes[parameter][0]
+        total = next(iter(layout.shapes[parameter]), 1)
         if parameter not in binding.saved and not all(row in given for row in range(kept, total)):
             what = f"the {total - kept} new rows of {parameter}" if kept else f"{parameter}, which the base lacks,"
             raise _refuse(
@@ -169,12 +165,12 @@ def bind_sizes(binding: Binding, before: Layout) -> None:
 
 
 def share_tied_lora(binding: Binding) -> None:
-    """With `ensure_weight_tying`, the head has the embedding's LoRA, whether or not it was saved for both."""
+    """Where `ensure_weight_tying` applies, the head has the embedding's LoRA, whether or not it was saved for both."""
     layout, source = binding.layout, f"{binding.layout.input_embedding}.weight"
     if layout.architecture is None:
         _refuse_unknown_ties(binding)
     lora = binding.loras.get(source)
-    if not binding.adapter.config.get("ensure_weight_tying") or lora is None or lora.magnitude:
+    if binding.adapter.config.ensures_tying_of() != "target_modules" or lora is None or lora.magnitude:
         return
     for tied in set(layout.tied_with(source)) - binding.loras.keys():
         is_embedding = layout.modules[tied.removesuffix(".weight")] == "embedding"

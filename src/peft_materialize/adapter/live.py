@@ -36,7 +36,8 @@ def resize(model: Any, binding: Binding) -> None:
         old, shape = _current(model, name), binding.layout.shapes[name]
         if tuple(old.shape) != shape:
             new = old.new_zeros(shape)
-            new[:kept] = old[:kept]
+            count = min(old.numel(), new.numel()) if kept else 0
+            new.view(-1)[:count] = old.reshape(-1)[:count]
             old.data = new  # in place, so that ties hold
         module = model.get_submodule(name.rpartition(".")[0])
         for size in ("num_embeddings", "out_features"):

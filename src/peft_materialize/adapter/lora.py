@@ -78,10 +78,12 @@ class LoraReader:
         self._adapter, self._config, self._layout, self._names = adapter, adapter.config, layout, names
         self.loras: dict[str, Lora] = {}  # by parameter
         self.pieces: dict[Placement, tuple[_Group, float]] = {}
+        self._literal: set[str] = set()  # patterns that match a module as its key spells it
         self.rewritten = False  # PEFT could not load these tensors as they are
 
     def read(self, keys: list[str]) -> None:
         groups = self._grouped(keys)
+        self._literal = self._config.patterns_matching({module for module, _ in groups})
         fused: list[tuple[_Group, str]] = []
         for group in groups.values():
             if (module := self._names.module(group.module)) is None:
@@ -147,18 +149,21 @@ class LoraReader:
             )
 
     def _scale(self, group: _Group, rank: int, now: str, leaf: str = "") -> float:
-        """Patterns are written for the names in training, which damaged keys no longer show: try each spelling."""
-        saved = self._adapter.spelled(group.keys["A"]).removeprefix(PEFT_PREFIX).partition(".lora_")[0]
-        spellings = [group.module, f"{self._layout.prefix}.{group.module}", saved.replace(".base_layer", ""), now]
-        spellings = [name + leaf for name in spellings]
-        stated = self._config.rank(spellings)
+        """Patterns are written for the names in training, which damaged keys no longer show.
+
+        So one that matches no module as the keys spell it is tried on the other spellings.
+        """
+        saved = self._adapter.spelled(group.keys["A"]).split(PEFT_PREFIX, 1)[-1].partition(".lora_")[0]
+        nested = group.module if group.module in self._layout.modules else f"{self._layout.prefix}.{group.module}"
+        spellings = [name + leaf for name in (group.module, nested, saved.replace(".base_layer", ""), now)]
+        stated = self._config.rank(spellings, self._literal)
         if stated not in (None, rank):
             source = "its config" if self._adapter.files.config else "--lora-r"
             raise self._refuse(
                 f"{self._adapter.spelled(group.keys['A'])} has rank {rank}, but {source} says {stated}",
                 "use the config of the run that saved it" if self._adapter.files.config else f"pass --lora-r {rank}",
             )
-        return self._config.scale(spellings, rank)
+        return self._config.scale(spellings, self._literal, rank)
 
     def _parameter(self, group: _Group, module: str) -> str:
         """PEFT nests one wrapper for each targeted parameter of a module, with the last one outermost."""

@@ -33,6 +33,8 @@ class Names:
         self._rewrites = [("", "")]
         if layout.prefix:  # trained on the backbone alone, or a level of nesting was lost or gained
             self._rewrites += [("", backbone), (backbone, "")]
+        if "thinker" in layout.modules:  # trained on the part of an omni model that writes text
+            self._rewrites += [("", "thinker.")]
         if layout.text_tower:  # trained on a container's text model
             self._rewrites += [("model.", tower), ("", tower)]
         if layout.output_embedding:

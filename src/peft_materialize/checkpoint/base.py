@@ -8,8 +8,9 @@ from typing import Any
 from ..errors import MaterializeError
 from ..storage.digests import InputFile
 from ..storage.files import INDEX_LIMIT, is_plain_name
+from .layout import declared_layout
 from .location import Location
-from .quantized import dequantized
+from .quantized import Dequantized, dequantized
 from .side_files import base_side_names
 from .tensors import Source
 from .weights import read_tensors
@@ -74,7 +75,19 @@ class Base:
         }
         if not tensors:
             raise MaterializeError(f"{self.label} holds no tensors", "download the base again")
-        return dequantized(tensors, self.quantization, self.stored_config, self.label)
+        return self._with_conv1d_restored(dequantized(tensors, self.quantization, self.stored_config, self.label))
+
+    def _with_conv1d_restored(self, tensors: dict[str, Source]) -> dict[str, Source]:
+        """GPT-2's layers hold (in, out). transformers quantizes them as linear ones, and stores (out, in)."""
+        linear = {name: source for name, source in tensors.items() if isinstance(source, Dequantized) and source.linear}
+        if not linear:
+            return tensors
+        layout = declared_layout(self.config, None, tensors, None)
+        return tensors | {
+            name: linear[name].transposed()
+            for name in linear.keys() & layout.placements.keys()
+            if layout.modules[layout.placements[name].parameter.rpartition(".")[0]] == "conv1d"
+        }
 
 
 def _without(config: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

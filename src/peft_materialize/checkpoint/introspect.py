@@ -1,6 +1,7 @@
 """Everything that relies on transformers' internals. It builds models on the meta device, and reads no weights."""
 
 import copy
+import inspect
 import re
 import threading
 from collections import defaultdict
@@ -21,6 +22,7 @@ from .tensors import Shape
 
 # Building a model changes torch's default dtype and patches its init functions, for the whole process.
 _BUILDING = threading.RLock()
+_TIED = "tie_word_embeddings"
 _TASKS = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
@@ -117,6 +119,7 @@ def inspect_model(
             opaque=sorted(opaque),
             ties=ties,
             unties_by_config=bool(ties) and _unties_by_config(model, config, task, remote_code),
+            states_tying=any(part.to_dict().get(_TIED) for part in (model.config, model.config.get_text_config())),
             prefix=model.base_model_prefix,
             text_tower=_name_of(model.get_decoder, names) if is_multimodal(config) else "",
             input_embedding=_name_of(model.get_input_embeddings, names),
@@ -169,7 +172,10 @@ def _under_shared_modules(model: Any) -> set[str]:
 
 
 def _unties_by_config(model: Any, config: dict[str, Any], task: str | None, remote_code: Path | None) -> bool:
-    """False where `tie_word_embeddings` is ignored or means something else, as in T5."""
+    """False where `tie_word_embeddings` is ignored, or also scales the decoder's output as in T5 and its kin."""
+    for kind in {type(module) for module in model.modules()}:
+        if _TIED in getattr(getattr(inspect.unwrap(kind.forward), "__code__", None), "co_names", ()):
+            return False
     other = _empty_model(untied(config), task, remote_code)
     return not _ties(other) and untied(other.config.to_dict()) == untied(model.config.to_dict())
 

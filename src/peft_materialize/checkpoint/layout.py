@@ -4,13 +4,13 @@ import functools
 import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..storage.digests import digest_of
 from ..storage.files import recall, remember
 from ..version import MERGE_REVISION, __version__
-from .base import Base
-from .tensors import Shape, same_values
+from .tensors import Shape, Source
 
 NOTES = "layouts-v1"
 
@@ -37,6 +37,7 @@ class Layout:
     opaque: list[str] = field(default_factory=list)  # parameters that are converted on loading in some other way
     ties: list[list[str]] = field(default_factory=list)
     unties_by_config: bool = False
+    states_tying: bool = False  # the config has the flag that PEFT goes by
     prefix: str = ""  # the backbone's module
     text_tower: str = ""
     input_embedding: str = ""
@@ -59,42 +60,23 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
     return any(isinstance(config.get(f"{part}_config"), dict) for part in ("vision", "audio", "thinker", "visual"))
 
 
-class Layouts:
-    """The layouts of one base's tensors, under the configs that adapters give it."""
-
-    def __init__(self, base: Base, trust_remote_code: bool) -> None:
-        self._base = base
-        self._remote_code = base.remote_code(trust_remote_code)
-        self.untied: set[str] = set()  # parameters that an earlier adapter has separated
-
-    def of(self, config: dict[str, Any], task: str | None = None) -> Layout:
-        """`task` asks for another head than the config's own."""
-        layout = self._declared(config, task)
-        groups = [self._really_tied(layout, group) for group in layout.ties if not self.untied & set(group)]
-        layout.ties = [group for group in groups if len(group) > 1]
+def declared_layout(
+    config: dict[str, Any], task: str | None, tensors: Mapping[str, Source], remote_code: Path | None
+) -> Layout:
+    """Remembered, because asking transformers takes longer than merging a small model."""
+    shapes = {name: source.shape for name, source in tensors.items()}
+    parts = [part.name for part in fields(Layout)]
+    versions = [__version__, MERGE_REVISION, importlib.metadata.version("transformers")]
+    note = digest_of([config, task, shapes, parts, versions])
+    if not remote_code and (layout := _from_json(recall(NOTES, note))):
         return layout
+    from .introspect import inspect_model
 
-    def _really_tied(self, layout: Layout, group: list[str]) -> list[str]:
-        """transformers does not tie a tensor that is stored with other values, as FLAN-T5's head is."""
-        stored = {name: self._base.tensors[layout.stored_as[name][0]] for name in group if name in layout.stored_as}
-        first = next(iter(stored.values()), None)
-        return [name for name in group if first is None or same_values(first, stored.get(name, first))]
-
-    def _declared(self, config: dict[str, Any], task: str | None) -> Layout:
-        """Remembered, because asking transformers takes longer than merging a small model."""
-        shapes = {name: source.shape for name, source in self._base.tensors.items()}
-        note = digest_of(
-            [config, task, shapes, __version__, MERGE_REVISION, importlib.metadata.version("transformers")]
-        )
-        if not self._remote_code and (layout := _from_json(recall(NOTES, note))):
-            return layout
-        from .introspect import inspect_model
-
-        layout = inspect_model(config, task, shapes, self._remote_code) or _by_name_alone(shapes)
-        if not self._remote_code:
-            values = {part.name: getattr(layout, part.name) for part in fields(layout)}
-            remember(NOTES, note, {"layout": values, "sha256": digest_of(values)})
-        return layout
+    layout = inspect_model(config, task, shapes, remote_code) or _by_name_alone(shapes)
+    if not remote_code:
+        values = {part: getattr(layout, part) for part in parts}
+        remember(NOTES, note, {"layout": values, "sha256": digest_of(values)})
+    return layout
 
 
 def _from_json(note: dict[str, Any] | None) -> Layout | None:

@@ -60,7 +60,8 @@ def load_model(base: Base, config: dict[str, Any], recipe: Recipe) -> Any:
         if on_disk and not base.quantization and "adapter_config.json" not in base.location.names():
             model = found[0].from_pretrained(base.location.path, **options)
         else:
-            state = {name: source.load() for name, source in base.tensors.items()}
+            # The model adopts these and PEFT changes them in place, so none may be memory that a source keeps.
+            state = {name: s.load() if isinstance(s, Stored) else s.load().clone() for name, s in base.tensors.items()}
             model = found[0].from_pretrained(None, state_dict=state, **options)
     if "disk" in getattr(model, "hf_device_map", {}).values():
         raise _would_use_disk(base)

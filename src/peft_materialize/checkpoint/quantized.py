@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import MaterializeError
 from ..storage.files import decode, parse_object
-from .tensors import CODES, FLOATS, Shape, Source, Stored, byte_view, torch_dtype
+from .tensors import CODES, FLOATS, Shape, Source, Stored, byte_view, torch_dtype, transposed
 
 if TYPE_CHECKING:
     import torch
@@ -19,12 +19,18 @@ Tensors = dict[str, Source]
 
 
 class Dequantized(Source):
-    """Decodes to fp32 in units of `unit` elements. `nominal` is the dtype that the config gives the model."""
+    """Decodes to fp32 in units of `unit` elements. `nominal` is the dtype that the config gives the model.
+
+    `linear` says that it is (out, in), whatever kind of layer it came from.
+    """
 
     nominal = "BF16"
 
-    def __init__(self, shape: Shape, unit: int, decode_units: Callable[[int, int], torch.Tensor]) -> None:
+    def __init__(
+        self, shape: Shape, unit: int, decode_units: Callable[[int, int], torch.Tensor], linear: bool = False
+    ) -> None:
         super().__init__(shape, "F32")
+        self.linear = linear
         self._unit = unit
         self._decode_units = decode_units
 
@@ -32,6 +38,11 @@ class Dequantized(Source):
         first = start // self._unit
         values = self._decode_units(first, -(-stop // self._unit)).reshape(-1)
         return values[start - first * self._unit : stop - first * self._unit]
+
+    def transposed(self) -> Dequantized:
+        result = Dequantized(self.shape[::-1], 1, transposed(self).read)
+        result.nominal = self.nominal
+        return result
 
 
 def dequantized(tensors: Tensors, quantization: Any, config: dict[str, Any], label: str) -> Tensors:
@@ -124,7 +135,7 @@ def _four_bit(tensors: Tensors, state_name: str) -> None:
         # bitsandbytes rounds to the recorded dtype, so those are the weights that the adapter was trained against.
         return values.view(-1, block).mul_(scales.float()[:, None]).to(torch_dtype(dtype)).float()
 
-    tensors[name] = Dequantized(shape, block, decode_blocks)
+    tensors[name] = Dequantized(shape, block, decode_blocks, linear=True)
 
 
 def _int8(tensors: Tensors, module: str) -> None:
@@ -139,7 +150,7 @@ def _int8(tensors: Tensors, module: str) -> None:
         values = codes.read(first * width, last * width).view(-1, width)
         return values.float() * scales.read(first, last).float()[:, None] * (1 / 127)
 
-    tensors[f"{module}.weight"] = Dequantized(codes.shape, width, decode_rows)
+    tensors[f"{module}.weight"] = Dequantized(codes.shape, width, decode_rows, linear=True)
 
 
 def _block_fp8(tensors: Tensors, name: str, block: Any) -> None:

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Mapping
 
+from ..errors import MaterializeError
 from ..storage.digests import InputFile
 from ..storage.files import INDEX_LIMIT, decode
 from ..storage.publish import MANIFEST
@@ -84,3 +85,15 @@ def loadable(name: str, file: InputFile) -> InputFile | bytes:
     if name.endswith((".json", ".jinja")) and file.read(0, min(file.size, 3)).startswith(marks):
         return decode(file.read(0, file.size), file.label).encode()
     return file
+
+
+def tokenizer_size(files: dict[str, InputFile]) -> int | None:
+    """The highest token id, plus one. None if the files do not say."""
+    try:
+        if "tokenizer.json" in files:
+            tokenizer = files["tokenizer.json"].read_object(INDEX_LIMIT)
+            added = [token["id"] + 1 for token in tokenizer["added_tokens"]]
+            return int(max([len(tokenizer["model"]["vocab"]), *added]))
+        return int(max(files["added_tokens.json"].read_object().values())) + 1
+    except (KeyError, TypeError, ValueError, MaterializeError):
+        return None

@@ -11,8 +11,9 @@ from ..adapter.contents import read_adapter
 from ..adapter.methods import why_not_streamable
 from ..checkpoint import configs
 from ..checkpoint.base import CONFIG
-from ..checkpoint.layout import Layouts, is_multimodal
-from ..checkpoint.side_files import loadable, overlay
+from ..checkpoint.layout import is_multimodal
+from ..checkpoint.layouts import Layouts
+from ..checkpoint.side_files import loadable, overlay, tokenizer_size
 from ..checkpoint.tensors import FLOATS
 from ..errors import NotStreamable
 from ..inputs import Inputs
@@ -126,5 +127,18 @@ def _describe(plan: Plan, inputs: Inputs, bindings: list[Binding]) -> None:
         )
     if missing:
         plan.warnings.append(f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}")
+    plan.warnings += _tokens_without_rows(inputs, bindings[-1])
     if inputs.base.quantization:
         plan.facts["dequantized"] = True
+
+
+def _tokens_without_rows(inputs: Inputs, binding: Binding) -> list[str]:
+    """No refusal, since a padding token is often added and never used. Some bases' own tokenizers have such ids too."""
+    shape = binding.layout.shapes.get(f"{binding.layout.input_embedding}.weight")
+    size = tokenizer_size(binding.adapter.files.side_files)
+    if not shape or not size or size <= shape[0] or size <= (tokenizer_size(inputs.base.side_files) or 0):
+        return []
+    return [
+        f"the tokenizer of {binding.adapter.files.label} has {size} tokens, and the model rows for {shape[0]}: the "
+        "rest cannot be used. If training resized the embeddings, save them with save_embedding_layers=True"
+    ]

@@ -5,7 +5,9 @@ import dataclasses
 from ..adapter.binding import Binding
 from ..adapter.methods import moves_base
 from ..checkpoint.base import Base
-from ..checkpoint.layout import Layouts, Placement
+from ..checkpoint.layout import Placement
+from ..checkpoint.layouts import Layouts
+from ..checkpoint.quantized import Dequantized
 from ..checkpoint.tensors import CODES, FLOATS, Resized, Source, same_values, transposed
 from ..errors import MaterializeError
 from .plan import Plan, PlannedTensor, output_dtype
@@ -74,7 +76,12 @@ class Template:
             self.tensors[name] = dataclasses.replace(old, source=source)
 
     def _check_shapes(self, binding: Binding) -> None:
-        for parameter in sorted(binding.touched):
+        decoded = {
+            placement.parameter
+            for name, placement in self.layout.placements.items()
+            if isinstance(self._base.tensors[name], Dequantized)
+        }
+        for parameter in sorted(binding.touched | decoded):
             for name, placement in self.places(parameter).items():
                 tensor, expected = self.tensors[name], self.layout.shapes[parameter]
                 if placement.whole and tensor.shape != expected:

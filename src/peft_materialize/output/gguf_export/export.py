@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from ...checkpoint.base import Base, open_base
 from ...checkpoint.introspect import building
-from ...checkpoint.layout import Layouts
+from ...checkpoint.layouts import Layouts
 from ...checkpoint.location import LocalFolder
 from ...checkpoint.tensors import Source
 from ...errors import CheckFailed, MaterializeError, library_errors, os_errors
