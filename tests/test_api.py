@@ -44,7 +44,16 @@ def test_reading_one_tensor_reads_only_it_and_its_factors(trained, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [dict(scael=2), dict(scale="much"), dict(scale=[1, 2]), dict(workers=0), dict(dtype="int8")]
+    "options",
+    [
+        dict(scael=2),
+        dict(scale="much"),
+        dict(scale=[1, 2]),
+        dict(workers=0),
+        dict(dtype="int8"),
+        dict(tolerance=1),
+        dict(scale=1e39),
+    ],
 )
 def test_a_bad_keyword_is_a_materialize_error_that_survives_pickling(trained, options):
     with pytest.raises(MaterializeError) as caught:

@@ -1,6 +1,5 @@
 """The functions that the package exports."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -8,12 +7,9 @@ from .errors import MaterializeError, os_errors
 from .model import MergedModel
 from .pipeline import Result, dry_run, materialized, open_merge
 from .progress import Progress
-from .recipe import Recipe, make_recipe, parse_path
+from .recipe import Adapters, PathLike, Recipe, make_recipe, parse_path
 from .verification.findings import Verification
 from .verification.folder import verify_folder
-
-PathLike = str | os.PathLike[str]
-Adapters = PathLike | Sequence[PathLike]
 
 
 class MergeOptions(TypedDict, total=False):
@@ -79,8 +75,10 @@ def merged(
 ) -> MergedModel:
     """The merged model, as a lazy mapping of names to tensors. No model file is written."""
     recipe = make_recipe({"base": base, "adapter": adapter, "scale": scale, **options})
-    if recipe.output or recipe.push_to:
-        raise MaterializeError("merged() writes nothing, so it takes no destination", "call save() on its result")
+    if recipe.output or recipe.push_to or recipe.dry_run:
+        raise MaterializeError(
+            "merged() writes nothing, so output, push_to and dry_run do not apply", "call save() on its result"
+        )
     with os_errors():
         return MergedModel(open_merge(recipe, Progress()))
 
@@ -95,9 +93,11 @@ def verify(
     tolerance: float | None = None,
     trust_remote_code: bool = False,
     workers: int | None = None,
+    token: str | bool | None = None,
 ) -> Verification:
     """Re-hash a merged folder and, with `logits`, compare it with the live PEFT model. Raises if it differs."""
     options = {"base": base, "adapter": adapter, "prompts": prompts, "tolerance": tolerance, "workers": workers}
     with os_errors():
         folder = parse_path(path, "the path")
-        return verify_folder(folder, logits, options | {"trust_remote_code": trust_remote_code}, Progress())
+        access = {"trust_remote_code": trust_remote_code, "token": token}
+        return verify_folder(folder, logits, options | access, Progress())

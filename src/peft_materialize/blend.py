@@ -17,6 +17,7 @@ from .output.single_file import write_file
 from .progress import Progress
 from .storage.digests import LocalFile
 from .storage.files import json_bytes, require_space
+from .units import counted
 
 
 def blend(
@@ -46,6 +47,8 @@ def _blend_folders(
 ) -> tuple[Manifest, bool]:
     first, second = (open_base(LocalFolder(path)) for path in (a, b))
     plan = plan_blend(first.tensors, second.tensors, alpha, method)
+    if extra := plan.facts["only_in_b"]:
+        plan.warnings.append(f"A's config may not know {counted(len(extra), 'tensor')} of B alone, from {extra[0]}")
     plan.side_files = dict(first.side_files)
     if first.config != first.stored_config:
         plan.side_files[CONFIG] = json_bytes(first.config)

@@ -65,6 +65,8 @@ def os_errors(path: object = None) -> Iterator[None]:
         message = f"{where}: {error.strerror or error}" if where else str(error)
         if error.errno in _BAD_PATH:
             raise MaterializeError(message, "check the path and its permissions") from error
+        if error.errno == errno.ENOEXEC:
+            raise MaterializeError(message, "start the script with a #! line, or name its interpreter") from error
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise EnvironmentFailure(message, "free some space, or write elsewhere" if full else "try again") from error
     except MemoryError as error:

@@ -17,6 +17,7 @@ from .output.manifest import Manifest
 from .output.shards import split
 from .progress import Progress
 from .recipe import Recipe
+from .verification.prompts import read_prompts
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ def result_of(merge: Merge, path: Path | None, cached: bool, manifest: Manifest,
 
 def open_merge(recipe: Recipe, progress: Progress) -> Merge:
     with os_errors():
+        read_prompts(recipe.prompts)  # refused now, and not after the merge
         merge = Merge(open_inputs(recipe, progress), progress)
         merge.arithmetic.check()
         if recipe.output:

@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ ENGINES = ("auto", "stream", "transformers")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 ROUNDINGS = ("nearest", "stochastic")
 DEFAULT_TOLERANCE = 0.1
+PathLike = str | os.PathLike[str]
+Adapters = PathLike | Sequence[PathLike]
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,8 @@ def parse_number(value: Any, flag: str, least: float = -math.inf) -> float:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not math.isfinite(number) or number < least:
-        raise _bad(flag, value, "a finite number" + (f", at least {least:g}" if least > -math.inf else ""))
+    if not abs(number) < 1e30 or number < least:  # the arithmetic is in fp32
+        raise _bad(flag, value, "a finite number below 1e30" + (f", at least {least:g}" if least > -math.inf else ""))
     return number + 0.0  # -0.0 and 0.0 must give one key
 
 
@@ -236,6 +238,8 @@ def make_recipe(options: Mapping[str, Any]) -> Recipe:
         raise MaterializeError("--push-to and --output are two destinations", "give one of them")
     if values.get("public") and "push_to" not in values:
         raise MaterializeError("--public only applies to an upload", "add --push-to REPO")
+    if not values.get("verify") and (unused := values.keys() & {"prompts", "tolerance"}):
+        raise MaterializeError(f"--{min(unused)} only applies to the logit check", "add --verify")
     if values.get("lora_alpha") == 0:
         raise MaterializeError("--lora-alpha is 0, which would merge nothing", "give the alpha used in training")
     return Recipe(**values)

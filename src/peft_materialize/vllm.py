@@ -1,10 +1,8 @@
 """Loading the next checkpoint into a running vLLM, with no disk write and no restart."""
 
 import dataclasses
-import os
 import pkgutil
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from .model import Merge, MergedModel
 from .output.manifest import check_delta_kept, merge_manifest
 from .pipeline import open_merge
 from .progress import Progress, in_parallel
-from .recipe import make_recipe, option_name
+from .recipe import Adapters, PathLike, make_recipe, option_name
 from .storage.digests import LocalFile
 from .storage.files import parse_object
 from .storage.sink import DiscardSink
@@ -34,7 +32,6 @@ _SHAPE_FIELDS = (
     "num_key_value_heads", "head_dim", "num_experts", "num_local_experts", "moe_intermediate_size",
     "tie_word_embeddings",
 )  # fmt: skip
-PathLike = str | os.PathLike[str]
 
 
 class WorkerExtension:
@@ -47,7 +44,7 @@ class WorkerExtension:
         self.reload_weights(weights_iterator=iter(model.items()))  # type: ignore[attr-defined]
 
 
-def swap(llm: Any, base: PathLike, adapter: PathLike | Sequence[PathLike], **options: Any) -> None:
+def swap(llm: Any, base: PathLike, adapter: Adapters, **options: Any) -> None:
     """Make `llm`, a `vllm.LLM`, serve `base` with `adapter` merged. Keywords mirror the merge flags.
 
     A refusal comes before the served model is touched.

@@ -28,16 +28,24 @@ def test_rm_frees_the_entry_only_after_success(trained, command, script, code, l
     assert len(list_entries()) == left
 
 
-def test_a_missing_command_is_refused_before_merging(trained, command):
-    code, _, err = command("run", *trained.flags, "--", "no-such-program", "{model}")
-    assert code == 2 and "no-such-program: command not found" in err and not list_entries()
+@pytest.mark.parametrize("words", [["no-such-program", "{model}"], ["echo {model}"]])
+def test_a_missing_command_is_refused_before_merging(trained, command, words):
+    code, _, err = command("run", *trained.flags, "--", *words)
+    assert code == 2 and f"{words[0]}: command not found" in err and not list_entries()
+
+
+def test_a_script_with_no_interpreter_is_bad_input(trained, command):
+    (script := trained.root / "evaluate").write_text("echo")
+    script.chmod(0o755)
+    code, _, err = command("run", *trained.flags, "--", script)
+    assert code == 2 and "#!" in err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_signals_reach_the_command(trained, number):
     materialize(trained.base, trained.adapter)
     script = f"import signal, sys, time; signal.signal({number}, lambda *_: sys.exit(42)); "
-    script += "time.sleep(0.2); print(flush=True); time.sleep(60)"
+    script += "time.sleep(1); print(flush=True); time.sleep(60)"
     arguments = [*PROGRAM, "run", *trained.flags, "--", sys.executable, "-c", script]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, start_new_session=True) as process:
         process.stdout.readline()

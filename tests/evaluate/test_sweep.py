@@ -92,7 +92,8 @@ def test_selection(run, command, flags, steps):
 @pytest.mark.parametrize(
     "flags, words",
     [(["--steps", "7"], "no step 7"), (["--every", "0"], "at least 1"), (["--base", "/gone"], "no such file"),
-     (["--watch", "--last"], "no meaning"), (["--jobs", "3"], "lists 2"), (["--num-gpus", "1"], "--executor ray")],
+     (["--watch", "--last"], "no meaning"), (["--jobs", "3"], "lists 2"), (["--num-gpus", "1"], "--executor ray"),
+     (["--verify", "--prompts", "/gone"], "/gone"), (["--dry-run", "--base", "/gone"], "no such file")],
 )  # fmt: skip
 def test_bad_flags_are_refused_before_any_work(run, command, monkeypatch, flags, words):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
@@ -105,6 +106,46 @@ def test_a_folder_that_no_sweep_wrote_is_left_alone(run, command):
     (run.results / "checkpoint-1" / "notes").write_text("mine")
     assert command(*run.save(1, 2).arguments())[0] == 1
     assert run.names() == named(2) and (run.results / "checkpoint-1" / "notes").exists()
+
+
+@pytest.mark.parametrize("name", ["sweep.csv", "sweep.json"])
+def test_a_users_own_table_is_never_replaced(run, command, name):
+    run.results.mkdir()
+    (run.results / name).write_text('{"mine": 1}')
+    code, _, err = command(*run.save(1).arguments())
+    assert code == 2 and name in err and (run.results / name).read_text() == '{"mine": 1}' and not run.names()
+
+
+def test_results_do_not_go_into_the_base(run, command):
+    run.results = run.case.base
+    assert command(*run.save(1).arguments())[0] == 2 and not run.names()
+
+
+def test_a_mistyped_flag_does_not_cost_finished_evaluations(run, command):
+    assert [command(*run.save(1).arguments(*flags))[0] for flags in ([], ["--lora-alpha", "99"], [])] == [0, 1, 0]
+    assert run.names() == named(1) and run.statuses() == {"checkpoint-1": "ok"}
+    assert read_json(run.results / "checkpoint-1" / "metrics.json")["score"] == 0.01
+
+
+def test_a_resumed_sweep_makes_the_logit_check_that_it_is_asked_for(run, command):
+    run.save(1)
+    runs = ([], ["--verify"], ["--verify", "--tolerance", "0"], ["--verify"])
+    assert [command(*run.arguments(*flags))[0] for flags in runs] == [0, 0, 1, 0]
+    assert run.names() == named(1) and not list_entries()
+
+
+def test_rows_that_cannot_be_compared_are_warned_of(run, command):
+    assert "mixes" not in command(*run.save(1, 2).arguments("--include-base"))[2]
+    assert "mixes bases or merge options" in command(*run.arguments("--last", "--scale", "0.5"))[2]
+    run.command = ["true"]
+    assert "mixes commands" in command(*run.arguments("--last"))[2]
+    command("report", run.results, "--output", run.case.root / "page.html")
+    assert "mixes commands" in (run.case.root / "page.html").read_text()
+
+
+def test_watching_a_folder_that_never_appears_is_no_success(run, command):
+    code, _, err = command(*run.arguments("--watch", "--idle-timeout", "0.1s"))
+    assert code == 2 and f"{run.folder}: no such folder" in err
 
 
 def test_min_delta_kept_fails_a_checkpoint(run, command):
@@ -186,4 +227,19 @@ def test_lm_evals_latest_file_gives_the_metrics_and_their_direction(tmp_path):
         content = {"results": {"t": task}, "higher_is_better": {"t": {"acc": True, "cost": False}}}
         (tmp_path / "model" / f"results_2026-01-{day}T00-00-00.json").write_text(json.dumps(content))
     (tmp_path / "metrics.json").write_text('{"loss": 1.5, "bad": NaN, "done": true}')
-    assert read_metrics(tmp_path) == ({"loss": 1.5, "t/acc": 0.7, "t/cost,strict": 2}, ["loss", "t/cost,strict"])
+    assert read_metrics(tmp_path) == (
+        {"loss": 1.5, "t/acc": 0.7, "t/cost,strict": 2},
+        ["loss", "t/cost,strict"],
+        ["bad is nan, and was left out"],
+    )
+
+
+def test_no_metric_is_lost_in_silence(run, command):
+    files = {"a": '{"acc": 0.1}', "b": '{"acc": 0.9}', "c": "{", ".": '{"step": 7}'}
+    for name, text in files.items():
+        (run.case.root / "scores" / name).mkdir(parents=True, exist_ok=True)
+        (run.case.root / "scores" / name / "metrics.json").write_text(text)
+    run.command = ["cp", "-R", f"{run.case.root}/scores/.", "{results}"]
+    _, out, err = command(*run.save(1).arguments())
+    assert [line.split()[4:] for line in out.splitlines()] == [["a/acc", "b/acc", "metrics/step"], ["0.1", "0.9", "7"]]
+    assert "c/metrics.json does not hold a valid JSON object" in err

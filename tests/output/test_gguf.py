@@ -7,9 +7,10 @@ import gguf
 import pytest
 import torch
 import transformers as tf
-from support.cases import edit_json, read_json, weights
+from support.cases import edit_json, lora, read_json, weights
 from support.llama_cpp import llama_cpp
 from support.smol import load, smol_adapter, smol_folder
+from support.tiny_models import save_adapter
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from peft_materialize import materialize
@@ -133,6 +134,18 @@ def test_narrower_types(tmp_path, command, outtype, error):
     ).abs().max() <= error * expected.abs().max()
     with llama_cpp(tmp_path / "model.gguf") as server:
         assert len(server.greedy(PROMPT, 2)[0]) == 2
+
+
+def test_provenance_is_recorded_only_for_what_was_merged(tmp_path, command):
+    base = save_model(tmp_path / "base", "llama")
+    save_adapter(load(base), lora(), tmp_path / "adapter")
+    folder, file = materialize(base, tmp_path / "adapter").path, tmp_path / "model.gguf"
+    edit_json(folder / "tokenizer_config.json", chat_template="mine")
+    code, _, err = command("gguf", folder, "--output", file)
+    assert code == 0 and "no provenance" in err and "materialize.key" not in gguf.GGUFReader(file).fields
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-4] + bytes(4))
+    code, _, err = command("gguf", folder, "--output", file, "--overwrite")
+    assert code == 1 and "model.safetensors has another sha256" in err
 
 
 def test_what_is_not_covered_is_refused_by_name(tmp_path, bases, command):

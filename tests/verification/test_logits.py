@@ -45,10 +45,35 @@ def test_changed_inputs_are_named(trained):
         verify(trained.output, logits=True)
 
 
-@pytest.mark.parametrize("name, text", [("p.txt", "t5\r\n\r\nt7\r\n"), ("p.jsonl", '"t5"\n{"prompt": "t7"}\n')])
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("p.txt", "t5\r\n\r\nt7\r\n"),
+        ("p.jsonl", '"t5\u2028"\n{"prompt": "t7"}\n'),
+        ("p.json", '[\n"t5",\n{"text": "t7"}\n]'),
+    ],
+)
 def test_own_prompts(trained, name, text):
     (trained.root / name).write_bytes(text.encode("utf-8-sig"))
     assert verify(trained.merge().path, logits=True, prompts=trained.root / name).logits["positions"] == 2
+
+
+@pytest.mark.parametrize(
+    "name, text", [("p.txt", "\n"), ("p.jsonl", '{"prompt": ""}'), ("p.jsonl", "{"), ("p.json", "1")]
+)
+def test_bad_prompts_are_refused_before_merging(trained, name, text):
+    (trained.root / name).write_text(text)
+    trained.refused(name, verify=True, prompts=trained.root / name, dry_run=True)
+
+
+def test_a_change_too_small_to_see_is_not_called_ok(trained, command):
+    code, out, err = command("verify", trained.merge(scale=1e-6).path, "--logits")
+    assert code == 0 and "\ninconclusive: " in out and "proves nothing" in err
+
+
+def test_another_number_of_adapters_is_refused(trained):
+    with pytest.raises(MaterializeError, match="built from 1 adapter, and --adapter names 2"):
+        verify(trained.merge().path, logits=True, adapter=[trained.adapter] * 2)
 
 
 def test_a_folder_without_a_manifest_is_not_whole(trained, command):

@@ -22,6 +22,10 @@ class Page:
     def find(self, selector):
         return until(lambda: self.browser.find_elements("css selector", selector))[0]
 
+    def status(self):
+        """In one step, since the page replaces its elements as it updates."""
+        return self.browser.execute_script("return document.querySelector('#status').innerText")
+
     def fill(self, **fields):
         for name, text in fields.items():
             field = self.find(f"#{name} input, #{name} textarea")
@@ -31,10 +35,10 @@ class Page:
     def press(self, button, awaited):
         self.find(f"#{button}").click()
         try:
-            until(lambda: awaited in self.find("#status").text, 60)
+            until(lambda: awaited in self.status(), 60)
         finally:
             self.browser.save_screenshot(self.folder / f"{button}-{awaited.split()[0].strip(':.')}.png")
-        return self.find("#status").text
+        return self.status()
 
 
 @pytest.fixture
@@ -83,7 +87,7 @@ def test_hub_only_with_a_cancel_and_the_visitors_token_alone(serve, hub, warm):
     page.press("merge", "merging and uploading")
     page.press("cancel", "cancelling")
     resume.set()
-    until(lambda: "Cancelled." in page.find("#status").text)
+    until(lambda: "Cancelled." in page.status())
     assert list(hub.repos["me/merged"].files) == [".gitattributes"]
     shown = page.press("merge", "Done:")
     assert page.find("#status a").get_attribute("href") == f"{hub.url}/me/merged" and TOKEN not in shown
@@ -92,7 +96,7 @@ def test_hub_only_with_a_cancel_and_the_visitors_token_alone(serve, hub, warm):
         hub.log.clear()
         page.fill(token=token)
         page.find("#preview").click()
-        until(lambda: hub.requests("org/base/resolve") and "is gated" in page.find("#status").text)
+        until(lambda: hub.requests("org/base/resolve") and "is gated" in page.status())
         assert {sent for _, sent in hub.log} == {token.strip()}
 
 

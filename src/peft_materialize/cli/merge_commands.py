@@ -51,6 +51,8 @@ def run(options: Options, terminal: Terminal) -> int:
     command, remove = options.pop("command"), parse_switch(options.pop("rm", False), "--rm")
     check_command(command)
     _refuse_destination(options, "run")
+    if options.get("dry_run"):
+        raise MaterializeError("run has no dry run, and the recipe sets dry-run", "remove that line")
     with materialized(open_merge(make_recipe(options), terminal)) as result:
         terminal.close_bar()
         terminal.on_note(summary(result, time.monotonic() - began))
@@ -63,9 +65,9 @@ def run(options: Options, terminal: Terminal) -> int:
 
 
 def sweep(options: Options, terminal: Terminal) -> int:
-    from ..evaluate.checkpoints import Selection, choose, parse_steps
+    from ..evaluate.checkpoints import Selection, parse_steps
     from ..evaluate.records import read_records, table
-    from ..evaluate.sweep import Sweep, run_sweep
+    from ..evaluate.sweep import Sweep, plan_sweep, run_sweep
 
     own = {name: options.pop(name) for name in SWEEP_OPTIONS if name in options}
     if absent := [name for name in ("checkpoints", "results") if name not in own]:
@@ -98,7 +100,7 @@ def sweep(options: Options, terminal: Terminal) -> int:
         given("num_gpus", lambda value, flag: parse_number(value, flag, 0)),
     )
     if plan.recipe.dry_run:
-        chosen = [str(one.path) for one in choose(plan.run, plan.selection)]
+        chosen = [str(one.path) for one in plan_sweep(plan, terminal)]
         terminal.result("\n".join(chosen), {"checkpoints": chosen})
         return 0
 

@@ -20,9 +20,9 @@ def verify(options: Options, terminal: Terminal) -> int:
     folder, logits = parse_path(options.pop("folder"), "DIR"), options.pop("logits", False)
     found = verify_folder(folder, logits, options, terminal)
     files = len(found.manifest["files"])
-    text = f"ok: {counted(files, 'file')} match the manifest" + (
-        f"\nok: {describe_logits(found.logits)}" if found.logits else ""
-    )
+    text = f"ok: {counted(files, 'file')} match the manifest"
+    if found.logits:
+        text += f"\n{'ok' if found.logits['conclusive'] else 'inconclusive'}: {describe_logits(found.logits)}"
     terminal.result(text, {"ok": True, "path": str(folder), "files": files, "logits": found.logits})
     return 0
 

@@ -20,7 +20,8 @@ def check_command(command: Sequence[str], here: bool = True) -> None:
     """Before any merging. `here` is False if other machines will run it."""
     if not command:
         raise MaterializeError("no command was given", "put it after --, as in: -- vllm serve {model}")
-    if here and not _PLACEHOLDER.search(command[0]) and not shutil.which(command[0]):
+    named_later = _PLACEHOLDER.search(command[0].partition(" ")[0])
+    if here and not named_later and not shutil.which(command[0]):
         raise MaterializeError(
             f"{command[0]}: command not found, or not executable",
             "give the program and its arguments as separate words; no shell is involved",

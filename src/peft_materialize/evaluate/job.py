@@ -13,15 +13,17 @@ from pathlib import Path
 from ..cache.entries import entry_path, remove_entry
 from ..errors import Cancelled, MaterializeError, os_errors
 from ..inputs import Inputs, digests
-from ..pipeline import materialized, open_merge
+from ..model import Merge
+from ..pipeline import Result, materialized, open_merge
 from ..progress import Progress
 from ..recipe import Recipe
 from ..storage.digests import digest_of
 from ..storage.files import json_bytes, list_files, replace_file, sync_folder
 from ..storage.publish import MANIFEST
+from ..verification.prompts import read_prompts
 from .command import exit_code, start
 from .metrics import read_metrics
-from .records import BASE, LOG, SCHEMA, Record, read_record, write_record
+from .records import BASE, LOG, SCHEMA, Record, read_record, restore, set_aside, write_record
 
 _GRACE_SECONDS = 10
 
@@ -47,6 +49,10 @@ def _identity(job: Job, inputs: Inputs) -> str:
     return digest_of([digests(inputs.base.files), digests(inputs.adapters[0].side_files), job.recipe.content_options()])
 
 
+def _logit_check(recipe: Recipe) -> str | None:
+    return digest_of([recipe.tolerance, read_prompts(recipe.prompts)]) if recipe.verify else None
+
+
 class Attempt:
     """`made` holds the keys of the cache entries that this sweep has built and not freed yet."""
 
@@ -59,7 +65,7 @@ class Attempt:
             "schema": SCHEMA, "name": job.name, "step": job.step, "checkpoint": job.recipe.adapter[0],
             "command": list(job.command), "status": "running", "key": None, "exit_code": None, "error": None,
             "delta_kept": None, "metrics": {}, "lower_is_better": [], "host": os.uname().nodename, "started": _now(),
-            "unfreed": None,
+            "unfreed": None, "verified": None, "warnings": [],
         }  # fmt: skip
 
     def merge(self) -> bool:
@@ -72,15 +78,17 @@ class Attempt:
                 merge = open_merge(job.recipe, self._progress)
                 merge.hash_inputs()
                 key = merge.inputs.key
-                self.record |= {"key": key, "identity": _identity(job, merge.inputs)}
+                setup = digest_of([digests(merge.inputs.base.files), job.recipe.content_options()])
+                self.record |= {"key": key, "identity": _identity(job, merge.inputs), "setup": setup}
+                if earlier and earlier.get("status") != "ok":  # a mistyped flag must not cost a finished evaluation
+                    earlier = restore(job.folder, self._is_done) or earlier
                 if earlier and self._is_done(earlier):
-                    self.record = earlier | {"resumed": True}
+                    self._resume(earlier, merge)
                     return False
                 is_ours = key in self._made or not (entry_path(key) / MANIFEST).exists()
                 self._start(key if is_ours else None)
-                result = self._held.enter_context(materialized(merge))
-                if not result.cached:
-                    self._made.add(key)
+                result = self._hold(merge)
+                self.record["verified"] = _logit_check(job.recipe)
                 self._model, self.record["delta_kept"] = str(result.path), result.manifest["delta_kept"]
                 replace_file(job.folder / MANIFEST, json_bytes(result.manifest))
             return True
@@ -90,19 +98,30 @@ class Attempt:
             self._fail(error, earlier)
             return False
 
+    def _hold(self, merge: Merge) -> Result:
+        result = self._held.enter_context(materialized(merge))
+        if not result.cached:
+            self._made.add(merge.inputs.key)
+        return result
+
+    def _resume(self, earlier: Record, merge: Merge) -> None:
+        """The evaluation stands, but a logit check that it has not had is made now."""
+        if (check := _logit_check(self._job.recipe)) and check != earlier.get("verified"):
+            self._hold(merge)
+            write_record(self._job.folder, earlier := earlier | {"verified": check})
+        self.record = earlier | {"resumed": True}
+
     def _is_done(self, earlier: Record) -> bool:
         same = all(earlier.get(name) == self.record[name] for name in ("identity", "command"))
         least, kept = self._job.recipe.min_delta_kept, earlier.get("delta_kept")
         return same and earlier.get("status") == "ok" and (least is None or kept is None or kept >= least)
 
     def _start(self, unfreed: str | None) -> None:
-        """An earlier attempt's files move to .previous/, where its scores cannot be taken for this one's."""
         folder = self._job.folder
         if list_files(folder):
             if not read_record(folder) and not all(name.endswith(".tmp") for name in list_files(folder)):
                 raise MaterializeError(f"{folder} holds files that no sweep wrote", "choose another --results folder")
-            (folder.parent / ".previous").mkdir(exist_ok=True)
-            folder.rename(folder.parent / ".previous" / f"{folder.name}-{time.time_ns()}")
+            set_aside(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self.record["unfreed"] = unfreed
         write_record(folder, self.record)
@@ -134,7 +153,7 @@ class Attempt:
             if code:
                 self.record["error"] = f"the command exited with {code}; see {job.folder / LOG}"
             else:
-                self.record["metrics"], self.record["lower_is_better"] = read_metrics(job.folder)
+                self.record |= read_metrics(job.folder)._asdict()
         except Cancelled:
             self.record |= {"status": "interrupted"}
         except MaterializeError as error:

@@ -2,43 +2,66 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..storage.files import list_files, read_object_or_none
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|perplexity|bits_per_byte|(?<![a-z])(errors?|ppl|wer|cer|nll|mse|mae|rmse)(?![a-z])"
 )
+_LM_EVAL_FILE = re.compile(r"results(_.*)?\.json|.*_\d{4}-\d\d-\d\dT[\d.-]+\.json")
+
+
+class Metrics(NamedTuple):
+    metrics: dict[str, float]
+    lower_is_better: list[str]
+    warnings: list[str]  # of what was left out
 
 
 def _numbers(value: Any, name: str = "") -> dict[str, float]:
     if isinstance(value, dict):
         parts = (_numbers(item, f"{name}/{key}" if name else key) for key, item in value.items())
         return {key: number for part in parts for key, number in part.items()}
-    return {name: value} if type(value) in (int, float) and abs(value) < 1e300 else {}
+    return {name: value} if type(value) in (int, float) else {}
 
 
-def read_metrics(folder: Path) -> tuple[dict[str, float], list[str]]:
-    """The metrics, and the names of those for which lower is better. Of two lm-eval files, the later wins."""
-    metrics: dict[str, float] = {}
-    stated: dict[str, float] = {}
-    for path in sorted((folder / name for name in list_files(folder)), key=lambda path: path.name):
-        if path.name == "metrics.json":
-            metrics |= _numbers(read_object_or_none(path))
-        elif re.fullmatch(r"results(_.*)?\.json|.*_\d{4}-\d\d-\d\dT[\d.-]+\.json", path.name):
-            content = read_object_or_none(path) or {}
-            for name, number in _numbers(content.get("results")).items():
-                if (
-                    "_stderr" not in name
-                    and not name.endswith(("/sample_len", "/samples"))
-                    and "/sample_count/" not in name
-                ):
-                    metrics[name.removesuffix(",none")] = number
-            directions = content.get("higher_is_better")
-            for task, by_metric in directions.items() if isinstance(directions, dict) else ():
-                if isinstance(by_metric, dict):
-                    stated |= {f"{task}/{name}": higher for name, higher in by_metric.items() if higher is not None}
+def _lm_eval_scores(content: dict[str, Any]) -> dict[str, float]:
+    return {
+        name.removesuffix(",none"): number
+        for name, number in _numbers(content.get("results")).items()
+        if "_stderr" not in name and not name.endswith(("/sample_len", "/samples")) and "/sample_count/" not in name
+    }
+
+
+def _lm_eval_directions(content: dict[str, Any]) -> dict[str, bool]:
+    tasks = content.get("higher_is_better")
+    return {
+        f"{task}/{name}": higher
+        for task, by_metric in (tasks.items() if isinstance(tasks, dict) else ())
+        for name, higher in (by_metric.items() if isinstance(by_metric, dict) else ())
+        if higher is not None
+    }
+
+
+def read_metrics(folder: Path) -> Metrics:
+    """Of two lm-eval files, the later wins. Several metrics.json files are told apart by their folders."""
+    paths = sorted(map(Path, list_files(folder)), key=lambda path: path.name)
+    own = [path for path in paths if path.name == "metrics.json"]
+    found: dict[str, float] = {}
+    stated: dict[str, bool] = {}
+    warnings = []
+    for path in paths:
+        if path in own:
+            if (content := read_object_or_none(folder / path)) is None:
+                warnings.append(f"{folder / path} does not hold a valid JSON object, and was left out")
+            found |= _numbers(content, "/".join(path.parent.parts) if len(own) > 1 else "")
+        elif _LM_EVAL_FILE.fullmatch(path.name):
+            content = read_object_or_none(folder / path) or {}
+            found |= _lm_eval_scores(content)
+            stated |= _lm_eval_directions(content)
+    metrics = {name: number for name, number in found.items() if abs(number) < 1e300}
+    warnings += [f"{name} is {found[name]}, and was left out" for name in found if name not in metrics]
     lower = [
         name for name in metrics if not stated.get(name.partition(",")[0], not _LOWER_IS_BETTER.search(name.lower()))
     ]
-    return metrics, lower
+    return Metrics(metrics, lower, warnings)

@@ -1,15 +1,21 @@
 """Each checkpoint's durable outcome, and the table made of them."""
 
 import csv
+import glob
 import io
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..errors import MaterializeError
 from ..storage.files import json_bytes, read_object_or_none, replace_file
 
 SCHEMA = "materialize_sweep_v1"
 OUTCOME, LOG = "outcome.json", "command.log"
 BASE = "base"
+_CSV, _JSON, _PREVIOUS = "sweep.csv", "sweep.json", ".previous"
 Record = dict[str, Any]
 _COLUMNS = ("step", "name", "status", "delta_kept")
 
@@ -23,6 +29,22 @@ def write_record(folder: Path, record: Record) -> None:
     replace_file(folder / OUTCOME, json_bytes(record))
 
 
+def set_aside(folder: Path) -> None:
+    """An attempt's files move to where its scores cannot be taken for the next one's."""
+    (folder.parent / _PREVIOUS).mkdir(exist_ok=True)
+    folder.rename(folder.parent / _PREVIOUS / f"{folder.name}-{time.time_ns()}")
+
+
+def restore(folder: Path, fits: Callable[[Record], bool]) -> Record | None:
+    """Bring back the latest attempt that was set aside and fits, in place of the present one."""
+    for old in sorted((folder.parent / _PREVIOUS).glob(f"{glob.escape(folder.name)}-*"), reverse=True):
+        if (record := read_record(old)) and fits(record):
+            set_aside(folder)
+            old.rename(folder)
+            return record
+    return None
+
+
 def read_records(results: Path) -> list[Record]:
     """In step order, the base first. Those of earlier runs, and of checkpoints since deleted, are among them."""
     records = filter(None, (read_record(folder) for folder in results.glob("*") if folder.is_dir()))
@@ -33,7 +55,22 @@ def table(records: list[Record]) -> list[list[Any]]:
     """A header, and a row for each record."""
     metrics = sorted({name for record in records for name in record["metrics"]})
     rows = [[*(record.get(name) for name in _COLUMNS), *map(record["metrics"].get, metrics)] for record in records]
-    return [[*_COLUMNS, *metrics], *rows]
+    return [[*_COLUMNS, *(f"metrics/{name}" if name in _COLUMNS else name for name in metrics)], *rows]
+
+
+def sweep_warnings(records: list[Record]) -> list[str]:
+    """Rows of earlier runs stay in the table, where they could be taken for comparable."""
+    scored = [record for record in records if record["status"] == "ok" and record["name"] != BASE]
+    traits: dict[str, Callable[[Record], object]] = {
+        "training runs": lambda record: Path(record["checkpoint"]).parent,
+        "commands": lambda record: record["command"],
+        "bases or merge options": lambda record: record.get("setup"),
+    }
+    return [
+        f"the table mixes {what}: {other['name']} and {scored[0]['name']} differ"
+        for what, trait in traits.items()
+        if (other := next((record for record in scored if trait(record) != trait(scored[0])), None))
+    ]
 
 
 def _as_text(cell: Any) -> Any:
@@ -41,10 +78,18 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def save_table(results: Path) -> list[Record]:
+def refuse_foreign_table(results: Path) -> None:
+    """Each of our two files can be told by how it starts."""
+    for name, start in ((_CSV, ",".join(_COLUMNS)), (_JSON, f'{{\n  "schema": "{SCHEMA}"')):
+        with suppress(FileNotFoundError), (results / name).open("rb") as file:
+            if not file.read(100).startswith(start.encode()):
+                raise MaterializeError(f"{results / name} is not a sweep's table", "move it, or choose other --results")
+
+
+def save_table(results: Path) -> None:
+    refuse_foreign_table(results)
     records = read_records(results)
     text = io.StringIO()
     csv.writer(text).writerows([map(_as_text, row) for row in table(records)])
-    replace_file(results / "sweep.csv", text.getvalue().encode(errors="replace"))
-    replace_file(results / "sweep.json", json_bytes({"schema": SCHEMA, "checkpoints": records}))
-    return records
+    replace_file(results / _CSV, text.getvalue().encode(errors="replace"))
+    replace_file(results / _JSON, json_bytes({"schema": SCHEMA, "checkpoints": records}))

@@ -16,12 +16,13 @@ from ..errors import MaterializeError, os_errors
 from ..merge.render import Arithmetic
 from ..progress import Progress
 from ..recipe import Recipe
+from ..verification.prompts import read_prompts
 from .checkpoints import Checkpoint, Selection, choose, watch
 from .command import check_command
 from .job import Job
 from .local_executor import run_locally
 from .ray_executor import run_on_ray
-from .records import BASE, Record, save_table
+from .records import BASE, Record, read_records, refuse_foreign_table, save_table, sweep_warnings
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,11 @@ class Sweep:
 
 def _checked_recipe(sweep: Sweep, progress: Progress) -> Recipe:
     """What would fail for every checkpoint is refused once, before any of them."""
-    check_command(sweep.command, here=sweep.executor == "local")
+    if sweep.command or not sweep.recipe.dry_run:
+        check_command(sweep.command, here=sweep.executor == "local")
     budget()
+    read_prompts(sweep.recipe.prompts)
+    refuse_foreign_table(sweep.results)
     if sweep.watch and sweep.selection.last:
         raise MaterializeError("--last has no meaning while --watch waits for more", "drop one of them")
     if sweep.executor == "local" and (sweep.ray_address or sweep.num_gpus is not None):
@@ -54,7 +58,9 @@ def _checked_recipe(sweep: Sweep, progress: Progress) -> Recipe:
         Arithmetic(sweep.recipe.device).check()
     if sweep.recipe.base is None:
         return sweep.recipe
-    location = open_base(locate(sweep.recipe.base, sweep.recipe, progress)).location
+    location = open_base(locate(sweep.recipe.base, sweep.recipe, progress, by_range=sweep.recipe.dry_run)).location
+    if isinstance(location, LocalFolder) and location.path.resolve() == sweep.results:
+        raise MaterializeError("--results is the base's folder, which the table would change", "choose another folder")
     return dataclasses.replace(sweep.recipe, base=pinned(location.label, location.commit))
 
 
@@ -71,6 +77,14 @@ def _jobs(sweep: Sweep, recipe: Recipe, checkpoints: Iterable[Checkpoint]) -> It
         yield job(checkpoint.path.name, checkpoint.step, checkpoint, recipe.scale)
 
 
+def plan_sweep(sweep: Sweep, progress: Progress) -> list[Checkpoint]:
+    """The checkpoints that it would take now."""
+    with os_errors(sweep.results):
+        chosen = choose(sweep.run, sweep.selection)
+        _checked_recipe(sweep, progress)
+    return chosen
+
+
 def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
     """The outcomes of this run. The table in the results folder is rewritten after each."""
     outcomes: dict[str, Record] = {}
@@ -81,6 +95,8 @@ def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
             outcomes[record["name"]] = record
             sweep.results.mkdir(parents=True, exist_ok=True)
             save_table(sweep.results)
+            for warning in record.get("warnings", []):
+                progress.on_warning(f"{record['name']}: {warning}")
             if record["error"]:
                 progress.on_warning(f"{record['name']} {record['status']}: {record['error']}")
             else:
@@ -100,4 +116,9 @@ def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
             run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, done, progress)
         else:
             run_locally(jobs, sweep.jobs or 1, done, progress)
+        if not outcomes:
+            choose(sweep.run, sweep.selection)  # names the cause, if it is the folder or the steps
+            raise MaterializeError(f"no checkpoint of {sweep.run} was complete in time", "raise --idle-timeout")
+        for warning in sweep_warnings(read_records(sweep.results)):
+            progress.on_warning(warning)
     return list(outcomes.values())

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from ..checkpoint.side_files import holds_weights
 from ..errors import CheckFailed
 from ..inputs import Inputs, key_of
+from ..progress import Progress, in_parallel
+from ..storage.digests import LocalFile
 from ..storage.files import is_plain_name, list_files, read_object_or_none
 from ..storage.publish import MANIFEST
 from ..storage.staging import is_staging
@@ -78,16 +80,26 @@ def listed_files(manifest: Manifest) -> dict[str, dict[str, Any]] | None:
     return files if all(is_plain_name(name) and isinstance(entry, dict) for name, entry in files.items()) else None
 
 
-def damaged_files(folder: Path, manifest: Manifest) -> list[str]:
-    """What sizes alone can tell."""
-    problems = []
+def damaged_files(folder: Path, manifest: Manifest) -> dict[str, str]:
+    """What sizes alone can tell, by name."""
+    problems = {}
     for name, entry in (listed_files(manifest) or {}).items():
         try:
             if (size := (folder / name).stat().st_size) != entry.get("size"):
-                problems.append(f"{name} has {size} bytes, not {entry.get('size')}")
+                problems[name] = f"has {size} bytes, not {entry.get('size')}"
         except (FileNotFoundError, NotADirectoryError):
-            problems.append(f"{name} is missing")
+            problems[name] = "is missing"
     return problems
+
+
+def changed_files(folder: Path, manifest: Manifest, workers: int | None, progress: Progress) -> dict[str, str]:
+    """What sizes and hashes can tell, by name."""
+    listed, problems = listed_files(manifest) or {}, damaged_files(folder, manifest)
+    files = {name: LocalFile(folder / name) for name in listed if name not in problems}
+    progress.on_stage("hashing", sum(file.size for file in files.values()))
+    in_parallel(LocalFile.hash, list(files.values()), workers, progress)
+    changed = [name for name, file in files.items() if file.sha256 != listed[name].get("sha256")]
+    return problems | dict.fromkeys(changed, "has another sha256")
 
 
 def foreign_files(folder: Path, own: set[str]) -> list[str]:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # The file has no manifest, so its metadata tells a later run that it may be replaced.
 _MARK = {"written_by": "peft-materialize"}
+NAME_TAKEN = "choose another name; --overwrite replaces only a file that materialize wrote"
 
 
 def _is_ours(path: Path) -> bool:
@@ -38,8 +39,7 @@ def write_file(
     gate: Callable[[dict[str, Any]], None] = lambda rounding: None,
 ) -> None:
     shard = Shard(target.name, list(plan.tensors.values()), {"format": "pt"} | _MARK)
-    hint = "choose another name; --overwrite replaces only a file that materialize wrote"
-    with new_file(target, lambda path: overwrite and _is_ours(path), hint) as staged:
+    with new_file(target, lambda path: overwrite and _is_ours(path), NAME_TAKEN) as staged:
         require_space(target.parent, shard.size)
         progress.on_stage("writing", shard.size)
         [(_, measures)] = in_parallel(lambda one, advance: one.write(staged, arithmetic, advance), [shard], 1, progress)

@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from ..errors import MaterializeError, library_errors
-from ..evaluate.records import read_records, table
+from ..evaluate.records import read_records, sweep_warnings, table
 from ..output.manifest import Manifest, read_manifest, warnings_of
 from ..storage.publish import new_file
 from ..units import format_size
@@ -65,7 +65,12 @@ def write_report(folder: Path, target: Path) -> None:
             page = _merge_page(manifest)
         elif records := read_records(folder):
             page = _TEMPLATES.get_template("sweep.html").render(
-                folder=folder, records=records, table=table(records), charts=charts.charts(records), frame=charts
+                folder=folder,
+                records=records,
+                warnings=sweep_warnings(records),
+                table=table(records),
+                charts=charts.charts(records),
+                frame=charts,
             )
         else:
             state = "is neither a merge nor a sweep's results" if folder.is_dir() else "is not a folder"

@@ -16,7 +16,7 @@ class Verification:
 
 def describe_logits(report: dict[str, Any]) -> str:
     ratio = report["kl_ratio"]
-    share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report['kl']:.3g}, where the base's is zero"
+    share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report['kl']:.3g}, and the base's is noise too"
     return (
         f"KL to the live model is {share} (tolerance {report['tolerance']:g}); top-1 agreement "
         f"{report['top1_agreement']:.1%} (base {report['base_top1_agreement']:.1%}) "

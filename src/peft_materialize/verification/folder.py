@@ -9,6 +9,7 @@ from ..inputs import Inputs, open_inputs
 from ..output.manifest import MERGE_SCHEMA, Manifest
 from ..progress import Progress
 from ..recipe import make_recipe, parse_options
+from ..units import counted
 from .findings import Verification
 from .hashes import check_hashes
 
@@ -37,7 +38,13 @@ def _original_inputs(manifest: Manifest, given: dict[str, Any], progress: Progre
         "base": pinned(manifest["base_model"], manifest["base_commit"]),
         "adapter": [pinned(adapter["path"], adapter["commit"]) for adapter in manifest["adapters"]],
         "allow_partial": True,
+        "verify": True,
     }
+    built_from = manifest["adapters"]
+    if (count := len(parse_options(given).get("adapter", built_from))) != len(built_from):
+        raise MaterializeError(
+            f"it was built from {counted(len(built_from), 'adapter')}, and --adapter names {count}", _POINT
+        )
     recipe = make_recipe(recorded | given)
     try:
         inputs = open_inputs(recipe, progress)
@@ -53,6 +60,7 @@ def _original_inputs(manifest: Manifest, given: dict[str, Any], progress: Progre
     for label, old, new in zip(labels, [then["base"], *then["adapters"]], [now["base"], *now["adapters"]], strict=True):
         if changed := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):
             raise CheckFailed(
-                f"the hashes match, but {label} has changed since the merge: {', '.join(changed)}", _POINT
+                f"the hashes match, but {label} is another input or has changed since the merge: {', '.join(changed)}",
+                _POINT,
             )
     return inputs

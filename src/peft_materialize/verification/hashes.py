@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from ..errors import CheckFailed, MaterializeError
-from ..output.manifest import Manifest, damaged_files, foreign_files, listed_files, read_manifest, stray_weights
-from ..progress import Progress, in_parallel
-from ..storage.digests import LocalFile
+from ..output.manifest import Manifest, changed_files, foreign_files, listed_files, read_manifest, stray_weights
+from ..progress import Progress
 from ..storage.publish import MANIFEST
 
 _AGAIN = "merge it again"
@@ -19,18 +18,10 @@ def check_hashes(folder: Path, workers: int | None, progress: Progress) -> Manif
         raise CheckFailed(f"{folder} is not a whole merge: {MANIFEST} {state}", _AGAIN)
     if not (listed := listed_files(manifest)):
         raise CheckFailed(f"{folder / MANIFEST} has no hashes to check, as from an older script", _AGAIN)
-    problems = damaged_files(folder, manifest)
+    problems = [f"{name} {problem}" for name, problem in changed_files(folder, manifest, workers, progress).items()]
+    hint = f"{_AGAIN}, with --rehash" if problems else "move that file away"
     stray = stray_weights(foreign_files(folder, set(listed)))
     problems += [f"{name} holds weights or an adapter, and is not in the manifest" for name in stray]
-    files = {name: LocalFile(folder / name) for name in listed if (folder / name).is_file()}
-    names = [name for name, file in files.items() if file.size == listed[name].get("size")]
-    progress.on_stage("hashing", sum(files[name].size for name in names))
-    digests = in_parallel(lambda name, advance: files[name].hash(advance), names, workers, progress)
-    problems += [
-        f"{name} has another sha256"
-        for name, digest in zip(names, digests, strict=True)
-        if digest != listed[name].get("sha256")
-    ]
     if problems:
-        raise CheckFailed("\n  ".join([f"{folder} differs from its manifest", *problems]), f"delete it and {_AGAIN}")
+        raise CheckFailed("\n  ".join([f"{folder} differs from its manifest", *problems]), hint)
     return manifest

@@ -4,7 +4,6 @@ The live model's adapters stay unmerged, so none of the engines' arithmetic take
 """
 
 import gc
-import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -19,37 +18,13 @@ from ..checkpoint.location import LocalFolder
 from ..errors import CheckFailed, MaterializeError, library_errors
 from ..progress import Progress
 from ..recipe import Recipe
-from ..storage.files import read_text
 from .findings import describe_logits
+from .prompts import read_prompts
 from .reference import plain_base, trained_model
 
-PROMPTS = (
-    "The committee met on Tuesday and decided, after a long debate, to postpone the vote until spring.",
-    "Question: A train covers 120 km in 1.5 hours. What is its average speed? Answer: 120 / 1.5 = 80 km per hour.",
-    "def median(values):\n    ordered = sorted(values)\n    return ordered[len(ordered) // 2]",
-    "Explain in two sentences why the sky is blue. Sunlight scatters off air molecules, and blue scatters most.",
-    "Il pleuvait depuis trois jours, et personne ne savait quand le pont serait rouvert.",
-    "Write a short, friendly reply to a customer whose parcel arrived late. I'm sorry for the wait!",
-)
 _MAX_TOKENS = 256
 # Below this KL, two models differ by no more than the order of fp32 additions.
 _NOISE = 1e-10
-
-
-def read_prompts(path: Path | None) -> list[str]:
-    """One prompt a line. A .jsonl line is a string, or an object with a `prompt` or a `text`."""
-    if path is None:
-        return list(PROMPTS)
-    prompts = [line for line in read_text(path).splitlines() if line.strip()]
-    for index, line in enumerate(prompts if path.suffix == ".jsonl" else []):
-        try:
-            value: Any = json.loads(line)
-            prompts[index] = str.strip(value if isinstance(value, str) else value.get("prompt", value.get("text")))
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise MaterializeError(f"{path}: prompt {index + 1} is not valid", 'write {"prompt": "..."}') from error
-    if not prompts:
-        raise MaterializeError(f"{path} holds no prompt", "write one prompt on each line")
-    return prompts
 
 
 def _encode(folder: Path, prompts: list[str], recipe: Recipe, binding: Binding) -> list[list[int]]:
@@ -73,6 +48,8 @@ def _encode(folder: Path, prompts: list[str], recipe: Recipe, binding: Binding) 
                 min(size, max(len(tokenizer), 16)), (4, 24), generator=torch.Generator().manual_seed(0)
             ).tolist()
         batches += [batches[0][:8] + sorted(rare)] if rare else []
+    if not any(batches):
+        raise MaterializeError(f"the tokenizer of {folder} makes no token of {recipe.prompts}", "give other prompts")
     return [batch for batch in batches if batch]
 
 
@@ -112,11 +89,17 @@ def check_logits(
     report = {
         "kl": kl, "base_kl": base_kl, "kl_ratio": kl / base_kl if base_kl > _NOISE else None,
         "top1_agreement": top1, "base_top1_agreement": base_top1, "positions": positions, "tolerance": recipe.tolerance,
+        "conclusive": base_kl > _NOISE and kl <= recipe.tolerance * base_kl,
     }  # fmt: skip
     if not kl <= max(recipe.tolerance * base_kl, _NOISE):
         raise CheckFailed(
             f"the output's logits differ from the live PEFT model's: {describe_logits(report)}",
             "if delta_kept is low, rounding lost the change: use --dtype float16 or float32, or --rounding stochastic",
+        )
+    if not report["conclusive"] and any(recipe.scale):
+        progress.on_warning(
+            "the logit check proves nothing: on these prompts the live model is within fp32 noise of the base. "
+            "Pass --prompts with text like the training data, and look at delta_kept"
         )
     return report
 

@@ -13,6 +13,7 @@ from ...checkpoint.base import Base, open_base
 from ...checkpoint.introspect import building
 from ...checkpoint.layouts import Layouts
 from ...checkpoint.location import LocalFolder
+from ...checkpoint.side_files import holds_weights
 from ...checkpoint.tensors import Source
 from ...errors import CheckFailed, MaterializeError, library_errors, os_errors
 from ...merge.plan import output_dtype
@@ -20,7 +21,8 @@ from ...progress import Progress
 from ...storage.files import require_space
 from ...storage.publish import new_file
 from ...version import __version__
-from ..manifest import damaged_files, read_manifest
+from ..manifest import changed_files, read_manifest
+from ..single_file import NAME_TAKEN
 from .architecture import CONVERTER, add_hyperparameters, architecture_of, head_size
 from .vocabulary import add_vocabulary
 
@@ -42,7 +44,7 @@ def export_gguf(folder: Path, target: Path, outtype: str | None, overwrite: bool
         largest = max(tensors.values(), key=lambda source: source.numel)
         outtype = outtype or {"BF16": "bf16", "F16": "f16"}.get(output_dtype(largest, "auto"), "f32")
         writer = gguf.GGUFWriter(None, architecture)
-        _add_provenance(writer, folder, outtype)
+        _add_provenance(writer, folder, outtype, progress)
         extra = add_hyperparameters(writer, config, progress.on_warning)
         add_vocabulary(writer, base, config.vocab_size)
         types = {name: _stored_type(source, outtype) for name, source in tensors.items()}
@@ -51,8 +53,7 @@ def export_gguf(folder: Path, target: Path, outtype: str | None, overwrite: bool
             writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
         for name, source in tensors.items():
             writer.add_tensor_info(name, source.shape, numpy.dtype(numpy.float32), sizes[name], raw_dtype=types[name])
-        hint = "choose another name; --overwrite replaces only a file that materialize wrote"
-        with new_file(target, lambda path: overwrite and _is_ours(path), hint) as staged:
+        with new_file(target, lambda path: overwrite and _is_ours(path), NAME_TAKEN) as staged:
             require_space(target.parent, sum(sizes.values()))
             progress.on_stage("writing", sum(sizes.values()))
             try:
@@ -76,14 +77,20 @@ def _is_ours(path: Path) -> bool:
     return start.startswith(b"GGUF") and _MARK.encode() in start
 
 
-def _add_provenance(writer: Any, folder: Path, outtype: str) -> None:
+def _add_provenance(writer: Any, folder: Path, outtype: str, progress: Progress) -> None:
     writer.add_string(_MARK, __version__)
     writer.add_name(folder.name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     manifest = read_manifest(folder) or {}
-    if problems := damaged_files(folder, manifest):
-        raise CheckFailed(f"{folder} differs from its manifest: {problems[0]}", "merge it again")
+    changed = changed_files(folder, manifest, None, progress)
+    if name := next(filter(holds_weights, changed), None):
+        raise CheckFailed(
+            f"{folder} differs from its manifest: {name} {changed[name]}", "merge it again, with --rehash"
+        )
+    if changed:
+        progress.on_warning(f"{folder / min(changed)} was changed after the merge, so no provenance is recorded")
+        return
     for name in _PROVENANCE:
         if manifest.get(name) is not None:
             writer.add_string(f"materialize.{name}", str(manifest[name]))
