@@ -40,10 +40,10 @@ def _original_inputs(manifest: Manifest, given: dict[str, Any], progress: Progre
         "allow_partial": True,
         "verify": True,
     }
-    built_from = manifest["adapters"]
-    if (count := len(parse_options(given).get("adapter", built_from))) != len(built_from):
+    expected, named = len(manifest["adapters"]), parse_options(given).get("adapter")
+    if named and len(named) != expected:
         raise MaterializeError(
-            f"it was built from {counted(len(built_from), 'adapter')}, and --adapter names {count}", _POINT
+            f"it was built from {counted(expected, 'adapter')}, and --adapter names {len(named)}", _POINT
         )
     recipe = make_recipe(recorded | given)
     try:
