@@ -234,6 +234,13 @@ def test_lm_evals_latest_file_gives_the_metrics_and_their_direction(tmp_path):
     )
 
 
+def test_a_number_in_quotes_is_named(tmp_path):
+    (tmp_path / "metrics.json").write_text('{"acc": "0.75", "f1": "75%", "model": "7b", "loss": 2}')
+    metrics, _, warnings = read_metrics(tmp_path)
+    assert metrics == {"loss": 2} and len(warnings) == 2
+    assert "acc is the text '0.75'" in warnings[0] and "f1 is the text '75%'" in warnings[1]
+
+
 def test_no_metric_is_lost_in_silence(run, command):
     files = {"a": '{"acc": 0.1}', "b": '{"acc": 0.9}', "c": "{", ".": '{"step": 7}'}
     for name, text in files.items():

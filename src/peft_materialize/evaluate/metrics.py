@@ -9,6 +9,7 @@ from ..storage.files import list_files, read_object_or_none
 _LOWER_IS_BETTER = re.compile(
     r"loss|perplexity|bits_per_byte|(?<![a-z])(errors?|ppl|wer|cer|nll|mse|mae|rmse)(?![a-z])"
 )
+_QUOTED_NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)?(e[-+]?\d+)?\s*%?\s*")
 _LM_EVAL_FILE = re.compile(r"results(_.*)?\.json|.*_\d{4}-\d\d-\d\dT[\d.-]+\.json")
 
 
@@ -18,11 +19,15 @@ class Metrics(NamedTuple):
     warnings: list[str]  # of what was left out
 
 
+def _leaves(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {name: value}
+    parts = (_leaves(item, f"{name}/{key}" if name else key) for key, item in value.items())
+    return {key: leaf for part in parts for key, leaf in part.items()}
+
+
 def _numbers(value: Any, name: str = "") -> dict[str, float]:
-    if isinstance(value, dict):
-        parts = (_numbers(item, f"{name}/{key}" if name else key) for key, item in value.items())
-        return {key: number for part in parts for key, number in part.items()}
-    return {name: value} if type(value) in (int, float) else {}
+    return {key: leaf for key, leaf in _leaves(value, name).items() if type(leaf) in (int, float)}
 
 
 def _lm_eval_scores(content: dict[str, Any]) -> dict[str, float]:
@@ -54,7 +59,13 @@ def read_metrics(folder: Path) -> Metrics:
         if path in own:
             if (content := read_object_or_none(folder / path)) is None:
                 warnings.append(f"{folder / path} does not hold a valid JSON object, and was left out")
-            found |= _numbers(content, "/".join(path.parent.parts) if len(own) > 1 else "")
+            prefix = "/".join(path.parent.parts) if len(own) > 1 else ""
+            found |= _numbers(content, prefix)
+            warnings += [
+                f"{folder / path}: {name} is the text {leaf!r}, and was left out. Write it as a number"
+                for name, leaf in _leaves(content, prefix).items()
+                if isinstance(leaf, str) and _QUOTED_NUMBER.fullmatch(leaf)
+            ]
         elif _LM_EVAL_FILE.fullmatch(path.name):
             content = read_object_or_none(folder / path) or {}
             found |= _lm_eval_scores(content)
