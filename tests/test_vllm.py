@@ -28,7 +28,7 @@ def in_vllm(folder, model, tokens, options=None, env=None, **job):
     script = Path(__file__).parent / "support" / "in_vllm.py"
     arguments = [vllm_bin() / "python", script, job, folder / "scores.json"]
     done = subprocess.run(arguments, env=vllm_environ(**env or {}), capture_output=True, text=True)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    assert done.returncode == 0, done.stdout[-16000:] + done.stderr[-4000:]
     return read_json(folder / "scores.json")
 
 
