@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.cases import snapshot, weights
+from support.cases import lora, snapshot, weights
 
 from peft_materialize import verify
 
@@ -97,3 +97,31 @@ def test_folders_however_they_are_sharded(trained, command):
     assert "alpha is 0.5 there and 0.1 here" in command(*arguments, "--alpha", "0.1")[2]
     assert command("blend", trained.base, tuned, tuned, "--overwrite")[0] == 2
     assert command("report", trained.root / "blend", "--output", trained.root / "blend.html")[0] == 0
+
+
+@pytest.mark.parametrize("tied_first", [True, False])
+def test_a_tied_model_and_an_untied_one(case, command, tied_first):
+    one = case("llama_tied").train(lora(modules_to_save=["lm_head"]))
+    models = [one.base, one.merge().path][:: 1 if tied_first else -1]
+    assert command("blend", *models, one.root / "blend", "--alpha", "0.25")[0] == 0
+    a, b = (one.load(folder).state_dict() for folder in models)
+    expected = {name: (0.75 * a[name] + 0.25 * b[name]).bfloat16().float() for name in a}
+    torch.testing.assert_close(one.load(one.root / "blend").state_dict(), expected, rtol=0, atol=0)
+
+
+def test_fused_experts_and_separate_ones_are_refused(case, command):
+    one = case("qwen3_moe")
+    one.load().save_pretrained(one.root / "fused", save_original_format=False)
+    code, _, err = command("blend", one.base, one.root / "fused", one.output)
+    assert code == 2 and "experts.0.down_proj.weight" in err and not one.output.exists()
+
+
+def test_a_quantized_tensor_keeps_its_own_scales(blend):
+    a, b = (
+        {"w.weight": torch.full((2, 2), n).to(torch.float8_e4m3fn), "w.weight_scale_inv": torch.tensor([n])}
+        | {"w.bias": torch.tensor([n]), "norm.scale": torch.tensor([n])}
+        for n in (1.0, 3.0)
+    )
+    result, err = blend(a, b)
+    assert [float(result[name]) for name in ("w.weight_scale_inv", "w.bias", "norm.scale")] == [1, 2, 2]
+    assert "w.weight_scale_inv belongs to a quantized tensor" in err

@@ -8,6 +8,7 @@ from .checkpoint.location import LocalFolder
 from .checkpoint.weights import read_tensors
 from .errors import MaterializeError, os_errors
 from .inputs import Hashing, digests
+from .merge.blend_pair import line_up
 from .merge.blend_plan import plan_blend
 from .merge.render import Arithmetic, rounding_facts
 from .output.destination import Destination, refuse_inputs
@@ -46,12 +47,13 @@ def _blend_folders(
     a: Path, b: Path, out: Path, alpha: float, method: str, options: dict[str, Any], progress: Progress
 ) -> tuple[Manifest, bool]:
     first, second = (open_base(LocalFolder(path)) for path in (a, b))
-    plan = plan_blend(first.tensors, second.tensors, alpha, method)
+    pair = line_up(first, second)
+    plan = plan_blend(pair.a, pair.b, alpha, method)
     if extra := plan.facts["only_in_b"]:
         plan.warnings.append(f"A's config may not know {counted(len(extra), 'tensor')} of B alone, from {extra[0]}")
     plan.side_files = dict(first.side_files)
-    if first.config != first.stored_config:
-        plan.side_files[CONFIG] = json_bytes(first.config)
+    if pair.config != first.stored_config:
+        plan.side_files[CONFIG] = json_bytes(pair.config)
     used = second.weights_files | second.index | {CONFIG: second.side_files[CONFIG]}
     limit, workers, rehash = options.get("max_shard_size"), options.get("workers"), options.get("rehash", False)
     Hashing([*first.files.values(), *used.values()], rehash).run(workers, progress)

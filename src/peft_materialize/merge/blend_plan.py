@@ -1,6 +1,7 @@
 """Planning a blend: each tensor between its value in A and its value in B."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from ..checkpoint.tensors import FLOATS, Source
@@ -10,6 +11,7 @@ from .plan import Change, Plan, PlannedTensor, output_dtype
 
 # Below this sin θ, SLERP's weights are LERP's to 1e-6, or, for opposite vectors, above a thousand.
 _LEAST_SINE = 1e-3
+_SCALES = re.compile(r"(?P<holder>.+?)[._](\w*scale\w*|\w*absmax|\w*quant_map|SCB|biases)")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ def plan_blend(a: dict[str, Source], b: dict[str, Source], alpha: float, method:
             "blend two checkpoints of one architecture",
         )
     plan = Plan({}, {})
+    packed = {
+        holder
+        for tensors in (a, b)
+        for name, source in tensors.items()
+        if source.dtype not in FLOATS and len(source.shape) > 1
+        for holder in (name, name.rpartition(".")[0])
+    }
     for name, source in (a | {name: source for name, source in b.items() if name not in a}).items():
         dtype, other, changes = output_dtype(source, "auto"), b.get(name, source), None
         if other is source:
@@ -52,6 +61,8 @@ def plan_blend(a: dict[str, Source], b: dict[str, Source], alpha: float, method:
             plan.warnings.append(f"{name} is {list(source.shape)} in A and {list(other.shape)} in B: A's is kept")
         elif source.dtype not in FLOATS or other.dtype not in FLOATS:
             plan.warnings.append(f"{name} is not a float tensor: A's is kept")
+        elif (match := _SCALES.fullmatch(name)) and match["holder"] in packed:
+            plan.warnings.append(f"{name} belongs to a quantized tensor: A's is kept")
         elif alpha == 1:
             source = other
         elif alpha != 0:
