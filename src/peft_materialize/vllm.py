@@ -127,7 +127,9 @@ def _refuse_other_tokenizer(merge: Merge, served: Any) -> None:
     with tempfile.TemporaryDirectory() as folder, library_errors("cannot compare the tokenizers", _RESTART):
         for name, file in files.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
-            if isinstance(file, LocalFile):
+            if isinstance(file, bytes):
+                Path(folder, name).write_bytes(file)
+            elif isinstance(file, LocalFile):
                 Path(folder, name).symlink_to(file.path)
         new = AutoTokenizer.from_pretrained(folder, **trust)
         old = AutoTokenizer.from_pretrained(served.tokenizer, revision=served.tokenizer_revision, **trust)

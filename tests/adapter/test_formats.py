@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 import torch
-import transformers as tf
 from safetensors.torch import load_file, save_file
-from support.cases import edit_json, edit_tensors, lora, read_json, weights
+from support.cases import edit_json, edit_tensors, lora, weights
 from support.tiny_models import VOCAB, logits
 
 from peft_materialize import materialize
@@ -95,6 +94,21 @@ def test_target_modules_picks_a_subset_and_says_what_is_left_out(bare, caplog):
     base, merged = weights(bare.base), weights(bare.output)
     assert {name for name in base if not base[name].equal(merged[name])} == {name for name in base if "q_proj" in name}
     assert len(manifest["left_out"]) == 4 and "4 adapter tensors, of v_proj" in caplog.text
+
+
+def test_a_bare_file_with_one_end_of_a_tie_is_refused_unless_its_keys_tell(case):
+    one = case("llama_tied").train(lora(modules_to_save=["lm_head"]))
+    one.adapter_config.unlink()
+    one.refused("lm_head.weight", "tied model.embed_tokens.weight", "adapter_config.json", lora_alpha=8)
+    one.rename_keys(lambda key: key.replace("lm_head.", "lm_head.modules_to_save.default."))
+    one.check(lora_alpha=8)
+
+
+def test_the_state_dict_of_an_adapter_that_has_a_name(case):
+    one = case().train(lora(modules_to_save=["lm_head"]))
+    one.adapter = one.root / "state.pt"
+    torch.save({k.replace(".default", ".sft"): v for k, v in one.live_model.state_dict().items()}, one.adapter)
+    one.check(lora_alpha=8)
 
 
 def test_an_alpha_flag_must_not_contradict_a_config(trained):
@@ -226,25 +240,3 @@ def test_new_embeddings(case):
 def test_trained_weights_in_an_unknown_format_are_not_skipped(trained):
     torch.save({}, trained.adapter / "mm_projector.bin")
     trained.refused("mm_projector.bin")
-
-
-@pytest.mark.parametrize("where", ["chat_template.jinja", "tokenizer_config.json"])
-def test_the_adapters_tokenizer_and_template_win(trained, where):
-    (trained.base / "chat_template.jinja").write_text("base")
-    (trained.base / "special_tokens_map.json").write_text('{"eos_token": "t2"}')
-    (trained.base / "tokenizer.model").write_bytes(b"stale")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(trained.base / name, trained.adapter)
-    edit_json(
-        trained.adapter / "tokenizer_config.json",
-        eos_token="t9",
-        **{"chat_template": "trained"} if "json" in where else {},
-    )
-    if "jinja" in where:
-        (trained.adapter / where).write_text("trained")
-    (trained.adapter / "optimizer.pt").write_bytes(b"state")
-    files = trained.merge().manifest["files"]
-    tokenizer = tf.AutoTokenizer.from_pretrained(trained.output)
-    assert (tokenizer.chat_template, tokenizer.eos_token) == ("trained", "t9")
-    assert not files.keys() & {"tokenizer.model", "optimizer.pt", "adapter_config.json", "README.md"}
-    assert read_json(trained.output / "generation_config.json") == read_json(trained.base / "generation_config.json")

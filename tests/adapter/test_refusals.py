@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 import torch
+import transformers as tf
+from peft import VeraConfig
 from support.cases import ENGINES, edit_json, edit_tensors, lora, weights
 from support.tiny_models import save_base
 
@@ -132,3 +134,24 @@ def test_home_and_spaces_in_paths(trained, monkeypatch):
     trained.adapter.rename(trained.root / "my adapter")
     assert materialize("~/base/", "~/my adapter", "~/my output").path == trained.root / "my output"
     assert trained.error(trained.root / "my output") < 0.04
+
+
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_trained_biases_that_were_not_saved(case, bias):
+    one = case(attention_bias=True).train(lora(bias=bias))
+    edit_tensors(one.adapter_file, lambda tensors: {key: value for key, value in tensors.items() if "bias" not in key})
+    one.refused("q_proj.bias", "--allow-partial")
+
+
+def test_part_of_an_adapter_whose_projections_were_not_saved(case):
+    one = case().train(VeraConfig(r=8, target_modules=["q_proj", "down_proj"], save_projection=False))
+    one.refused("save_projection", ignore_keys="down_proj")
+
+
+def test_a_new_head_with_no_task_gets_the_hint_that_helps(case):
+    one, auto = case(), tf.AutoModelForSequenceClassification
+    one.train(lora(modules_to_save=["score"]), auto.from_pretrained(one.base, num_labels=3, dtype=torch.float32))
+    edit_json(one.adapter_config, auto_mapping=None)
+    one.refused("score.weight", "task_type")
+    edit_json(one.adapter_config, task_type="SEQ_CLS")
+    one.check(auto=auto)

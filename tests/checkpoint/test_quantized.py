@@ -4,11 +4,12 @@ import pytest
 import torch
 import transformers as tf
 from bitsandbytes import functional
+from safetensors.torch import load_file
 from support.cases import ENGINES, edit_json, edit_tensors, lora, read_json, weights
-from support.tiny_models import FAMILIES
+from support.tiny_models import FAMILIES, save_adapter
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from peft_materialize import materialize, merged
+from peft_materialize import materialize, merged, verify
 from peft_materialize.merge import tiles
 
 BITSANDBYTES = {
@@ -39,9 +40,9 @@ def check_against(one, dequantized, config):
     torch.testing.assert_close(dict(lazy), weights(one.output), rtol=0, atol=0)
 
 
-def to_bitsandbytes(one, kind):
+def to_bitsandbytes(one, kind, **options):
     """Returns the model of floats that bitsandbytes decodes the base to."""
-    settings = tf.BitsAndBytesConfig(**BITSANDBYTES[kind])
+    settings = tf.BitsAndBytesConfig(**BITSANDBYTES[kind], **options)
     quantized = tf.AutoModelForCausalLM.from_pretrained(
         one.base, quantization_config=settings, device_map="cpu", dtype="bfloat16"
     )
@@ -57,7 +58,25 @@ def to_bitsandbytes(one, kind):
         plain = oracle.get_submodule(name)
         plain.weight.data = values if isinstance(plain, torch.nn.Linear) else values.T.contiguous()
     quantized.save_pretrained(one.base)
+    one.quantized = quantized
     return oracle
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_lora_on_a_quantized_head_which_peft_saves_with_it(case, kind):
+    # Whole blocks in each row, without which bitsandbytes' AVX-512 kernel decodes wrongly.
+    one, config = case(hidden_size=64, intermediate_size=128), lora(target_modules=["q_proj", "lm_head"])
+    oracle = to_bitsandbytes(one, kind, llm_int8_skip_modules=["o_proj"])
+    save_adapter(one.quantized, config, one.adapter)
+    packed = {key: value.clone() for key, value in load_file(one.adapter_file).items() if "lm_head.base_layer" in key}
+    assert len(packed) > 1
+    one.train(config, oracle)
+    edit_tensors(one.adapter_file, lambda tensors: tensors | packed)
+    one.check()
+    assert verify(one.root / "exact-stream", logits=True).logits["kl_ratio"] < 1e-4
+    if kind == "int8":
+        edit_tensors(one.adapter_file, lambda tensors: {k: v for k, v in tensors.items() if k.endswith(".weight")})
+        one.refused("lm_head.weight", "without their scales", output=one.root / "other")
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])

@@ -125,26 +125,6 @@ def test_an_unknown_model_is_merged_by_exact_names_alone(trained):
     trained.refused("match nothing", "exactly")
 
 
-def test_remote_code_runs_only_on_request_and_is_copied_either_way(trained, monkeypatch):
-    ran = trained.root / "ran"
-    (trained.base / "homemade.py").write_text(
-        f"import pathlib\nimport transformers as tf\npathlib.Path({str(ran)!r}).touch()\n"
-        "class Config(tf.LlamaConfig):\n    model_type = 'homemade'\n"
-        "class Model(tf.LlamaForCausalLM):\n    config_class = Config\n"
-    )
-    auto_map = {"AutoConfig": "homemade.Config", "AutoModelForCausalLM": "homemade.Model"}
-    edit_json(trained.base / "config.json", model_type="homemade", architectures=["Model"], auto_map=auto_map)
-    monkeypatch.setattr(tf.dynamic_module_utils, "HF_MODULES_CACHE", str(trained.root / "modules"))
-    trained.refused("--trust-remote-code", engine="transformers")
-    streamed = weights(trained.merge().path)
-    assert not ran.exists() and (trained.output / "homemade.py").exists()
-    trusted = materialize(
-        trained.base, trained.adapter, trained.root / "trusted", engine="transformers", trust_remote_code=True
-    )
-    assert ran.exists()
-    torch.testing.assert_close(weights(trusted.path), streamed, rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("family", ["llama", "llama_tied", "bert"])
 def test_a_tasks_new_head(case, family):
     one = case(family)

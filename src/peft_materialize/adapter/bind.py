@@ -13,10 +13,12 @@ from . import embeddings
 from .binding import Binding
 from .contents import Adapter
 from .coverage import check_coverage
+from .files import CONFIG
 from .keys import LORA_KEY, PEFT_PREFIX, TOKENS_KEY, is_shared, module_name, parameter_name
 from .lora import LoraReader, is_split_qkv
 from .methods import is_plain_lora
 from .names import Names
+from .unknown_models import refuse_guesses
 
 
 @dataclass
@@ -95,6 +97,8 @@ def bind(adapter: Adapter, layouts: Layouts, config: dict[str, Any], before: Lay
     reader.read(keys.lora)
     binding.loras, binding.pieces = reader.loras, set(reader.pieces)
     embeddings.share_tied_lora(binding)
+    if layout.architecture is None:
+        refuse_guesses(binding, layouts.may_have_conv1d)
     _bind_other_method(binding, keys)
     check_coverage(binding, keys.names, recipe)
     binding.verbatim = not reader.rewritten and _is_as_peft_saved_it(binding, keys.names)
@@ -103,7 +107,7 @@ def bind(adapter: Adapter, layouts: Layouts, config: dict[str, Any], before: Lay
 
 def _is_as_peft_saved_it(binding: Binding, names: Names) -> bool:
     adapter = binding.adapter
-    if adapter.left_out or binding.missing or adapter.files.extras or not adapter.files.config:
+    if adapter.left_out or adapter.unpacked or binding.missing or adapter.files.extras or not adapter.files.config:
         return False
     if adapter.config.get("ensure_weight_tying"):  # loading can tie other modules than training did
         return False
@@ -143,4 +147,6 @@ def _unmatched(adapter: Adapter, layout: Layout, keys: _Sorted) -> MaterializeEr
         hint += "; transformers does not know this model, so names must match exactly (or add --trust-remote-code)"
     elif re.search(r"lora|delta", first) and keys.names.split(first) and is_plain_lora(adapter.config):
         hint = "this kind of tensor is not one that its config explains; skip it with --ignore-keys if it is unused"
+    elif not adapter.config.task and not any(map(LORA_KEY.fullmatch, keys.unmatched)):
+        hint = f'if it has a head of its own, give {CONFIG} a task_type, such as "SEQ_CLS"; otherwise {hint}'
     return MaterializeError("\n  ".join(lines), hint)

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..checkpoint.quantized import dequantized, is_bitsandbytes_state
 from ..checkpoint.tensors import FLOATS, Source
 from ..checkpoint.weights import read_tensors
 from ..errors import MaterializeError
@@ -13,7 +14,7 @@ from ..recipe import Recipe
 from . import trainers
 from .config import AdapterConfig, ends_with
 from .files import CONFIG, NEW_EMBEDDINGS, NON_LORA, AdapterFiles
-from .keys import LORA_KEY, module_name, normal_key
+from .keys import LORA_KEY, adapter_names, module_name, normal_key
 from .methods import check_method
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Adapter:
     saved_as: dict[str, str] = field(default_factory=dict)  # normal key -> the key in the file
     new_rows: dict[str, Source] = field(default_factory=dict)  # from new_embeddings.safetensors
     left_out: list[str] = field(default_factory=list)  # keys skipped on request
+    unpacked: set[str] = field(default_factory=set)  # keys in the file of weights that were saved quantized
 
     def spelled(self, key: str) -> str:
         return self.saved_as.get(key, key)
@@ -92,12 +94,16 @@ def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
             f"{files.weights.label} is empty: it holds no tensors",
             "save it again; under FSDP or DeepSpeed, gather the weights first",
         )
+    if any(map(is_bitsandbytes_state, stored)):  # PEFT saves a targeted head's own weight, as the model holds it
+        packed, stored = stored, dequantized(stored, None, {}, files.weights.label)
+        adapter.unpacked = {key for key in stored if stored[key] is not packed[key]}
+    names = adapter_names(stored)
     sources = [(key, source, files.weights.label) for key, source in stored.items()]
     if extra := files.extras.get(NON_LORA):
         sources += [(key, source, extra.label) for key, source in read_tensors(extra).items()]
     is_mlx = bool(files.config and trainers.is_mlx(files.config.read_object()))
     for key, source, label in sources:
-        name, checked = normal_key(key), Finite(key, source, label)
+        name, checked = normal_key(key, names), Finite(key, source, label)
         if _is_left_out(key, name, recipe):
             adapter.left_out.append(key)
             continue

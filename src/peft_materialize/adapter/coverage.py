@@ -30,13 +30,15 @@ def _missing(binding: Binding, names: Names) -> list[str]:
         and now not in adapted
         and (config.targets_module(then) or (_family(now) in families and f"{now}.weight" not in binding.saved))
     ]
+    trains_biases = config.method == "LORA" and config.get("bias") in ("all", "lora_only")
     then_by_now = {now: then for then, now in modules.items()}
     for parameter, shape in layout.shapes.items():
         now, _, leaf = parameter.rpartition(".")
         if now in then_by_now:
             then = f"{then_by_now[now]}.{leaf}"
             lacks_lora = len(shape) > 1 and config.targets_parameter(then) and parameter not in binding.loras
-            if lacks_lora or (config.saves_whole(then_by_now[now]) and parameter not in binding.saved):
+            lacks_bias = trains_biases and leaf == "bias" and now in adapted
+            if lacks_lora or ((lacks_bias or config.saves_whole(then_by_now[now])) and parameter not in binding.saved):
                 missing.append(then)
     present = {_family(name) for name, piece in names.pieces.items() if piece in binding.pieces}
     missing += [
@@ -64,4 +66,9 @@ def check_coverage(binding: Binding, names: Names, recipe: Recipe) -> None:
             f"{adapter.files.label}: {len(binding.missing)} layers that its config targets have no weights\n"
             f"  first: {binding.missing[0]}\n  {adapter.config.base_note}",
             "check the base, and that every pipeline stage was saved; or pass --allow-partial to merge what is there",
+        )
+    if adapter.config.get("save_projection") is False and (binding.missing or adapter.left_out):
+        raise MaterializeError(
+            f"{adapter.files.label} cannot be merged in part: its projections are drawn anew, to fit all its layers",
+            "merge all of it, or train with save_projection=True",
         )

@@ -8,7 +8,7 @@ from ..checkpoint.tensors import FLOATS, Source, same_values, transposed
 from ..errors import MaterializeError
 from .binding import Binding, Rows
 from .config import ends_with
-from .files import NEW_EMBEDDINGS
+from .files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from .keys import module_name, parameter_name
 from .lora import shapes_differ
 
@@ -41,17 +41,35 @@ def bind_saved(binding: Binding, whole: dict[str, str]) -> None:
         shape, expected = adapter.tensors[key].shape, layout.shapes[parameter]
         if shape != expected and not (parameter in vocabulary and shape[1:] == expected[1:] and shape):
             raise shapes_differ(adapter, key, shape, parameter, expected)
+        if adapter.spelled(key) in adapter.unpacked and layout.modules[parameter.rpartition(".")[0]] == "conv1d":
+            raise _refuse(binding, f"{adapter.spelled(key)} is a quantized Conv1D", "skip it with --ignore-keys")
         first = (copies if _is_copy(binding, key) else in_place).setdefault(parameter, key)
         if not same_values(adapter.tensors[first], adapter.tensors[key]):
             both = f"{adapter.spelled(first)} and {adapter.spelled(key)}"
             raise _refuse(binding, f"{both} give {parameter} different values", "skip one of them with --ignore-keys")
     chosen = in_place | copies
+    if adapter.files.config is None:
+        _refuse_one_end_of_a_tie(binding, chosen)
     # A tied parameter that was not saved itself has the value saved for the matrix that it shares.
     shared = in_place | (copies if adapter.config.ensures_tying_of() == "modules_to_save" else {})
     for parameter, key in shared.items():
         for tied in layout.tied_with(parameter):
             chosen.setdefault(tied, key)
     binding.saved = {parameter: adapter.tensors[key] for parameter, key in chosen.items()}
+
+
+def _refuse_one_end_of_a_tie(binding: Binding, chosen: dict[str, str]) -> None:
+    """Only a config says whether such a tensor was trained as a copy, or for all that share it."""
+    for parameter, key in chosen.items():
+        group = binding.layout.tied_with(parameter)
+        in_place = ".base_layer." in key or ".original_module." in key
+        own_copy = ".modules_to_save." in key and parameter != group[0]  # a shared one is listed under its first name
+        if not in_place and not own_copy and (absent := [name for name in group if name not in chosen]):
+            raise _refuse(
+                binding,
+                f"it saves {parameter}, and does not show whether the tied {absent[0]} was trained with it",
+                f"put it in a folder as {WEIGHTS[0]}, beside the {CONFIG} of its run",
+            )
 
 
 def bind_rows(binding: Binding, tokens: dict[str, str]) -> None:
@@ -167,8 +185,6 @@ def bind_sizes(binding: Binding, before: Layout) -> None:
 def share_tied_lora(binding: Binding) -> None:
     """Where `ensure_weight_tying` applies, the head has the embedding's LoRA, whether or not it was saved for both."""
     layout, source = binding.layout, f"{binding.layout.input_embedding}.weight"
-    if layout.architecture is None:
-        _refuse_unknown_ties(binding)
     lora = binding.loras.get(source)
     if binding.adapter.config.ensures_tying_of() != "target_modules" or lora is None or lora.magnitude:
         return
@@ -176,14 +192,3 @@ def share_tied_lora(binding: Binding) -> None:
         is_embedding = layout.modules[tied.removesuffix(".weight")] == "embedding"
         as_head = dataclasses.replace(lora, a=transposed(lora.b), b=transposed(lora.a), kind="linear", transposed=False)
         binding.loras[tied] = lora if is_embedding else as_head
-
-
-def _refuse_unknown_ties(binding: Binding) -> None:
-    size = binding.config.get("vocab_size")
-    matrices = {name for name, shape in binding.layout.shapes.items() if len(shape) == 2 and shape[0] == size}
-    if (changed := matrices & binding.touched) and (len(matrices) == 1 or binding.config.get("tie_word_embeddings")):
-        raise _refuse(
-            binding,
-            f"it changes {min(changed)}, which looks tied to the head, in a model that transformers does not know",
-            "add --trust-remote-code, if the base brings its own code",
-        )

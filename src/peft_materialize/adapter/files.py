@@ -1,6 +1,7 @@
 """Finding an adapter's files."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,7 @@ WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetenso
 NON_LORA = "non_lora_trainables.bin"
 NEW_EMBEDDINGS = "new_embeddings.safetensors"
 _EXTRAS = (NON_LORA, NEW_EMBEDDINGS)
+_TRAINERS_MARK = "training_args.bin"  # in each folder that Trainer saves
 # Trained weights that other trainers leave beside an adapter, in formats that we cannot prove.
 _UNKNOWN_EXTRAS = (
     "mm_projector.bin", "trainable_params.bin", "vit.safetensors", "new_embeddings.bin", "embedding_weights.pt",
@@ -47,12 +49,28 @@ class AdapterFiles:
 
 def find_weights(location: Location, prefix: str = "") -> tuple[str, str] | None:
     """The subfolder and the name of the adapter's weights."""
-    for home in _HOMES:
+    for home in [*_HOMES, *([] if prefix else _named_adapter(location))]:
         folder = "/".join(filter(None, (prefix, home)))
         names = {name.rpartition("/")[2] for name in location.names(folder)}
         if name := next((name for name in WEIGHTS if name in names), None):
             return home, name
     return None
+
+
+def _saved_by_trainer(location: Location) -> bool:
+    if found := _TRAINERS_MARK in location.names():
+        location.open(_TRAINERS_MARK)  # fetches it from the Hub, so that an offline run sees it too
+    return found
+
+
+def _named_adapter(location: Location) -> list[str]:
+    """PEFT saves an adapter that has a name in a subfolder of the checkpoint. Empty unless there is exactly one."""
+    if not _saved_by_trainer(location):
+        return []
+    inside = {name: location.names(name) for name in location.subfolders()}
+    adapters = [name for name, files in inside.items() if f"{name}/{CONFIG}" in files]
+    is_run = any(f"{name}/{_TRAINERS_MARK}" in inside[name] or re.search(r"[-_]\d+$", name) for name in adapters)
+    return adapters if len(adapters) == 1 and not is_run else []
 
 
 def open_adapter(text: str, recipe: Recipe, progress: Progress) -> AdapterFiles:
@@ -61,13 +79,14 @@ def open_adapter(text: str, recipe: Recipe, progress: Progress) -> AdapterFiles:
         if path.name not in (*WEIGHTS, CONFIG):
             bare = path.parent.resolve() / path.name
             return AdapterFiles(str(bare), LocalFile(bare))
-        return _open_folder(LocalFolder(path.parent.resolve()), ("", path.name) if path.name in WEIGHTS else None)
+        chosen = ("", path.name) if path.name in WEIGHTS else None
+        return _open_folder(LocalFolder(path.parent.resolve()), chosen, progress)
     if not recipe.hub_only and "/" not in text and not path.exists():
         raise MaterializeError(f"{path}: no such file or folder", "check the path; a Hub id is owner/name")
-    return _open_folder(locate(text, recipe, progress), None)
+    return _open_folder(locate(text, recipe, progress), None, progress)
 
 
-def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterFiles:
+def _open_folder(location: Location, chosen: tuple[str, str] | None, progress: Progress) -> AdapterFiles:
     if not (found := chosen or find_weights(location)):
         raise _not_an_adapter(location)
     home, weights = found
@@ -78,8 +97,10 @@ def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterF
             "save those modules with PEFT's modules_to_save, or move the file away to merge without it",
         )
     side_files: dict[str, InputFile] = {}
-    for folder in _HOMES[home]:
+    for folder in _HOMES.get(home, ("", home)):
         side_files |= adapter_side_files(location, folder)
+    if not home and not side_files:
+        side_files = _side_files_above(location, progress)
     return AdapterFiles(
         location.label,
         location.open(here[weights]),
@@ -88,6 +109,20 @@ def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterF
         side_files,
         location.commit,
     )
+
+
+def _side_files_above(location: Location, progress: Progress) -> dict[str, InputFile]:
+    """The tokenizer of a named adapter lies one folder up. Only Trainer's mark shows that it belongs to it."""
+    if (above := location.parent()) is None or holds_model(above):
+        return {}
+    if _saved_by_trainer(above) and not _saved_by_trainer(location):
+        return adapter_side_files(above, "")
+    if "tokenizer_config.json" in above.names():
+        progress.on_warning(
+            f"{location.label} has no tokenizer, so the base's is used. If it was trained with the one in "
+            f"{above.label}, copy that into it"
+        )
+    return {}
 
 
 def _not_an_adapter(location: Location) -> MaterializeError:

@@ -1,6 +1,7 @@
 """The spelling of adapter keys."""
 
 import re
+from collections.abc import Iterable
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fully_sharded_module"}
 _LEADING = re.compile(r"^(?:module\.|base_model\.model\.)+")
@@ -18,9 +19,15 @@ TOKENS_KEY = re.compile(r"(?P<module>.+?)(?:\.token_adapter)?(?:\.base_layer)?\.
 PEFT_PREFIX = "base_model.model."
 
 
-def normal_key(key: str) -> str:
-    """Without training wrappers, PEFT's prefix and the adapter's name."""
+def adapter_names(keys: Iterable[str]) -> set[str]:
+    return {match[0].rpartition(".")[2] for key in keys if (match := _ADAPTER_NAME.search(key))}
+
+
+def normal_key(key: str, names: Iterable[str] = ()) -> str:
+    """Without training wrappers, PEFT's prefix and the adapter's name. A saved module's key needs `names` for that."""
     key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    for name in names:
+        key = key.replace(f".modules_to_save.{name}.", ".modules_to_save.")
     key = _MAGNITUDE.sub(".lora_magnitude_vector", _ADAPTER_NAME.sub(r"\1", _LEADING.sub("", key)))
     return ".".join(part for part in key.split(".") if part != "default")
 

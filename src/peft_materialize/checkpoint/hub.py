@@ -1,5 +1,6 @@
 """Inputs on the Hugging Face Hub."""
 
+import copy
 import os
 import re
 import threading
@@ -138,14 +139,26 @@ class HubFolder(Location):
         self._revision = revision or "main"
         self.label = repo + (f"/{subfolder}" if subfolder else "")
         with hub_errors(repo):
-            listing = self._list()
-        self._files = {
-            name.removeprefix(self._prefix): entry
-            for name, entry in listing.items()
-            if name.startswith(self._prefix) and is_plain_name(name)
-        }
+            self._listing = self._list()
+        self._files = self._own_files()
         if not self._files:
             raise MaterializeError(f"{repo} has no folder {subfolder!r}", "check the name")
+
+    def _own_files(self) -> dict[str, Any]:
+        return {
+            name.removeprefix(self._prefix): entry
+            for name, entry in self._listing.items()
+            if name.startswith(self._prefix) and is_plain_name(name)
+        }
+
+    def parent(self) -> Location | None:
+        if not self._prefix:
+            return None
+        above = copy.copy(self)
+        above.label, above.path = self.label.rpartition("/")[0], None
+        above._prefix = f"{above.label}/".removeprefix(f"{self.repo}/")
+        above._files = above._own_files()
+        return above
 
     def _list(self) -> dict[str, Any]:
         from huggingface_hub import HfApi, RepoFile, constants

@@ -51,12 +51,11 @@ def building() -> Iterator[None]:
 
 def model_class(config: dict[str, Any], task: str | None, remote_code: Path | None) -> tuple[Any, Any] | None:
     """The class and the config object. `task` is a PEFT task type or a class name."""
-    if remote_code:
+    if remote_code and (reference := _own_class(config, task)):
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
         known = config["auto_map"]
-        wanted = [_TASKS.get(task or ""), "AutoModelForCausalLM", *(name for name in known if name != "AutoConfig")]
-        found = get_class_from_dynamic_module(next(known[name] for name in wanted if name in known), str(remote_code))
+        found = get_class_from_dynamic_module(reference, str(remote_code))
         settings = found.config_class
         if "AutoConfig" in known:
             settings = get_class_from_dynamic_module(known["AutoConfig"], str(remote_code))
@@ -77,6 +76,14 @@ def model_class(config: dict[str, Any], task: str | None, remote_code: Path | No
             found = mapping[type(settings)]
             return found[0] if isinstance(found, tuple | list) else found, settings
     return None
+
+
+def _own_class(config: dict[str, Any], task: str | None) -> str | None:
+    """The entry of `auto_map` for the task, or else for the config's architecture. It may hold no model at all."""
+    models = {auto: str(entry) for auto, entry in config["auto_map"].items() if auto.startswith("AutoModel")}
+    known = {entry.rpartition(".")[2]: entry for entry in models.values()} | models
+    wanted = [_TASKS.get(task or "", task), *(config.get("architectures") or []), "AutoModelForCausalLM", *models]
+    return next((known[name] for name in wanted if name in known), None)
 
 
 def _with_special_floats(value: Any) -> Any:

@@ -15,6 +15,12 @@ class Layouts:
         self._remote_code = base.remote_code(trust_remote_code)
         self.untied: set[str] = set()  # parameters that an earlier adapter has separated
 
+    @property
+    def may_have_conv1d(self) -> bool:
+        """Whether the base's own code, which is only read here, names GPT-2's transposed layer."""
+        code = (file for name, file in self._base.side_files.items() if name.endswith(".py"))
+        return any(b"Conv1D" in file.read(0, file.size) for file in code)
+
     def of(self, config: dict[str, Any], task: str | None = None) -> Layout:
         """`task` asks for another head than the config's own."""
         layout = declared_layout(config, task, self._base.tensors, self._remote_code)

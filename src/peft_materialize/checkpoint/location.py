@@ -23,6 +23,9 @@ class Location(ABC):
     @abstractmethod
     def open(self, name: str) -> InputFile: ...
 
+    @abstractmethod
+    def parent(self) -> "Location | None": ...
+
 
 class LocalFolder(Location):
     path: Path
@@ -42,6 +45,9 @@ class LocalFolder(Location):
 
     def open(self, name: str) -> InputFile:
         return LocalFile(self.path / name)
+
+    def parent(self) -> Location | None:
+        return LocalFolder(self.path.parent) if os.access(self.path.parent, os.R_OK) else None
 
 
 def natural_order(name: str) -> list[str | int]:

@@ -45,6 +45,10 @@ class Dequantized(Source):
         return result
 
 
+def is_bitsandbytes_state(name: str) -> bool:
+    return ".quant_state.bitsandbytes__" in name or name.endswith(".SCB")
+
+
 def dequantized(tensors: Tensors, quantization: Any, config: dict[str, Any], label: str) -> Tensors:
     """Replace each group of packed values and scales with one float tensor."""
     settings = quantization if isinstance(quantization, dict) else {}

@@ -1,8 +1,8 @@
-"""Which files travel with the weights, and whose copy wins."""
+"""Which files travel with the weights."""
 
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import Container
 
 from ..errors import MaterializeError
 from ..storage.digests import InputFile
@@ -18,13 +18,17 @@ _TRAINING = re.compile(
     r"trainer_state\.json|trainer_log\.jsonl|(all|train|eval|test)_results\.json|latest|zero_to_fp32\.py"
     r"|events\.out\..*|quant(ize|ization)?_config\.json|.*\.(log|lock|tmp|incomplete|zip|tar|gz)"
 )
-_VOCABULARY = re.compile(
-    r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|merges\.txt|.*\.(model(\.v\d+)?|spm|tiktoken)"
-)
+VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|merges\.txt|.*\.(model(\.v\d+)?|spm|tiktoken)")
 _TOKENIZER = re.compile(r"(tokenizer_config|special_tokens_map|added_tokens)\.json|tokenization_.*\.py")
-_TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
+TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
 _SETTINGS = re.compile(r"(generation|processor|(video_)?preprocessor)_config\.json")
-_SIDE_FOLDERS = re.compile(r"additional_chat_templates|\w*tokenizer|\d+_(Pooling|Normalize)")
+_SIDE_FOLDERS = re.compile(r"additional_chat_templates|\w*tokenizer|\d+_(Pooling|Normalize|Dense)")
+# Weights that loaders need beside the model's own: an omni model's voices, and the parts in its side folders.
+_COMPANIONS = re.compile(r"spk_dict\.pt|.*/(pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?")
+_COPIES_AND_STATE = re.compile(
+    r"((pytorch_|tf_|flax_|rust_)?model|consolidated|adapter|optimizer|scheduler|rng_state|scaler|training_args).*"
+    r"|.*\.(gguf|ggml|h5|msgpack|onnx|onnx_data|ot|tflite|distcp|nemo|pb)"
+)
 
 
 def holds_weights(name: str) -> bool:
@@ -33,7 +37,7 @@ def holds_weights(name: str) -> bool:
 
 
 def is_tokenizer_file(name: str) -> bool:
-    return any(kind.fullmatch(name) for kind in (_VOCABULARY, _TOKENIZER, _TEMPLATE))
+    return any(kind.fullmatch(name) for kind in (VOCABULARY, _TOKENIZER, TEMPLATE))
 
 
 def is_usual_model_file(name: str) -> bool:
@@ -50,8 +54,15 @@ def base_side_names(base: Location) -> list[str]:
     return [
         name
         for name in names
-        if not (name.startswith(".") or name == MANIFEST or holds_weights(name) or _TRAINING.fullmatch(name))
+        if _COMPANIONS.fullmatch(name)
+        or not (name.startswith(".") or name == MANIFEST or holds_weights(name) or _TRAINING.fullmatch(name))
     ]
+
+
+def unexplained_weights(base: Location, used: Container[str]) -> list[str]:
+    """Files that are left behind, and are not plainly a second copy of the model or its training state."""
+    others = (name for name in base.names() if name not in used and name[0] != ".")
+    return [name for name in others if holds_weights(name) and not _COPIES_AND_STATE.fullmatch(name)]
 
 
 def adapter_side_files(adapter: Location, subfolder: str) -> dict[str, InputFile]:
@@ -64,23 +75,10 @@ def adapter_side_files(adapter: Location, subfolder: str) -> dict[str, InputFile
     }
 
 
-def overlay(base: Mapping[str, InputFile], adapter: Mapping[str, InputFile]) -> dict[str, InputFile]:
-    """A tokenizer or template replaces the base's as a set, since a leftover file of the old one can win on loading."""
-    stale = []
-    if any(map(_VOCABULARY.fullmatch, adapter)):
-        stale += [_VOCABULARY]
-        if "tokenizer_config.json" in adapter:
-            stale += [re.compile(r"(special_tokens_map|added_tokens)\.json")]
-    settings = adapter["tokenizer_config.json"].read_object() if "tokenizer_config.json" in adapter else {}
-    if settings.get("chat_template") or any(map(_TEMPLATE.fullmatch, adapter)):
-        stale += [_TEMPLATE]
-    return {name: file for name, file in base.items() if not any(kind.fullmatch(name) for kind in stale)} | dict(
-        adapter
-    )
-
-
-def loadable(name: str, file: InputFile) -> InputFile | bytes:
+def loadable(name: str, file: InputFile | bytes) -> InputFile | bytes:
     """The file itself, unless an editor gave it a byte order mark, which transformers and vLLM cannot read."""
+    if isinstance(file, bytes):
+        return file
     marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     if name.endswith((".json", ".jinja")) and file.read(0, min(file.size, 3)).startswith(marks):
         return decode(file.read(0, file.size), file.label).encode()

@@ -13,12 +13,12 @@ from ..checkpoint import configs
 from ..checkpoint.base import CONFIG
 from ..checkpoint.layout import is_multimodal
 from ..checkpoint.layouts import Layouts
-from ..checkpoint.side_files import loadable, overlay, tokenizer_size
+from ..checkpoint.overlay import Files, overlay
+from ..checkpoint.side_files import loadable, tokenizer_size, unexplained_weights
 from ..checkpoint.tensors import FLOATS
 from ..errors import NotStreamable
 from ..inputs import Inputs
 from ..progress import Progress
-from ..storage.digests import InputFile
 from ..storage.files import json_bytes
 from ..units import counted
 from .edits import Replace
@@ -97,8 +97,8 @@ def _merge_with_peft(inputs: Inputs, template: Template, bindings: list[Binding]
             template.tensors[name] = dataclasses.replace(tensor, changes=changes)
 
 
-def _side_files(inputs: Inputs, template: Template, config: dict[str, Any]) -> dict[str, InputFile | bytes]:
-    files = inputs.base.side_files
+def _side_files(inputs: Inputs, template: Template, config: dict[str, Any]) -> Files:
+    files: Files = dict(inputs.base.side_files)
     for adapter in inputs.adapters:
         files = overlay(files, adapter.side_files)
     config = configs.untied(config) if template.untied_by_config else config
@@ -128,6 +128,8 @@ def _describe(plan: Plan, inputs: Inputs, bindings: list[Binding]) -> None:
     if missing:
         plan.warnings.append(f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}")
     plan.warnings += _tokens_without_rows(inputs, bindings[-1])
+    if others := unexplained_weights(inputs.base.location, inputs.base.files):
+        plan.warnings.append(f"weights beside the base's own were not copied: {', '.join(others[:12])}")
     if inputs.base.quantization:
         plan.facts["dequantized"] = True
 

@@ -90,6 +90,12 @@ class Template:
                         f"and its config.json makes it {list(expected)}",
                         "restore the base's own config.json",
                     )
+                saved = binding.saved.get(parameter)
+                if tensor.dtype in FLOATS and saved and saved.dtype.startswith(("I8", "U8", "F8")):
+                    raise MaterializeError(
+                        f"{binding.adapter.files.label} saves {parameter} as {saved.dtype} codes, without their scales",
+                        "skip that tensor with --ignore-keys if it was not trained",
+                    )
                 if tensor.dtype not in FLOATS and parameter not in binding.saved:
                     raise MaterializeError(f"{name} is not a float tensor in the base", "pass the unquantized base")
 
