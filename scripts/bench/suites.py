@@ -96,6 +96,7 @@ def main_suite(bench):
         "materialize, base unseen": bench.unseen,
         "materialize": [*OURS, *flags],
         "hashed copy": peer("copy_floor", *flags),
+        "hashed copy, past the page cache": peer("copy_floor", "--direct", *flags),
         "PEFT script": peer("peft_merge", *flags),
         "axolotl": peer("library_merge", "axolotl", *flags),
         "tinker-cookbook": peer("library_merge", "tinker_cookbook", *flags),
