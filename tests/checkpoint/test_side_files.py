@@ -67,6 +67,14 @@ def test_a_named_adapter_on_the_hub(hub, trained):
     assert (trained.output / "chat_template.jinja").read_text() == "trained"
 
 
+def test_trainers_arguments_are_not_fetched_for_an_ordinary_adapter(hub, trained):
+    (trained.adapter / "training_args.bin").write_bytes(b"arguments")
+    hub.add("org/trained", trained.adapter)
+    done = cli("--base", trained.base, "--adapter", "org/trained", "--output", trained.output, env=hub.env)
+    assert done.returncode == 0, done.stderr
+    assert hub.requests("org/trained/resolve") and not hub.requests("training_args")
+
+
 def test_a_tokenizer_that_only_lies_near_the_adapter_is_pointed_out(trained, caplog):
     tf.AutoTokenizer.from_pretrained(trained.base, chat_template="other").save_pretrained(trained.root)
     assert "chat_template.jinja" not in trained.merge().manifest["files"]

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from ..checkpoint.base import holds_model
@@ -49,7 +51,7 @@ class AdapterFiles:
 
 def find_weights(location: Location, prefix: str = "") -> tuple[str, str] | None:
     """The subfolder and the name of the adapter's weights."""
-    for home in [*_HOMES, *([] if prefix else _named_adapter(location))]:
+    for home in _HOMES if prefix else chain(_HOMES, _named_adapter(location)):
         folder = "/".join(filter(None, (prefix, home)))
         names = {name.rpartition("/")[2] for name in location.names(folder)}
         if name := next((name for name in WEIGHTS if name in names), None):
@@ -63,14 +65,15 @@ def _saved_by_trainer(location: Location) -> bool:
     return found
 
 
-def _named_adapter(location: Location) -> list[str]:
+def _named_adapter(location: Location) -> Iterator[str]:
     """PEFT saves an adapter that has a name in a subfolder of the checkpoint. Empty unless there is exactly one."""
     if not _saved_by_trainer(location):
-        return []
+        return
     inside = {name: location.names(name) for name in location.subfolders()}
     adapters = [name for name, files in inside.items() if f"{name}/{CONFIG}" in files]
     is_run = any(f"{name}/{_TRAINERS_MARK}" in inside[name] or re.search(r"[-_]\d+$", name) for name in adapters)
-    return adapters if len(adapters) == 1 and not is_run else []
+    if len(adapters) == 1 and not is_run:
+        yield adapters[0]
 
 
 def open_adapter(text: str, recipe: Recipe, progress: Progress) -> AdapterFiles:
