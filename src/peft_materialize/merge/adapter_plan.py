@@ -30,6 +30,8 @@ from .template import Template
 def plan_adapters(inputs: Inputs, progress: Progress) -> tuple[Plan, list[Binding]]:
     base, recipe = inputs.base, inputs.recipe
     adapters = [read_adapter(files, recipe) for files in inputs.adapters]
+    # Parsing a large tokenizer takes 200 MB for a moment, so it comes before transformers may be loaded.
+    tokens = tokenizer_size(inputs.adapters[-1].side_files)
     layouts = Layouts(base, recipe.trust_remote_code)
     template = Template(base, layouts, recipe.dtype)
     bindings: list[Binding] = []
@@ -50,7 +52,7 @@ def plan_adapters(inputs: Inputs, progress: Progress) -> tuple[Plan, list[Bindin
     if obstacle or recipe.engine == "transformers":
         plan.engine = "transformers"
         plan.prepare = functools.partial(_merge_with_peft, inputs, template, bindings, progress)
-    _describe(plan, inputs, bindings)
+    _describe(plan, inputs, bindings, tokens)
     return plan, bindings
 
 
@@ -110,7 +112,7 @@ def _side_files(inputs: Inputs, template: Template, config: dict[str, Any]) -> F
     return {name: loadable(name, file) for name, file in files.items()} | changed
 
 
-def _describe(plan: Plan, inputs: Inputs, bindings: list[Binding]) -> None:
+def _describe(plan: Plan, inputs: Inputs, bindings: list[Binding], tokens: int | None) -> None:
     config = bindings[-1].config
     left_out = [key for binding in bindings for key in binding.adapter.left_out]
     missing = [name for binding in bindings for name in binding.missing]
@@ -127,17 +129,16 @@ def _describe(plan: Plan, inputs: Inputs, bindings: list[Binding]) -> None:
         )
     if missing:
         plan.warnings.append(f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}")
-    plan.warnings += _tokens_without_rows(inputs, bindings[-1])
+    plan.warnings += _tokens_without_rows(inputs, bindings[-1], tokens)
     if others := unexplained_weights(inputs.base.location, inputs.base.files):
         plan.warnings.append(f"weights beside the base's own were not copied: {', '.join(others[:12])}")
     if inputs.base.quantization:
         plan.facts["dequantized"] = True
 
 
-def _tokens_without_rows(inputs: Inputs, binding: Binding) -> list[str]:
+def _tokens_without_rows(inputs: Inputs, binding: Binding, size: int | None) -> list[str]:
     """No refusal, since a padding token is often added and never used. Some bases' own tokenizers have such ids too."""
     shape = binding.layout.shapes.get(f"{binding.layout.input_embedding}.weight")
-    size = tokenizer_size(binding.adapter.files.side_files)
     if not shape or not size or size <= shape[0] or size <= (tokenizer_size(inputs.base.side_files) or 0):
         return []
     return [
