@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from .checkpoint.base import CONFIG
 from .checkpoint.introspect import building, model_class
 from .checkpoint.location import pinned
+from .checkpoint.overlay import side_object
 from .checkpoint.side_files import is_tokenizer_file
 from .errors import EnvironmentFailure, MaterializeError, library_errors, os_errors
 from .merge.render import rounding_facts
@@ -20,7 +21,6 @@ from .pipeline import open_merge
 from .progress import Progress, in_parallel
 from .recipe import Adapters, PathLike, make_recipe, option_name
 from .storage.digests import LocalFile
-from .storage.files import parse_object
 from .storage.sink import DiscardSink
 
 __all__ = ["WORKER_EXTENSION", "WorkerExtension", "swap"]
@@ -99,10 +99,10 @@ def _for_workers(merge: Merge, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_other_model(merge: Merge, served: Any) -> None:
-    label, content = merge.inputs.adapters[0].label, merge.plan.side_files[CONFIG]
+    label = merge.inputs.adapters[0].label
     if served.quantization:
         raise MaterializeError(f"vLLM serves a model quantized with {served.quantization}", _RESTART)
-    config = parse_object(content.decode(), CONFIG) if isinstance(content, bytes) else content.read_object()
+    config = side_object(merge.plan.side_files, CONFIG)
     with building(), library_errors("cannot read the base's config", _RESTART):
         remote_code = merge.inputs.base.remote_code(merge.recipe.trust_remote_code)
         if not (found := model_class(config, None, remote_code)):

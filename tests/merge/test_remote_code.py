@@ -28,11 +28,7 @@ def modules(tmp_path_factory, monkeypatch):
 
 def test_remote_code_runs_only_on_request_and_is_copied_either_way(trained):
     ran = trained.root / "ran"
-    (trained.base / "homemade.py").write_text(
-        f"import pathlib\nimport transformers as tf\npathlib.Path({str(ran)!r}).touch()\n"
-        "class Config(tf.LlamaConfig):\n    model_type = 'homemade'\n"
-        "class Model(tf.LlamaForCausalLM):\n    config_class = Config\n"
-    )
+    (trained.base / "homemade.py").write_text(f"import pathlib\npathlib.Path({str(ran)!r}).touch()\n{CLASSES}")
     auto_map = {"AutoConfig": "homemade.Config", "AutoModelForCausalLM": "homemade.Model"}
     edit_json(trained.base / "config.json", model_type="homemade", architectures=["Model"], auto_map=auto_map)
     trained.refused("--trust-remote-code", engine="transformers")

@@ -22,9 +22,13 @@ def _refuse(binding: Binding, cause: str, hint: str) -> MaterializeError:
     return MaterializeError(f"{binding.adapter.files.label}: {cause}", hint)
 
 
+def _is_in_place(key: str) -> bool:
+    return ".original_module." in key or ".base_layer." in key
+
+
 def _is_copy(binding: Binding, key: str) -> bool:
     """`modules_to_save` trains a copy of a module, which no longer shares its weights."""
-    if ".original_module." in key or ".base_layer." in key:
+    if _is_in_place(key):
         return False
     # PEFT matches the bare end of a module's name here.
     holders = [parameter_name(key).rsplit(".", depth)[0] for depth in range(1, key.count(".") + 1)]
@@ -62,9 +66,8 @@ def _refuse_one_end_of_a_tie(binding: Binding, chosen: dict[str, str]) -> None:
     """Only a config says whether such a tensor was trained as a copy, or for all that share it."""
     for parameter, key in chosen.items():
         group = binding.layout.tied_with(parameter)
-        in_place = ".base_layer." in key or ".original_module." in key
         own_copy = ".modules_to_save." in key and parameter != group[0]  # a shared one is listed under its first name
-        if not in_place and not own_copy and (absent := [name for name in group if name not in chosen]):
+        if not _is_in_place(key) and not own_copy and (absent := [name for name in group if name not in chosen]):
             raise _refuse(
                 binding,
                 f"it saves {parameter}, and does not show whether the tied {absent[0]} was trained with it",

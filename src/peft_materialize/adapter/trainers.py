@@ -3,10 +3,9 @@
 import re
 from typing import Any
 
-from ..checkpoint.tensors import Part, Source, transposed
+from ..checkpoint.tensors import Part, Source, Tensors, transposed
 from ..errors import MaterializeError
 
-Tensors = dict[str, Source]
 _TINKER_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrix>w[123])\.lora_A\.weight")
 _MLX_PARTS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 

@@ -25,7 +25,7 @@ def overlay(base: Mapping[str, InputFile | bytes], adapter: Mapping[str, InputFi
     files = dict(base)
     if not adapter:
         return files
-    settings = _object(adapter, _TOKENIZER)
+    settings = side_object(adapter, _TOKENIZER)
     if any(map(VOCABULARY.fullmatch, adapter)):
         _drop(files, VOCABULARY)
         if _TOKENIZER in adapter:
@@ -34,14 +34,15 @@ def overlay(base: Mapping[str, InputFile | bytes], adapter: Mapping[str, InputFi
         files.pop("special_tokens_map.json", None)
     _replace_template(files, adapter)
     if _PROCESSOR not in adapter:
-        _drop_keys(files, [part for name, kind, part in _PROCESSOR_PARTS if kind in _object(adapter, name)])
+        _drop_keys(files, [part for name, kind, part in _PROCESSOR_PARTS if kind in side_object(adapter, name)])
     files |= adapter
     if _GENERATION not in adapter and (end := _end_token(adapter)) and end != _end_token(base):
         _stop_at(files, end)
     return files
 
 
-def _object(files: Mapping[str, InputFile | bytes], name: str) -> dict[str, Any]:
+def side_object(files: Mapping[str, InputFile | bytes], name: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
     file = files.get(name, b"{}")
     return parse_object(file.decode(), name) if isinstance(file, bytes) else file.read_object(INDEX_LIMIT)
 
@@ -52,13 +53,13 @@ def _drop(files: Files, kind: re.Pattern[str]) -> None:
 
 
 def _drop_keys(files: Files, keys: Iterable[str]) -> None:
-    if (unwanted := set(keys)) and unwanted & (settings := _object(files, _PROCESSOR)).keys():
+    if (unwanted := set(keys)) and unwanted & (settings := side_object(files, _PROCESSOR)).keys():
         files[_PROCESSOR] = json_bytes({key: value for key, value in settings.items() if key not in unwanted})
 
 
 def _tokenizers_template(files: Mapping[str, InputFile | bytes]) -> Any:
     if (file := files.get(_JINJA)) is None:
-        return _object(files, _TOKENIZER).get("chat_template")
+        return side_object(files, _TOKENIZER).get("chat_template")
     return file.decode() if isinstance(file, bytes) else decode(file.read(0, file.size), file.label)
 
 
@@ -70,7 +71,7 @@ def _replace_template(files: Files, adapter: Mapping[str, InputFile]) -> None:
     if own_files <= {_JINJA} and _PROCESSOR not in adapter and template == _tokenizers_template(files):
         return  # the tokenizer was saved unchanged, and a processor may have a template of its own
     processor_had_one = any(name in files for name in (_JINJA, _PROCESSORS_TEMPLATE))
-    processor_had_one |= "chat_template" in _object(files, _PROCESSOR)
+    processor_had_one |= "chat_template" in side_object(files, _PROCESSOR)
     _drop(files, TEMPLATE)
     _drop_keys(files, ["chat_template"])
     has_processor = any(name.endswith(_PROCESSOR) for name in (*files, *adapter))
@@ -79,17 +80,17 @@ def _replace_template(files: Files, adapter: Mapping[str, InputFile]) -> None:
 
 
 def _end_token(files: Mapping[str, InputFile | bytes]) -> Any:
-    token = _object(files, _TOKENIZER).get("eos_token")
+    token = side_object(files, _TOKENIZER).get("eos_token")
     return token.get("content") if isinstance(token, dict) else token
 
 
 def _token_id(files: Files, token: str) -> int | None:
     """None if the files do not say."""
     try:
-        for index, added in _object(files, _TOKENIZER).get("added_tokens_decoder", {}).items():
+        for index, added in side_object(files, _TOKENIZER).get("added_tokens_decoder", {}).items():
             if added["content"] == token:
                 return int(index)
-        tokenizer = _object(files, "tokenizer.json")
+        tokenizer = side_object(files, "tokenizer.json")
         vocabulary = tokenizer["model"]["vocab"]
         if isinstance(vocabulary, list):  # a unigram model's pieces and their scores
             vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
@@ -103,9 +104,9 @@ def _stop_at(files: Files, token: str) -> None:
     if (index := _token_id(files, token)) is None:
         return
     if _GENERATION in files:
-        settings = _object(files, _GENERATION)
+        settings = side_object(files, _GENERATION)
     else:  # transformers would take these from the model's config
-        config = _object(files, "config.json")
+        config = side_object(files, "config.json")
         parts = [part for part in (config.get("text_config"), config) if isinstance(part, dict)]
         settings = {
             key: value

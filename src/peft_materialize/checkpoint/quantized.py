@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import MaterializeError
 from ..storage.files import decode, parse_object
-from .tensors import CODES, FLOATS, Shape, Source, Stored, byte_view, torch_dtype, transposed
+from .tensors import CODES, FLOATS, Shape, Source, Stored, Tensors, byte_view, torch_dtype, transposed
 
 if TYPE_CHECKING:
     import torch
 
 _HINT = "pass the unquantized base"
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-Tensors = dict[str, Source]
 
 
 class Dequantized(Source):

@@ -73,6 +73,9 @@ class Source(ABC):
         return self.read(0, self.numel).view(self.shape)
 
 
+Tensors = dict[str, Source]
+
+
 class Stored(Source):
     """Contiguous bytes in a file."""
 

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 from ..checkpoint.base import Base
 from ..checkpoint.configs import untied
 from ..checkpoint.layout import Layout, declared_layout
-from ..checkpoint.tensors import Source, same_values
+from ..checkpoint.tensors import Tensors, same_values
 from ..errors import MaterializeError
-
-Tensors = dict[str, Source]
 
 
 class Pair(NamedTuple):

@@ -97,10 +97,12 @@ class Renderer:
             return
         if lost.isnan().any():
             raise MaterializeError(f"{self._tensor.name} has NaN after merging", "check the inputs for bad values")
-        hints = {"F16": "--dtype bfloat16 or float32"}
-        wider = hints.get(self._tensor.dtype, "a smaller --scale, or another checkpoint")
         if self._tensor.flat:  # a blend, which has neither flag
             wider = "an --alpha between 0 and 1, and the model with the wider dtype as A"
+        elif self._tensor.dtype == "F16":
+            wider = "--dtype bfloat16 or float32"
+        else:
+            wider = "a smaller --scale, or another checkpoint"
         raise MaterializeError(
             f"overflow: {self._tensor.name} reaches {float(lost.abs().max()):.3g}, "
             f"which {DTYPES[self._tensor.dtype][0]} cannot hold",
