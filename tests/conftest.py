@@ -8,7 +8,7 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 import pytest
 import torch
 
-from peft_materialize.checkpoint.loading import quietly
+from peft_materialize.checkpoints.loading import quietly
 
 with quietly():  # imports bitsandbytes without its request to the Hub
     from support.cases import Case, edit_json, need

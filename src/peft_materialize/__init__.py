@@ -4,10 +4,10 @@ The names below and `peft_materialize.vllm` are the public API. Every other modu
 """
 
 from .api import materialize, merged, verify
+from .checks.findings import Verification
 from .errors import MaterializeError
-from .model import MergedModel
-from .pipeline import Result
-from .verification.findings import Verification
+from .execute import Result
+from .merged_model import MergedModel
 from .version import __version__
 
 __all__ = [

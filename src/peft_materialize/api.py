@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
+from .checks.findings import Verification
+from .checks.verify import verify_folder
 from .errors import MaterializeError, os_errors
-from .model import MergedModel
-from .pipeline import Result, dry_run, materialized, open_merge
+from .execute import Result, dry_run, materialized, open_merge
+from .merged_model import MergedModel
+from .options.recipe import Adapters, PathLike, Recipe, make_recipe, parse_path
 from .progress import Progress
-from .recipe import Adapters, PathLike, Recipe, make_recipe, parse_path
-from .verification.findings import Verification
-from .verification.folder import verify_folder
 
 
 class MergeOptions(TypedDict, total=False):
@@ -42,7 +42,7 @@ def carry_out(recipe: Recipe, progress: Progress) -> Result:
     if recipe.dry_run:
         return dry_run(open_merge(recipe, progress))
     if recipe.push_to:
-        from .push import push
+        from .targets.hub import push
 
         return push(recipe, recipe.push_to, progress)
     with materialized(open_merge(recipe, progress)) as result:

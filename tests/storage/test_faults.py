@@ -23,7 +23,8 @@ KILLER = """
 import json, os, signal, sys
 import torch
 from peft_materialize.cli.main import main
-from peft_materialize.merge import adapter_plan, tiles
+from peft_materialize.kernels import tiles
+from peft_materialize.operations import adapter_plan
 
 def run(moment, folder, arguments):
     changes = iter(range(1, 10**6))

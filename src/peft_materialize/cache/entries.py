@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import MaterializeError
-from ..output.manifest import listed_files, read_manifest
+from ..manifest import listed_files, read_manifest
 from ..progress import Progress
 from ..storage.files import cache_root, json_bytes, read_object_or_none
 from ..storage.publish import MANIFEST, recover, withdraw

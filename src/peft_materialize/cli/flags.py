@@ -5,7 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from ..errors import MaterializeError
-from ..recipe import DEFAULT_TOLERANCE, DTYPES, ENGINES, ROUNDINGS, option_name
+from ..options.recipe import DEFAULT_TOLERANCE, DTYPES, ENGINES, ROUNDINGS, option_name
 from ..version import __version__
 
 COMMANDS = {

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..errors import Cancelled, MaterializeError, os_errors
-from ..recipe import parse_options, parse_path, parse_switch
+from ..options.recipe import parse_options, parse_path, parse_switch
 from . import merge_commands, other_commands
 from .flags import SWEEP_OPTIONS, parse
 from .terminal import Terminal

@@ -7,8 +7,8 @@ from typing import Any
 from ..api import carry_out
 from ..cache.entries import remove_entry
 from ..errors import MaterializeError
-from ..pipeline import Result, materialized, open_merge
-from ..recipe import make_recipe, parse_count, parse_number, parse_path, parse_switch
+from ..execute import Result, materialized, open_merge
+from ..options.recipe import make_recipe, parse_count, parse_number, parse_path, parse_switch
 from ..report.words import summary
 from ..units import format_size, parse_duration
 from .flags import SWEEP_OPTIONS

@@ -5,12 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from ..cache.entries import Entry, budget, find_entry, list_entries, prune, remove_entry
+from ..checks.findings import describe_logits
+from ..checks.verify import verify_folder
 from ..errors import MaterializeError, require
-from ..recipe import parse_count, parse_number, parse_options, parse_path
+from ..options.recipe import parse_count, parse_number, parse_options, parse_path
 from ..storage.files import cache_root
 from ..units import counted, format_size, parse_duration, parse_size
-from ..verification.findings import describe_logits
-from ..verification.folder import verify_folder
 from .terminal import Terminal, columns
 
 Options = dict[str, Any]
@@ -83,7 +83,7 @@ def report(options: Options, terminal: Terminal) -> int:
 
 
 def blend(options: Options, terminal: Terminal) -> int:
-    from ..blend import blend
+    from ..operations.blend import blend
 
     a, b, out = (parse_path(options.pop(name), name.upper()) for name in ("a", "b", "out"))
     alpha, method = parse_number(options.pop("alpha"), "--alpha"), options.pop("method")
@@ -96,7 +96,7 @@ def blend(options: Options, terminal: Terminal) -> int:
 
 def gguf(options: Options, terminal: Terminal) -> int:
     require("gguf", "gguf")
-    from ..output.gguf_export.export import export_gguf
+    from ..targets.gguf.export import export_gguf
 
     folder, target = parse_path(options["folder"], "DIR"), parse_path(options["output"], "--output")
     outtype = export_gguf(folder, target, options.get("outtype"), options.get("overwrite", False), terminal)

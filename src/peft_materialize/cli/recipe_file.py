@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from ..errors import MaterializeError
-from ..recipe import option_name
+from ..options.recipe import option_name
 from ..storage.files import read_text
 
 _NOTHING, _SWITCHES = ("", "~", "null", "Null", "NULL"), {"true": True, "yes": True, "false": False, "no": False}

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..adapter.files import CONFIG, find_weights
-from ..checkpoint.location import LocalFolder
-from ..checkpoint.weights import read_tensors
+from ..adapters.files import CONFIG, find_weights
+from ..checkpoints.location import LocalFolder
 from ..errors import MaterializeError
 from ..progress import Progress
 from ..storage.digests import LocalFile
 from ..storage.files import list_files, read_object_or_none
+from ..tensors.files import read_tensors
 
 _NAME = re.compile(r"(?:checkpoint-|global_step_)([0-9]{1,18})")
 _POLL_SECONDS = 0.5

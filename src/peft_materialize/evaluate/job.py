@@ -11,16 +11,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ..cache.entries import entry_path, remove_entry
+from ..checks.prompts import read_prompts
 from ..errors import Cancelled, MaterializeError, os_errors
-from ..inputs import Inputs, digests
-from ..model import Merge
-from ..pipeline import Result, materialized, open_merge
+from ..execute import Result, materialized, open_merge
+from ..merged_model import Merge
+from ..operations.inputs import Inputs, digests
+from ..options.recipe import Recipe
 from ..progress import Progress
-from ..recipe import Recipe
 from ..storage.digests import digest_of
 from ..storage.files import json_bytes, list_files, replace_file, sync_folder
 from ..storage.publish import MANIFEST
-from ..verification.prompts import read_prompts
 from .command import exit_code, start
 from .metrics import read_metrics
 from .records import BASE, LOG, SCHEMA, Record, read_record, restore, set_aside, write_record

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..adapter.files import find_weights
+from ..adapters.files import find_weights
 from ..cache.entries import budget
-from ..checkpoint.base import open_base
-from ..checkpoint.hub import locate
-from ..checkpoint.location import LocalFolder, pinned
+from ..checkpoints.base import open_base
+from ..checkpoints.hub import locate
+from ..checkpoints.location import LocalFolder, pinned
+from ..checks.prompts import read_prompts
 from ..errors import MaterializeError, os_errors
-from ..merge.render import Arithmetic
+from ..kernels.kernel import Arithmetic
+from ..options.recipe import Recipe
 from ..progress import Progress
-from ..recipe import Recipe
-from ..verification.prompts import read_prompts
 from .checkpoints import Checkpoint, Selection, choose, watch
 from .command import check_command
 from .job import Job

@@ -7,7 +7,7 @@ import jinja2
 
 from ..errors import MaterializeError, library_errors
 from ..evaluate.records import read_records, sweep_warnings, table
-from ..output.manifest import Manifest, read_manifest, warnings_of
+from ..manifest import Manifest, read_manifest, warnings_of
 from ..storage.publish import new_file
 from ..units import format_size
 from . import charts

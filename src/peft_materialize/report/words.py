@@ -1,8 +1,8 @@
 """A result in one line."""
 
-from ..pipeline import Result
+from ..checks.findings import describe_logits
+from ..execute import Result
 from ..units import counted, format_size
-from ..verification.findings import describe_logits
 
 
 def summary(result: Result, seconds: float) -> str:

@@ -23,11 +23,11 @@ from .staging import Staging, stagings_for
 MANIFEST = "merge_manifest.json"
 
 
-def _noted(path: Path) -> list[str]:
+def _read_journal(path: Path) -> list[str]:
     return list((read_object_or_none(path) or {}).get("names", []))
 
 
-def _note(path: Path, names: Collection[str]) -> None:
+def _write_journal(path: Path, names: Collection[str]) -> None:
     replace_file(path, json_bytes({"names": sorted(names)}))
 
 
@@ -58,10 +58,10 @@ def _settle(staged: Path, target: Path) -> None:
             (new if (new / MANIFEST).exists() else old).rename(target)
             sync_folder(target.parent)
         if old.exists():
-            _delete(old, _noted(staged / "leaving.json"))
+            _delete(old, _read_journal(staged / "leaving.json"))
             _move(old, target, list_files(old))  # what a harness wrote there at the last moment
     elif not (target / MANIFEST).exists():
-        _delete(target, _noted(staged / "leaving.json") + _noted(staged / "arriving.json"))
+        _delete(target, _read_journal(staged / "leaving.json") + _read_journal(staged / "arriving.json"))
     for name in ("leaving.json", "arriving.json"):
         (staged / name).unlink(missing_ok=True)
 
@@ -80,7 +80,7 @@ def recover(target: Path) -> None:
 def publish(staging: Staging, replacing: Collection[str], keep_folder: bool = False) -> None:
     """Make `new/` the target, in place of the files named. Call it inside `exclusive`."""
     target, new = staging.target, staging.path / "new"
-    _note(staging.path / "leaving.json", replacing)
+    _write_journal(staging.path / "leaving.json", replacing)
     if not staging.inside and not keep_folder:
         try:
             if replacing:
@@ -95,7 +95,7 @@ def publish(staging: Staging, replacing: Collection[str], keep_folder: bool = Fa
     names = list_files(new)
     if taken := [name for name in names if name not in replacing and os.path.lexists(target / name)]:
         raise MaterializeError(f"{target / taken[0]} is in the way, and materialize did not write it", "move it away")
-    _note(staging.path / "arriving.json", names)
+    _write_journal(staging.path / "arriving.json", names)
     _delete(target, replacing)
     sync_folder(target)
     _move(new, target, [name for name in names if name != MANIFEST])
@@ -110,7 +110,7 @@ def withdraw(target: Path, own_files: Callable[[], Collection[str]], wanted: Cal
     with Staging(target) as staging, exclusive(staging):
         if not (names := own_files()):
             return False
-        _note(staging.path / "leaving.json", names)
+        _write_journal(staging.path / "leaving.json", names)
         (target / MANIFEST).rename(staging.path / MANIFEST)
         if wanted():
             (staging.path / MANIFEST).rename(target / MANIFEST)

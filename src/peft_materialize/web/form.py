@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import MaterializeError
-from ..recipe import Recipe, make_recipe
+from ..options.recipe import Recipe, make_recipe
 
 HUB, FOLDER = "Hub repo", "Local folder"
 

@@ -11,7 +11,7 @@ import gradio
 
 from ..api import carry_out
 from ..errors import Cancelled, MaterializeError
-from ..pipeline import Result
+from ..execute import Result
 from ..progress import Progress
 from ..report.pages import heat_maps_html
 from ..report.words import summary

@@ -1,0 +1,146 @@
+"""Finding an adapter's files."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+from ..checkpoints.base import holds_model
+from ..checkpoints.hub import locate
+from ..checkpoints.location import LocalFolder, Location
+from ..checkpoints.side_files import adapter_side_files, holds_weights
+from ..errors import MaterializeError
+from ..options.recipe import Recipe
+from ..progress import Progress
+from ..storage.digests import InputFile, LocalFile
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+NON_LORA = "non_lora_trainables.bin"
+NEW_EMBEDDINGS = "new_embeddings.safetensors"
+_EXTRAS = (NON_LORA, NEW_EMBEDDINGS)
+_TRAINERS_MARK = "training_args.bin"  # in each folder that Trainer saves
+# Trained weights that other trainers leave beside an adapter, in formats that we cannot prove.
+_UNKNOWN_EXTRAS = (
+    "mm_projector.bin", "trainable_params.bin", "vit.safetensors", "new_embeddings.bin", "embedding_weights.pt",
+    "extra_states.safetensors", "extra_states.bin",
+)  # fmt: skip
+# Where the adapter lies in a checkpoint -> where its tokenizer may lie, the last one winning. The last two are verl's.
+_HOMES = {"": ("",), "lora_adapter": ("", "huggingface", "lora_adapter"),
+          "actor/lora_adapter": ("actor", "actor/huggingface", "actor/lora_adapter")}  # fmt: skip
+
+
+@dataclass
+class AdapterFiles:
+    label: str
+    weights: InputFile
+    config: InputFile | None = None
+    extras: dict[str, InputFile] = field(default_factory=dict)
+    side_files: dict[str, InputFile] = field(default_factory=dict)
+    commit: str | None = None
+
+    @property
+    def files(self) -> dict[str, InputFile]:
+        """By role, so that renaming a bare file keeps its key."""
+        return (
+            {"weights": self.weights} | ({CONFIG: self.config} if self.config else {}) | self.extras | self.side_files
+        )
+
+
+def find_weights(location: Location, prefix: str = "") -> tuple[str, str] | None:
+    """The subfolder and the name of the adapter's weights."""
+    for home in _HOMES if prefix else chain(_HOMES, _named_adapter(location)):
+        folder = "/".join(filter(None, (prefix, home)))
+        names = {name.rpartition("/")[2] for name in location.names(folder)}
+        if name := next((name for name in WEIGHTS if name in names), None):
+            return home, name
+    return None
+
+
+def _saved_by_trainer(location: Location) -> bool:
+    if found := _TRAINERS_MARK in location.names():
+        location.open(_TRAINERS_MARK)  # fetches it from the Hub, so that an offline run sees it too
+    return found
+
+
+def _named_adapter(location: Location) -> Iterator[str]:
+    """PEFT saves an adapter that has a name in a subfolder of the checkpoint. Empty unless there is exactly one."""
+    if not _saved_by_trainer(location):
+        return
+    inside = {name: location.names(name) for name in location.subfolders()}
+    adapters = [name for name, files in inside.items() if f"{name}/{CONFIG}" in files]
+    is_run = any(f"{name}/{_TRAINERS_MARK}" in inside[name] or re.search(r"[-_]\d+$", name) for name in adapters)
+    if len(adapters) == 1 and not is_run:
+        yield adapters[0]
+
+
+def open_adapter(text: str, recipe: Recipe, progress: Progress) -> AdapterFiles:
+    path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111 (a snapshot's link keeps its name)
+    if not recipe.hub_only and path.is_file():
+        if path.name not in (*WEIGHTS, CONFIG):
+            bare = path.parent.resolve() / path.name
+            return AdapterFiles(str(bare), LocalFile(bare))
+        chosen = ("", path.name) if path.name in WEIGHTS else None
+        return _open_folder(LocalFolder(path.parent.resolve()), chosen, progress)
+    if not recipe.hub_only and "/" not in text and not path.exists():
+        raise MaterializeError(f"{path}: no such file or folder", "check the path; a Hub id is owner/name")
+    return _open_folder(locate(text, recipe, progress), None, progress)
+
+
+def _open_folder(location: Location, chosen: tuple[str, str] | None, progress: Progress) -> AdapterFiles:
+    if not (found := chosen or find_weights(location)):
+        raise _not_an_adapter(location)
+    home, weights = found
+    here = {name.rpartition("/")[2]: name for name in location.names(home)}
+    if unknown := [name for name in _UNKNOWN_EXTRAS if name in here]:
+        raise MaterializeError(
+            f"{location.label} also holds {unknown[0]}: trained weights in a format that is not supported",
+            "save those modules with PEFT's modules_to_save, or move the file away to merge without it",
+        )
+    side_files: dict[str, InputFile] = {}
+    for folder in _HOMES.get(home, ("", home)):
+        side_files |= adapter_side_files(location, folder)
+    if not home and not side_files:
+        side_files = _side_files_above(location, progress)
+    return AdapterFiles(
+        location.label,
+        location.open(here[weights]),
+        location.open(here[CONFIG]) if CONFIG in here else None,
+        {name: location.open(here[name]) for name in _EXTRAS if name in here},
+        side_files,
+        location.commit,
+    )
+
+
+def _side_files_above(location: Location, progress: Progress) -> dict[str, InputFile]:
+    """The tokenizer of a named adapter lies one folder up. Only Trainer's mark shows that it belongs to it."""
+    if (above := location.parent()) is None or holds_model(above):
+        return {}
+    if _saved_by_trainer(above) and not _saved_by_trainer(location):
+        return adapter_side_files(above, "")
+    if "tokenizer_config.json" in above.names():
+        progress.on_warning(
+            f"{location.label} has no tokenizer, so the base's is used. If it was trained with the one in "
+            f"{above.label}, copy that into it"
+        )
+    return {}
+
+
+def _not_an_adapter(location: Location) -> MaterializeError:
+    if inside := [name for name in location.subfolders() if find_weights(location, name)]:
+        shown = ", ".join(inside if len(inside) <= 12 else [*inside[:6], "...", *inside[-6:]])
+        return MaterializeError(
+            f"{location.label} is a run folder, not a checkpoint. It holds: {shown}",
+            f"pass one of them, as --adapter {location.label}/{inside[-1]}, or evaluate all with materialize sweep",
+        )
+    if holds_model(location):
+        return MaterializeError(
+            f"{location.label} is a whole model, not an adapter", "check that --base and --adapter are not swapped"
+        )
+    others = [name for name in location.names() if holds_weights(name) and name != CONFIG]
+    return MaterializeError(
+        f"{location.label} holds no adapter: {WEIGHTS[0]} is missing",
+        f"if {others[0]} is a bare LoRA file, pass that file" if others else "pass the folder that PEFT saved",
+    )

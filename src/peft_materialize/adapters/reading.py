@@ -1,0 +1,165 @@
+"""An adapter's config and tensors, in PEFT's terms, before any base is looked at."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..errors import MaterializeError
+from ..options.recipe import Recipe
+from ..quantization.formats import dequantized, is_bitsandbytes_state
+from ..tensors.files import read_tensors
+from ..tensors.sources import FLOATS, Source
+from .config import AdapterConfig, ends_with
+from .files import CONFIG, NEW_EMBEDDINGS, NON_LORA, AdapterFiles
+from .keys import LORA_KEY, adapter_names, module_name, normal_key
+from .methods import check_method
+from .trainers import mlx as trainers
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Finite(Source):
+    """Refuses NaN and infinity as they are read, which saves a pass over the adapter."""
+
+    def __init__(self, key: str, source: Source, label: str) -> None:
+        super().__init__(source.shape, source.dtype)
+        self._key, self._source, self._label = key, source, label
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        values = self._source.read(start, stop)
+        if self.dtype in FLOATS and values.numel() and not all(end.isfinite() for end in values.aminmax()):
+            raise MaterializeError(
+                f"{self._label}: {self._key} holds {'NaN' if values.isnan().any() else 'infinity'}",
+                "the training diverged: use an earlier checkpoint",
+            )
+        return values
+
+
+@dataclass
+class Adapter:
+    files: AdapterFiles
+    config: AdapterConfig
+    tensors: dict[str, Source] = field(default_factory=dict)  # by normal key
+    saved_as: dict[str, str] = field(default_factory=dict)  # normal key -> the key in the file
+    new_rows: dict[str, Source] = field(default_factory=dict)  # from new_embeddings.safetensors
+    left_out: list[str] = field(default_factory=list)  # keys skipped on request
+    unpacked: set[str] = field(default_factory=set)  # keys in the file of weights that were saved quantized
+
+    def spelled(self, key: str) -> str:
+        return self.saved_as.get(key, key)
+
+
+def read_config(files: AdapterFiles) -> AdapterConfig | None:
+    if files.config is None:
+        return None
+    values, label = files.config.read_object(), files.config.label
+    return AdapterConfig(trainers.mlx_config(values, label) if trainers.is_mlx(values) else values, label)
+
+
+def check_lora_flags(adapters: list[AdapterFiles], recipe: Recipe) -> None:
+    """The flags describe bare files. Where there is none, they must agree with the configs."""
+    if (recipe.lora_alpha is None and recipe.lora_r is None) or any(files.config is None for files in adapters):
+        return
+    for config in filter(None, map(read_config, adapters)):
+        for flag, given, name in (("--lora-alpha", recipe.lora_alpha, "lora_alpha"), ("--lora-r", recipe.lora_r, "r")):
+            if given is not None and config.get(name) and config.get(name) != given:
+                raise MaterializeError(
+                    f"{flag} is {given:g}, but {config.label} has {name} {config.get(name)}",
+                    "drop the flag; use --scale to change the strength",
+                )
+
+
+def _settled_config(files: AdapterFiles, recipe: Recipe) -> AdapterConfig:
+    config = read_config(files) or AdapterConfig({"peft_type": "LORA", "r": recipe.lora_r}, files.label)
+    check_method(config)
+    if config.method != "LORA" or config.get("lora_alpha"):
+        return config
+    if recipe.lora_alpha is not None:
+        return AdapterConfig(config.values | {"lora_alpha": recipe.lora_alpha}, config.label)
+    state = "is 0, so nothing would be merged" if config.get("lora_alpha") == 0 else "is missing"
+    raise MaterializeError(
+        f"{config.label}: lora_alpha {state}" if files.config else f"{files.label} has no {CONFIG} to give its alpha",
+        "pass --lora-alpha with the alpha used in training",
+    )
+
+
+def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
+    stored = read_tensors(files.weights)
+    adapter = Adapter(files, _settled_config(files, recipe))
+    if not stored:
+        raise MaterializeError(
+            f"{files.weights.label} is empty: it holds no tensors",
+            "save it again; under FSDP or DeepSpeed, gather the weights first",
+        )
+    if any(map(is_bitsandbytes_state, stored)):  # PEFT saves a targeted head's own weight, as the model holds it
+        packed, stored = stored, dequantized(stored, None, {}, files.weights.label)
+        adapter.unpacked = {key for key in stored if stored[key] is not packed[key]}
+    names = adapter_names(stored)
+    sources = [(key, source, files.weights.label) for key, source in stored.items()]
+    if extra := files.extras.get(NON_LORA):
+        sources += [(key, source, extra.label) for key, source in read_tensors(extra).items()]
+    is_mlx = bool(files.config and trainers.is_mlx(files.config.read_object()))
+    for key, source, label in sources:
+        name, checked = normal_key(key, names), Finite(key, source, label)
+        if _is_left_out(key, name, recipe):
+            adapter.left_out.append(key)
+            continue
+        name, tensor = trainers.from_mlx(name, checked) if is_mlx else (name, checked)
+        _check_size(key, source, label, adapter.config)
+        if name in adapter.tensors:
+            raise MaterializeError(
+                f"{label}: {adapter.saved_as[name]} and {key} are two values for one tensor",
+                "keep one adapter in the file, or skip one of them with --ignore-keys",
+            )
+        adapter.tensors[name], adapter.saved_as[name] = tensor, key
+    if extra := files.extras.get(NEW_EMBEDDINGS):
+        adapter.new_rows = {key: Finite(key, source, extra.label) for key, source in read_tensors(extra).items()}
+    _check_selection(adapter, recipe)
+    if adapter.config.method == "LORA":
+        adapter.tensors = trainers.from_tinker(adapter.tensors)
+    if files.config is None:
+        adapter.config = AdapterConfig(adapter.config.values | _implied_options(adapter.tensors), files.label)
+    return adapter
+
+
+def _is_left_out(key: str, name: str, recipe: Recipe) -> bool:
+    if any(re.search(pattern, key) for pattern in recipe.ignore_keys):
+        return True
+    return bool(recipe.target_modules) and not ends_with(module_name(name), recipe.target_modules)
+
+
+def _check_size(key: str, source: Source, label: str, config: AdapterConfig) -> None:
+    pruned = config.method == "ADALORA" and len(source.shape) == 2  # it can cut a module's rank to zero
+    if source.numel == 0 and not pruned:
+        raise MaterializeError(
+            f"{label}: {key} has size 0, as DeepSpeed ZeRO-3 leaves tensors that were not gathered",
+            "gather them: run the checkpoint's zero_to_fp32.py, or set stage3_gather_16bit_weights_on_model_save",
+        )
+
+
+def _check_selection(adapter: Adapter, recipe: Recipe) -> None:
+    modules = {module_name(key) for key in adapter.tensors}
+    for wanted in recipe.target_modules if len(recipe.adapter) == 1 else ():
+        if not any(ends_with(module, [wanted]) for module in modules):
+            keys = [*adapter.tensors, *map(normal_key, adapter.left_out)]
+            present = sorted({module_name(key).rpartition(".")[2] for key in keys})
+            raise MaterializeError(
+                f"--target-modules: {adapter.files.label} has nothing for {wanted}", f"choose from {', '.join(present)}"
+            )
+    if not modules:
+        raise MaterializeError(
+            f"every tensor of {adapter.files.label} was left out", "narrow --ignore-keys, or widen --target-modules"
+        )
+
+
+def _implied_options(tensors: dict[str, Source]) -> dict[str, Any]:
+    parts = {match["part"] for key in tensors if (match := LORA_KEY.fullmatch(key))}
+    copies = {normal.partition(".modules_to_save.")[0] for normal in tensors if ".modules_to_save." in normal}
+    return {
+        "use_dora": "lora_magnitude_vector" in parts,
+        "lora_bias": "lora_B.bias" in parts,
+        "modules_to_save": sorted(copies),
+    }

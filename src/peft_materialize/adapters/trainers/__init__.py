@@ -1,0 +1,1 @@
+"""Each trainer's format, in a file of its own."""

@@ -1,0 +1,50 @@
+"""A model's layout: remembered, or else asked of transformers."""
+
+import importlib.metadata
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ..storage.digests import digest_of
+from ..storage.files import recall, remember
+from ..tensors.sources import Shape, Source
+from ..version import MERGE_REVISION, __version__
+from .layout import Layout, Placement
+
+NOTES = "layouts-v1"
+
+
+def declared_layout(
+    config: dict[str, Any], task: str | None, tensors: Mapping[str, Source], remote_code: Path | None
+) -> Layout:
+    """Remembered, because asking transformers takes longer than merging a small model."""
+    shapes = {name: source.shape for name, source in tensors.items()}
+    parts = [part.name for part in fields(Layout)]
+    versions = [__version__, MERGE_REVISION, importlib.metadata.version("transformers")]
+    note = digest_of([config, task, shapes, parts, versions])
+    if not remote_code and (layout := _from_json(recall(NOTES, note))):
+        return layout
+    from .introspect import inspect_model
+
+    layout = inspect_model(config, task, shapes, remote_code) or _by_name_alone(shapes)
+    if not remote_code:
+        values = {part: getattr(layout, part) for part in parts}
+        remember(NOTES, note, {"layout": values, "sha256": digest_of(values)})
+    return layout
+
+
+def _from_json(note: dict[str, Any] | None) -> Layout | None:
+    if not note or digest_of(values := note.get("layout", {})) != note.get("sha256"):
+        return None
+    for key in ("shapes", "published_shapes"):
+        values[key] = {name: tuple(shape) for name, shape in values[key].items()}
+    for key in ("placements", "published"):
+        values[key] = {name: Placement(*placement) for name, placement in values[key].items()}
+    return Layout(**values)
+
+
+def _by_name_alone(shapes: dict[str, Shape]) -> Layout:
+    modules = {name.rpartition(".")[0]: "other" for name in shapes}
+    modules |= {name[:-7]: "linear" for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 2}
+    return Layout(None, shapes, modules, {name: Placement(name) for name in shapes})

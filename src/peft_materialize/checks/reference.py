@@ -1,0 +1,66 @@
+"""The models that an output is compared with."""
+
+from typing import Any
+
+import torch
+
+from ..adapters.binding import Binding
+from ..adapters.live import attach, peft_config, resize
+from ..adapters.methods import why_not_streamable
+from ..checkpoints.base import Base
+from ..checkpoints.loading import load_model
+from ..options.recipe import Recipe
+from ..storage.digests import LocalFile
+
+
+def plain_base(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
+    """With zeros for new rows and heads, so that its logits have the same shape."""
+    model = load_model(base, bindings[-1].config, recipe)
+    for binding in bindings:
+        resize(model, binding)
+        for name, kept in binding.resized.items():
+            model.state_dict()[name][kept:] = 0
+    return model
+
+
+def trained_model(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
+    """The base with its last adapter live. Earlier ones are merged by PEFT, as that is what "in order" means."""
+    model = load_model(base, bindings[-1].config, recipe)
+    for binding, strength in zip(bindings, recipe.scale, strict=True):
+        is_last = binding is bindings[-1]
+        if strength == 1 and is_last:
+            return _by_peft_alone(model, binding) or attach(model, binding)
+        resize(model, binding)
+        if is_last and _is_linear(binding):
+            live = attach(model, binding)
+            for layer in model.modules():
+                if isinstance(getattr(layer, "scaling", None), dict):
+                    layer.scaling["default"] *= strength
+            return live
+        # PEFT has no live form of a scaled DoRA or saved module, so the scale is applied to its merged weights.
+        before = {name: value.clone() for name, value in model.state_dict().items()} if strength != 1 else {}
+        if (live := attach(model, binding)) is not model:
+            live.merge_and_unload()
+        for name, after in model.state_dict().items():
+            if name in before and after.is_floating_point():
+                rows = slice(binding.resized[name]) if name in binding.resized else ...
+                after[rows] = torch.lerp(before[name][rows], after[rows], strength)
+    return model
+
+
+def _is_linear(binding: Binding) -> bool:
+    """Whether scaling alpha scales the whole change."""
+    has_dora = any(lora.magnitude for lora in binding.loras.values())
+    return not (binding.saved or binding.rows or has_dora or why_not_streamable(binding.adapter.config))
+
+
+def _by_peft_alone(model: Any, binding: Binding) -> Any:
+    """Where PEFT can read the adapter's files itself, not even our reading of them is shared with the merge."""
+    from peft import PeftModel
+
+    weights = binding.adapter.files.weights
+    if not binding.verbatim or not isinstance(weights, LocalFile) or not weights.path.name.startswith("adapter_model."):
+        return None
+    resize(model, binding)
+    config = peft_config(binding.adapter.config.values | {"task_type": None})
+    return PeftModel.from_pretrained(model, str(weights.path.parent), config=config)

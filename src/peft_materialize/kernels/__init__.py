@@ -1,0 +1,1 @@
+"""Computing the bytes of a planned tensor."""

@@ -1,0 +1,121 @@
+"""Computing one output tensor, a tile at a time: read, edit in fp32, round once."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..errors import MaterializeError
+from ..plan.edits import LowRank, Matrix, Step
+from ..plan.plan import Change, PlannedTensor
+from ..storage.sink import Sink
+from ..tensors.sources import DTYPES, Stored, scratch, torch_dtype
+from .rounding import Measure, StochasticRounder, sample_weights
+
+# A CPU tile is 1 MB in fp32, an L2 cache: smaller ones lose more to Python than they gain.
+# The size is the same on every machine, since sums over tiles would otherwise differ in their last place.
+_CPU_TILE, _DEVICE_TILE = 1 << 18, 1 << 22
+
+
+class Renderer:
+    def __init__(self, tensor: PlannedTensor, device: torch.device, stochastic: bool) -> None:
+        self._tensor = tensor
+        self._dtype = torch_dtype(tensor.dtype)
+        self._matrices, self._rows, self._columns = tensor.grid
+        device = device if tensor.changes else torch.device("cpu")
+        elements = _CPU_TILE if device.type == "cpu" else _DEVICE_TILE
+        products = [edit for change in tensor.changes for edit in change.edits if isinstance(edit, LowRank)]
+        # Each tile reads all of A, which a tile with fewer rows than the rank would spend most of its time on.
+        self._tile_rows = min(self._rows, max([1, elements // self._columns] + [edit.rank for edit in products]))
+        self._experts = max([self._matrices] + [edit.experts for edit in products])
+        exact = torch.float64 if "F64" in (tensor.source.dtype, tensor.dtype) else torch.float32
+        self._work = scratch((self._tile_rows, self._columns), exact, device)
+        self._rounder = StochasticRounder(tensor.seed or tensor.name) if stochastic and tensor.changes else None
+        # Rows that the base lacks have no change to measure.
+        self._old_rows = min([self._rows] + [c.old_rows for c in tensor.changes if c.old_rows is not None])
+        self.measure = Measure()
+
+    def write(self, sink: Sink) -> None:
+        source, itemsize = self._tensor.source, self._dtype.itemsize
+        direct = source if isinstance(source, Stored) and source.dtype == self._tensor.dtype else None
+        for matrix in range(self._matrices):
+            steps = self._steps(matrix)
+            safe = direct and self._dtype != torch.float16 and all(step.bounded for step in steps)
+            starts = range(0, self._rows, self._tile_rows)
+            weights = sample_weights(steps, self._tile_rows, len(starts), self._experts)
+            for row, weight in zip(starts, weights, strict=True):
+                tile, start = self._tile(matrix, row)
+                room = sink.reserve(tile.numel() * itemsize)
+                out = torch.frombuffer(room, dtype=self._dtype).view(tile.shape)
+                if direct:
+                    direct.read_into(start, room)
+                before = out if direct else source.read(start, start + tile.numel()).view(tile.shape)
+                tile.copy_(before)
+                measured = max(0, self._old_rows - row) if weight and steps else 0
+                base = before[:measured].clone() if measured else None
+                for step in steps:
+                    step.apply(tile, row)
+                out.copy_(self._rounder(tile, self._dtype) if self._rounder else tile)
+                if not safe and not all(end.isfinite() for end in out.aminmax()):
+                    self._refuse_overflow(out, tile, start)
+                if base is not None:
+                    self.measure.add(base, tile[:measured], out[:measured], weight)
+                sink.commit(len(room))
+        self.measure.extend(self._matrices * self._old_rows * self._columns)
+
+    def _tile(self, matrix: int, row: int) -> tuple[Tensor, int]:
+        """The working memory for the rows from `row`, and their offset in the flattened tensor."""
+        tile = self._work if row + self._tile_rows <= self._rows else self._work[: self._rows - row]
+        return tile, (matrix * self._rows + row) * self._columns
+
+    def _steps(self, matrix: int) -> list[Step]:
+        steps: list[Step] = []
+        for change in self._tensor.changes:
+            own: list[Step] = []
+            for edit in change.edits:
+                scan = functools.partial(self._scan, matrix, steps + own)
+                own.append(edit.start(Matrix(matrix, self._rows, self._columns, self._tile_rows, self._place, scan)))
+            steps += own if change.strength == 1 else [_weakened(own, change)]
+        return steps
+
+    def _place(self, values: Tensor) -> Tensor:
+        return values.to(self._work.dtype).to(self._work.device)
+
+    def _scan(self, matrix: int, steps: list[Step]) -> Iterator[tuple[Tensor, int]]:
+        for row in range(0, self._rows, self._tile_rows):
+            tile, start = self._tile(matrix, row)
+            tile.copy_(self._tensor.source.read(start, start + tile.numel()).view(tile.shape))
+            for step in steps:
+                step.apply(tile, row)
+            yield tile, row
+
+    def _refuse_overflow(self, out: Tensor, tile: Tensor, start: int) -> None:
+        """Infinities that the base already has, such as masks, are left alone."""
+        was_finite = self._tensor.source.read(start, start + tile.numel()).view(tile.shape).isfinite()
+        if not len(lost := tile.cpu()[was_finite & ~out.isfinite()]):
+            return
+        if lost.isnan().any():
+            raise MaterializeError(f"{self._tensor.name} has NaN after merging", "check the inputs for bad values")
+        if self._tensor.flat:  # a blend, which has neither flag
+            wider = "an --alpha between 0 and 1, and the model with the wider dtype as A"
+        elif self._tensor.dtype == "F16":
+            wider = "--dtype bfloat16 or float32"
+        else:
+            wider = "a smaller --scale, or another checkpoint"
+        raise MaterializeError(
+            f"overflow: {self._tensor.name} reaches {float(lost.abs().max()):.3g}, "
+            f"which {DTYPES[self._tensor.dtype][0]} cannot hold",
+            f"use {wider}",
+        )
+
+
+def _weakened(steps: list[Step], change: Change) -> Step:
+    def apply(tile: Tensor, row: int) -> None:
+        old = tile if change.old_rows is None else tile[: max(0, change.old_rows - row)]
+        before = old.clone()
+        for step in steps:
+            step.apply(tile, row)
+        old.sub_(before).mul_(change.strength).add_(before)
+
+    return Step(apply, all(step.spread for step in steps), steps[0].energy)

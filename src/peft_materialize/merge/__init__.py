@@ -1,1 +1,0 @@
-"""Plans, tile arithmetic and the two engines."""

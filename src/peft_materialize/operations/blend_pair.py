@@ -1,0 +1,52 @@
+"""Lining up two model folders that store the same parameters under other names."""
+
+from typing import Any, NamedTuple
+
+from ..architecture.configs import untied
+from ..architecture.layout import Layout
+from ..architecture.lookup import declared_layout
+from ..checkpoints.base import Base
+from ..errors import MaterializeError
+from ..tensors.sources import Tensors, same_values
+
+
+class Pair(NamedTuple):
+    a: Tensors
+    b: Tensors
+    config: dict[str, Any]  # for the blend
+
+
+def line_up(first: Base, second: Base) -> Pair:
+    """Where one model stores its head and the other ties it, that one's embedding is its head."""
+    a, b, config = first.tensors, second.tensors, first.config
+    if a.keys() == b.keys() or not a.keys() & b.keys():
+        return Pair(a, b, config)
+    try:
+        ours, theirs = (declared_layout(model.config, None, model.tensors, None) for model in (first, second))
+    except MaterializeError:  # a blend needs no more than names
+        return Pair(a, b, config)
+    for parameter in sorted(ours.stored_as.keys() & theirs.stored_as.keys()):
+        if set(ours.stored_as[parameter]).isdisjoint(theirs.stored_as[parameter]):
+            raise MaterializeError(
+                f"{first.label} stores {parameter} as {ours.stored_as[parameter][0]}, "
+                f"and {second.label} as {theirs.stored_as[parameter][0]}",
+                "load both with transformers and save them again, so that they have one layout",
+            )
+    lacking = _stand_ins(a, ours, theirs)
+    if ours.unties_by_config and any(not same_values(b[name], b.get(own, a[own])) for name, own in lacking.items()):
+        config = untied(config)
+    in_a = {name: a[own] for name, own in lacking.items()}
+    in_b = {name: b[own] for name, own in _stand_ins(b, theirs, ours).items()}
+    return Pair(a | in_a, b | in_b, config)
+
+
+def _stand_ins(tensors: Tensors, layout: Layout, their_layout: Layout) -> dict[str, str]:
+    """Names that only the other model stores -> the tensor that this one has them tied to."""
+    return {
+        name: own
+        for name, placement in their_layout.placements.items()
+        if name not in tensors
+        for tied in layout.tied_with(placement.parameter)
+        for own in layout.stored_as.get(tied, [])
+        if tied != placement.parameter
+    }

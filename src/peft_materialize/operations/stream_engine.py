@@ -1,0 +1,88 @@
+"""The stream engine: the LoRA family as edits of on-disk tensors. It never builds the model."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from ..adapters.binding import Binding
+from ..adapters.lora import Lora
+from ..architecture.layout import Placement
+from ..errors import NotStreamable
+from ..plan.edits import Add, Edit, LowRank, Renormalize, Replace, ReplaceRows
+from ..plan.plan import Change
+from ..tensors.sources import Computed, Part, Shape, Source
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def part_of(source: Source, placement: Placement, shape: Shape) -> Source:
+    """A parameter's values, as they lie in one on-disk tensor."""
+    if placement.whole:
+        return source
+    if placement.transposed:
+        return Computed(shape, source.dtype, lambda: source.load().transpose(-1, -2))
+    return Part(shape, source, ((placement.expert or 0) * source.shape[-2] + placement.row) * shape[-1])
+
+
+class StreamEngine:
+    def __init__(self, binding: Binding, strength: float) -> None:
+        self._binding, self._strength = binding, strength
+        # The experts' columns are interleaved in B, so it is read whole, once for all of them.
+        self._loras = {
+            name: lora if lora.experts == 1 else dataclasses.replace(lora, b=_kept(lora.b))
+            for name, lora in binding.loras.items()
+        }
+
+    def change(self, parameter: str, placement: Placement, shape: Shape, old_rows: int | None) -> Change | None:
+        binding = self._binding
+        edits: list[Edit] = []
+        if parameter in binding.saved:
+            edits.append(Replace(part_of(binding.saved[parameter], placement, shape)))
+        if parameter in binding.rows:
+            _require_whole(placement, "trained tokens")
+            edits.append(ReplaceRows(*binding.rows[parameter]))
+        if parameter in self._loras:
+            edits += _lora_edits(self._loras[parameter], placement, shape)
+        owner = self._loras.get(parameter.removesuffix("bias") + "weight")
+        if owner and owner.bias:
+            _require_whole(placement, "lora_bias")
+            edits.append(Add(owner.bias, owner.scale))
+        if len(edits) == 1 and isinstance(edits[0], LowRank) and old_rows is None:
+            return Change((dataclasses.replace(edits[0], scale=edits[0].scale * self._strength),))
+        return Change(tuple(edits), self._strength, old_rows) if edits else None
+
+
+def _kept(source: Source) -> Source:
+    return source if isinstance(source, Computed) else Computed(source.shape, source.dtype, source.load)
+
+
+def _require_whole(placement: Placement, what: str) -> None:
+    if not placement.whole:
+        raise NotStreamable(f"it has {what} on {placement.parameter}, which is stored in another arrangement")
+
+
+def _lora_edits(lora: Lora, placement: Placement, shape: Shape) -> list[Edit]:
+    if lora.kind == "conv":
+        if lora.magnitude:
+            raise NotStreamable(f"it has DoRA on the convolution {placement.parameter}")
+        _require_whole(placement, "LoRA")
+        product = Computed(shape, "F32", lambda: lora.b.load().float().flatten(1) @ lora.a.load().float().flatten(1))
+        return [Add(product, lora.scale)]
+
+    def factors(matrix: int) -> tuple[Tensor, Tensor]:
+        expert = matrix if placement.expert is None else placement.expert
+        size = lora.a.numel // lora.experts
+        a = lora.a.read(expert * size, (expert + 1) * size).view(lora.rank, -1)
+        b = lora.b.load()[:, expert :: lora.experts]
+        left, right = (a.T, b.T) if lora.transposed else (b, a)
+        return (right.T, left.T) if placement.transposed else (left[placement.row : placement.row + shape[-2]], right)
+
+    if not lora.magnitude:
+        return [LowRank(factors, lora.scale, lora.rank, lora.experts)]
+    _require_whole(placement, "DoRA")
+    return [
+        LowRank(factors, lora.scale, lora.rank, lora.experts),
+        Renormalize(lora.magnitude, by_column=lora.transposed),
+    ]

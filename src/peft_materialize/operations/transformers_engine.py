@@ -1,0 +1,112 @@
+"""The transformers engine: PEFT's own `merge_and_unload`, in fp32, with the results mapped back to on-disk names."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..adapters.binding import Binding
+from ..adapters.live import attach, resize
+from ..architecture.introspect import to_disk_names
+from ..checkpoints.base import Base
+from ..checkpoints.loading import load_model, quietly
+from ..errors import MaterializeError, library_errors
+from ..kernels.devices import exact_arithmetic
+from ..options.recipe import Recipe
+from ..progress import Progress
+from ..tensors.sources import InMemory, Source, byte_view
+from .stream_engine import part_of
+from .template import Template
+
+_UNMERGED = "evaluate it unmerged, with PeftModel.from_pretrained"
+
+
+def merged_values(
+    base: Base, template: Template, bindings: list[Binding], recipe: Recipe, progress: Progress
+) -> dict[str, Source]:
+    """By on-disk name, for each tensor that changes. The scale of a lone adapter is left to the caller."""
+    touched = {name for binding in bindings for name in binding.touched}
+    with quietly(), exact_arithmetic(single_threaded=False):
+        progress.on_stage("loading the base", 0)
+        model = load_model(base, bindings[-1].config, recipe)
+        if absent := touched - model.state_dict().keys():
+            raise MaterializeError(f"the adapters disagree on the model's head: {min(absent)}", "merge them in turn")
+        marks = _checksums(model, touched)
+        progress.on_stage("merging with PEFT", 0)
+        for binding, strength in zip(bindings, recipe.scale, strict=True):
+            progress.advance()
+            _merge(model, binding, strength if len(bindings) > 1 else 1.0)
+        changed = touched | {name for name, mark in _checksums(model, touched).items() if mark != marks.get(name)}
+        return _on_disk(model, template, changed)
+
+
+def _checksums(model: Any, known: set[str]) -> dict[str, int]:
+    """To notice whatever else a method changes, such as biases."""
+    state = model.state_dict()
+    return {name: zlib.crc32(byte_view(state[name].cpu().contiguous())) for name in state if name not in known}
+
+
+def _merge(model: Any, binding: Binding, strength: float) -> None:
+    resize(model, binding)
+    before = {name: value.clone() for name, value in model.state_dict().items()} if strength != 1 else {}
+    live = attach(model, binding)
+    if live is not model:
+        with library_errors(f"PEFT cannot merge {binding.adapter.files.label}", _UNMERGED):
+            check = _probe(model, binding)
+            live.merge_and_unload()
+            check()
+    for name, value in model.state_dict().items():
+        if name in before and value.is_floating_point() and not value.equal(before[name]):
+            old = slice(binding.resized[name]) if name in binding.resized else ...
+            value[old] = before[name][old] + strength * (value[old] - before[name][old])
+
+
+def _probe(model: Any, binding: Binding) -> Callable[[], None]:
+    """Run each adapted layer now, and return a check that the merged layer gives the same.
+
+    Some methods merge without complaint into something else, with some options or on some kinds of layer.
+    """
+    generator = torch.Generator().manual_seed(0)
+    probes = []
+    for name in binding.peft_modules:
+        layer, kind = model.get_submodule(name), binding.layout.modules[name]
+        if kind in ("linear", "conv1d", "embedding") and hasattr(layer, "get_base_layer"):
+            shape = binding.layout.shapes[f"{name}.weight"]
+            x = torch.randn(1, 8, shape[kind == "linear"], generator=generator)
+            x = torch.randint(shape[0], (1, 8), generator=generator) if kind == "embedding" else x
+            x = x.to(layer.get_base_layer().weight.device)
+            probes.append((name, x, layer(x), layer.get_base_layer()(x)))
+
+    def check() -> None:
+        for name, x, live, plain in probes:
+            error = (model.get_submodule(name)(x) - live).norm()
+            if not error <= 0.01 * (live - plain).norm() + 1e-4 * live.norm():
+                raise MaterializeError(
+                    f"{binding.adapter.files.label}: PEFT's merge of {name} does not compute what the live "
+                    f"{binding.adapter.config.method} layer does",
+                    _UNMERGED,
+                )
+
+    return check
+
+
+def _on_disk(model: Any, template: Template, changed: set[str]) -> dict[str, Source]:
+    state, layout = model.state_dict(), template.layout
+    values: dict[str, Source] = {}
+    for parameter in sorted(changed - set(layout.opaque)):
+        if parameter not in layout.shapes:
+            if state[parameter].any():
+                raise MaterializeError(f"merging adds {parameter}, which the base's model has no place for", _UNMERGED)
+            continue
+        merged = InMemory(state[layout.tied_with(parameter)[0]])
+        for name, placement in template.places(parameter).items():
+            values[name] = part_of(merged, placement, template.tensors[name].shape)
+    if rearranged := changed & set(layout.opaque):
+        stored = to_disk_names(model, {name: state[name] for name in layout.opaque})
+        for name, placement in layout.placements.items():
+            if placement.parameter in layout.opaque:
+                if name not in stored or tuple(stored[name].shape) != template.tensors[name].shape:
+                    raise MaterializeError(f"cannot write {min(rearranged)} back in the form of {name}", _UNMERGED)
+                values[name] = InMemory(stored[name])
+    return values

@@ -1,1 +1,0 @@
-"""Shards, the manifest, Hub uploads and GGUF."""

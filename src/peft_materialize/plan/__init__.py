@@ -1,0 +1,1 @@
+"""What a merge will write, as plain data."""

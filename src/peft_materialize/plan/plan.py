@@ -1,0 +1,87 @@
+"""A plan lists each output tensor and what to do to it. Building one reads headers and configs, not weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..quantization.formats import Dequantized
+from ..storage.digests import InputFile
+from ..tensors.sources import CODES, DTYPES, FLOATS, Shape, Source, Stored
+from .edits import Edit
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one adapter does to a tensor: before + strength · (edited − before). New rows are written whole."""
+
+    edits: tuple[Edit, ...]
+    strength: float = 1.0
+    old_rows: int | None = None  # None: all of them
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    name: str
+    source: Source
+    dtype: str
+    changes: tuple[Change, ...] = ()
+    # Tied tensors that are both stored must be rounded with the same noise.
+    seed: str = ""
+    # Edits see a stack of matrices. A flat tensor is seen as one column.
+    flat: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    @property
+    def size(self) -> int:
+        return self.source.numel * DTYPES[self.dtype][1]
+
+    @property
+    def is_copy(self) -> bool:
+        return not self.changes and isinstance(self.source, Stored) and self.source.dtype == self.dtype
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Matrices, rows and columns."""
+        if self.flat or not self.changes or len(self.shape) < 2:
+            return 1, self.source.numel, 1
+        matrices = self.shape[0] if len(self.shape) == 3 else 1
+        return matrices, self.source.numel // matrices // self.shape[-1], self.shape[-1]
+
+
+@dataclass
+class Plan:
+    tensors: dict[str, PlannedTensor]
+    side_files: dict[str, InputFile | bytes]
+    engine: str = "stream"
+    # Work that an engine must do before any tensor can be read. It fills in `tensors`.
+    prepare: Callable[[], None] | None = None
+    changed: set[str] = field(default_factory=set)  # known before `prepare`
+    warnings: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # for the manifest
+
+    @property
+    def size(self) -> int:
+        side = sum(len(file) if isinstance(file, bytes) else file.size for file in self.side_files.values())
+        return side + sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def param_count(self) -> int:
+        return sum(tensor.source.numel for tensor in self.tensors.values())
+
+    @property
+    def main_dtype(self) -> str:
+        totals: dict[str, int] = {}
+        for tensor in self.tensors.values():
+            totals[tensor.dtype] = totals.get(tensor.dtype, 0) + tensor.source.numel
+        return DTYPES[max(totals, key=lambda code: (code in FLOATS, totals[code]))][0]
+
+
+def output_dtype(source: Source, wanted: str) -> str:
+    if source.dtype not in FLOATS:
+        return source.dtype
+    if wanted != "auto":
+        return CODES[wanted]
+    return source.nominal if isinstance(source, Dequantized) else source.dtype

@@ -1,0 +1,1 @@
+"""Which floats a quantized checkpoint's bytes stand for. Each format has one file."""

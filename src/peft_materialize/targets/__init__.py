@@ -1,0 +1,1 @@
+"""Where a plan is written, and how it is published."""

@@ -1,0 +1,50 @@
+"""The README of an uploaded merge."""
+
+import re
+from typing import Any
+
+import yaml
+
+from ..checkpoints.base import Base
+from ..checkpoints.hub import HubFolder
+from ..manifest import Manifest
+from ..storage.files import CONFIG_LIMIT
+
+CARD = "README.md"
+
+
+def _licence(base: Base) -> dict[str, str]:
+    file = base.side_files.get(CARD)
+    text = file.read(0, min(file.size, CONFIG_LIMIT)).decode("utf-8-sig", "replace") if file else ""
+    try:
+        front = yaml.safe_load(match[1]) if (match := re.match(r"\s*---\r?\n(.*?)\n---", text, re.DOTALL)) else {}
+    except (yaml.YAMLError, ValueError, RecursionError):
+        front = {}
+    fields = front if isinstance(front, dict) else {}
+    return {name: fields[name] for name in ("license", "license_name", "license_link") if fields.get(name)}
+
+
+def model_card(base: Base, named_base: str | None, manifest: Manifest) -> bytes:
+    """`named_base` is the adapter's. It stands in for a local base, as the Hub accepts only ids for `base_model`."""
+    base_id = base.location.repo if isinstance(base.location, HubFolder) else named_base or ""
+    front: dict[str, Any] = {"base_model": base_id} if re.fullmatch(r"\w[\w.-]*/[\w.-]+", base_id) else {}
+    front |= _licence(base) | {"library_name": "transformers", "tags": ["peft-materialize", "merged-adapter"]}
+
+    def named(label: str, commit: str | None) -> str:
+        return f"`{label}` at `{commit}`" if commit else f"`{label.rpartition('/')[2]}`"
+
+    kept = manifest["delta_kept"]
+    adapters = zip(manifest["adapters"], manifest["options"]["scale"], strict=True)
+    lines = [
+        "# Merged model",
+        "",
+        "A base model with PEFT adapters merged into its weights. The base's licence applies.",
+        "",
+        f"- Base: {named(manifest['base_model'], manifest['base_commit'])}",
+        *(f"- Adapter: {named(adapter['path'], adapter['commit'])}, scale {scale}" for adapter, scale in adapters),
+        f"- Dtype: {manifest['dtype']}"
+        + (f", which keeps {kept:.1%} of the weight change" if kept is not None else ""),
+        "",
+        "`merge_manifest.json` has the sha256 of every input and of every file here.",
+    ]
+    return ("---\n" + yaml.safe_dump(front, sort_keys=False) + "---\n\n" + "\n".join(lines) + "\n").encode()

@@ -1,0 +1,118 @@
+"""Splitting tensors into safetensors files, and writing them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import os_errors
+from ..kernels.kernel import Arithmetic
+from ..progress import Advance, Progress, in_parallel
+from ..storage.digests import InputFile
+from ..storage.files import json_bytes, sync_folder
+from ..storage.sink import FileSink
+from ..tensors.sources import DTYPES
+
+if TYPE_CHECKING:
+    from ..kernels.rounding import Measure
+    from ..plan.plan import Plan, PlannedTensor
+
+INDEX = "model.safetensors.index.json"
+FileRecord = dict[str, Any]  # its sha256 and size
+
+
+def default_shard_size(total: int) -> int:
+    """sha256 is serial within a file, so shards set the parallelism: about 32 of them, whatever the machine."""
+    return min(max(total // 32, 128_000_000), 5_000_000_000)
+
+
+def _entry(tensor: PlannedTensor, start: int) -> dict[str, Any]:
+    return {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, start + tensor.size]}
+
+
+@dataclass
+class Shard:
+    name: str
+    tensors: list[PlannedTensor]
+    metadata: dict[str, str]
+
+    def __post_init__(self) -> None:
+        self.tensors = sorted(self.tensors, key=lambda tensor: -DTYPES[tensor.dtype][1])  # keeps each one aligned
+        entries: dict[str, Any] = {"__metadata__": self.metadata}
+        end = 0
+        for tensor in self.tensors:
+            entries[tensor.name] = _entry(tensor, end)
+            end += tensor.size
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self.header = len(text).to_bytes(8, "little") + text
+        self.size = len(self.header) + end
+
+    def write(self, path: Path, arithmetic: Arithmetic, advance: Advance) -> tuple[FileRecord, dict[str, Measure]]:
+        with os_errors(path), FileSink(path, self.size, advance) as sink:
+            sink.write(self.header)
+            measures = {tensor.name: arithmetic.write(tensor, sink, in_pool=True) for tensor in self.tensors}
+            record = {"sha256": sink.finish(), "size": self.size}
+        return record, {name: measure for name, measure in measures.items() if measure}
+
+
+def split(tensors: Iterable[PlannedTensor], limit: int | None) -> list[Shard]:
+    """No file is larger than the limit, header included, unless one tensor is."""
+    tensors = list(tensors)
+    limit = limit or default_shard_size(sum(tensor.size for tensor in tensors))
+    groups: list[list[PlannedTensor]] = []
+    room = -1
+    for tensor in tensors:
+        cost = tensor.size + len(json.dumps({tensor.name: _entry(tensor, limit)}, separators=(",", ":")))
+        if cost > room:
+            groups.append([])
+            room = limit - 64  # the header's length, metadata and padding
+        groups[-1].append(tensor)
+        room -= cost
+    names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
+    names = names if len(names) > 1 else ["model.safetensors"]
+    return [Shard(name, group, {"format": "pt"}) for name, group in zip(names, groups, strict=True)]
+
+
+def small_files(plan: Plan, shards: list[Shard]) -> dict[str, InputFile | bytes]:
+    """The side files, and the index if there are several shards."""
+    if len(shards) == 1:
+        return plan.side_files
+    index = {
+        "metadata": {"total_parameters": plan.param_count, "total_size": sum(t.size for t in plan.tensors.values())},
+        "weight_map": dict(sorted((tensor.name, shard.name) for shard in shards for tensor in shard.tensors)),
+    }
+    return plan.side_files | {INDEX: json_bytes(index)}
+
+
+def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -> FileRecord:
+    size = len(content) if isinstance(content, bytes) else content.size
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with os_errors(path), FileSink(path, size, advance) as sink:
+        for chunk in [memoryview(content)] if isinstance(content, bytes) else content.chunks():
+            sink.write(chunk)
+        return {"sha256": sink.finish(), "size": size}
+
+
+def write_folder(
+    plan: Plan, folder: Path, limit: int | None, arithmetic: Arithmetic, workers: int | None, progress: Progress
+) -> tuple[dict[str, FileRecord], dict[str, Measure]]:
+    """Every file is on disk when this returns."""
+    shards = split(plan.tensors.values(), limit)
+    small = small_files(plan, shards)
+    folder.mkdir()
+    progress.on_stage("writing", plan.size)
+    files = {name: write_small_file(folder / name, content, progress.advance) for name, content in small.items()}
+    # Pure copies start first, as they need no torch. Then the largest, so that the workers end together.
+    order = sorted(shards, key=lambda shard: (not all(tensor.is_copy for tensor in shard.tensors), -shard.size))
+    written = in_parallel(
+        lambda shard, advance: shard.write(folder / shard.name, arithmetic, advance), order, workers, progress
+    )
+    for parent in {(folder / name).parent for name in files}:
+        sync_folder(parent)
+    files |= {shard.name: record for shard, (record, _) in zip(order, written, strict=True)}
+    measures = {name: measure for _, by_name in written for name, measure in by_name.items()}
+    return dict(sorted(files.items())), {name: measures[name] for name in plan.tensors if name in measures}

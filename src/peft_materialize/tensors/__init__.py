@@ -1,0 +1,1 @@
+"""Tensors that are read on demand, and the files that hold them."""

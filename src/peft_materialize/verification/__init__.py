@@ -1,1 +1,0 @@
-"""Checking an output: its hashes, and its logits."""
