@@ -8,9 +8,9 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 import pytest
 import torch
 
-from peft_materialize.checkpoints.loading import quietly
+from peft_materialize.architecture.quiet import using_peft
 
-with quietly():  # imports bitsandbytes without its request to the Hub
+with using_peft():  # imports bitsandbytes without its request to the Hub
     from support.cases import Case, edit_json, need
     from support.hub_server import TOKEN, Hub
     from support.tiny_models import save_base

@@ -1,52 +1,16 @@
 """The functions that the package exports."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from collections.abc import Sequence
+from typing import Any
 
 from .checks.findings import Verification
 from .checks.verify import verify_folder
 from .errors import MaterializeError, os_errors
-from .execute import Result, dry_run, materialized, open_merge
+from .execute import Result, open_merge, run_recipe
 from .merged_model import MergedModel
-from .options.recipe import Adapters, PathLike, Recipe, make_recipe, parse_path
+from .options.parsers import parse_path
+from .options.recipe import Adapters, PathLike, make_recipe
 from .progress import Progress
-
-
-class MergeOptions(TypedDict, total=False):
-    """The flags of the same names. None means left out."""
-
-    engine: str | None
-    device_map: str | None
-    max_memory: str | Mapping[Any, str | int] | None
-    device: Any
-    dtype: Any
-    max_shard_size: str | int | None
-    rounding: str | None
-    min_delta_kept: float | None
-    lora_alpha: float | None
-    lora_r: int | None
-    target_modules: str | Sequence[str] | None
-    allow_partial: bool
-    ignore_keys: str | Sequence[str] | None
-    overwrite: bool
-    trust_remote_code: bool
-    rehash: bool
-    workers: int | None
-    verify: bool
-    tolerance: float | None
-    prompts: PathLike | None
-    token: str | bool | None
-
-
-def carry_out(recipe: Recipe, progress: Progress) -> Result:
-    if recipe.dry_run:
-        return dry_run(open_merge(recipe, progress))
-    if recipe.push_to:
-        from .targets.hub import push
-
-        return push(recipe, recipe.push_to, progress)
-    with materialized(open_merge(recipe, progress)) as result:
-        return result
 
 
 def materialize(
@@ -58,20 +22,21 @@ def materialize(
     dry_run: bool = False,
     push_to: str | None = None,
     public: bool = False,
-    **options: Unpack[MergeOptions],
+    **options: Any,
 ) -> Result:
     """Merge `adapter` into `base`, in the folder `output` or else in the cache.
 
-    Warnings go to the `peft_materialize` logger. Every refusal is a `MaterializeError`.
+    Keywords are the flags of the same names, and None means left out. Warnings go to the
+    `peft_materialize` logger. Every refusal is a `MaterializeError`.
     """
     named = {"base": base, "adapter": adapter, "output": output, "scale": scale}
-    return carry_out(
+    return run_recipe(
         make_recipe(named | {"dry_run": dry_run, "push_to": push_to, "public": public, **options}), Progress()
     )
 
 
 def merged(
-    base: PathLike | None, adapter: Adapters, scale: float | Sequence[float] = 1.0, **options: Unpack[MergeOptions]
+    base: PathLike | None, adapter: Adapters, scale: float | Sequence[float] = 1.0, **options: Any
 ) -> MergedModel:
     """The merged model, as a lazy mapping of names to tensors. No model file is written."""
     recipe = make_recipe({"base": base, "adapter": adapter, "scale": scale, **options})

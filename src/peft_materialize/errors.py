@@ -69,6 +69,8 @@ def os_errors(path: object = None) -> Iterator[None]:
             raise MaterializeError(message, "start the script with a #! line, or name its interpreter") from error
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise EnvironmentFailure(message, "free some space, or write elsewhere" if full else "try again") from error
+    except RecursionError as error:
+        raise MaterializeError("a config of the inputs is nested too deep", "restore it from its source") from error
     except MemoryError as error:
         raise EnvironmentFailure("out of memory", "lower --workers, or use the stream engine") from error
 

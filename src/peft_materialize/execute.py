@@ -1,23 +1,25 @@
-"""The flow of the main job: inputs, key, plan, a staged folder, and publishing."""
+"""The one flow, for every operation and every target."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .cache.entries import budget, entry_path, make_room
-from .cache.leases import Lease
 from .checks.prompts import read_prompts
+from .checks.publishing import run_checks, warnings_of
 from .errors import os_errors
-from .manifest import Manifest
-from .merged_model import Merge
-from .operations.inputs import open_inputs
+from .operations.adapter_merge import AdapterMerge
+from .operations.operation import Operation
 from .options.recipe import Recipe
 from .progress import Progress
-from .targets.folder import refuse_inputs
+from .targets.cache_entry import leased_entry
+from .targets.folder import Folder
 from .targets.shards import split
-from .tensors.sources import DTYPES
+from .targets.target import AlreadyThere, Target
+from .tensors.dtypes import DTYPES
+
+_PREVIEWED = ("container", "layers_merged", "left_out", "missing_layers", "dequantized")
 
 
 @dataclass(frozen=True)
@@ -33,71 +35,74 @@ class Result:
     plan: dict[str, Any] | None = None  # for a dry run
 
 
-def result_of(merge: Merge, path: Path | None, cached: bool, manifest: Manifest, **more: Any) -> Result:
-    labels = [adapter.label for adapter in merge.inputs.adapters]
-    return Result(path, cached, manifest, merge.inputs.base.label, labels, **more)
-
-
-def open_merge(recipe: Recipe, progress: Progress) -> Merge:
-    with os_errors():
-        read_prompts(recipe.prompts)  # refused now, and not after the merge
-        merge = Merge(open_inputs(recipe, progress), progress)
-        merge.arithmetic.check()
-        if recipe.output:
-            refuse_inputs(recipe.output, merge.inputs.paths)
-    return merge
+def execute(operation: Operation, target: Target) -> Result:
+    with os_errors(target.path):
+        manifest, cached = target.find_existing(operation), True
+        if manifest is None:
+            _ = operation.plan  # most refusals come here, before the target is touched
+            try:
+                with target.draft(operation) as draft:
+                    checked = run_checks(operation, operation.manifest(draft.files, draft.measures), draft.folder)
+                    manifest, cached = draft.commit(checked), False
+            except AlreadyThere as race:
+                manifest = race.manifest
+        if cached:
+            manifest = run_checks(operation, operation.recheck(manifest), target.path)
+    for warning in warnings_of(manifest):
+        operation.progress.on_warning(warning)
+    return Result(target.path, cached, manifest.as_dict(), operation.labels[0], operation.labels[1:], target.url)
 
 
 @contextmanager
-def materialized(merge: Merge) -> Iterator[Result]:
-    """The merge as a whole folder. A cache entry is held until the block ends."""
-    recipe = merge.recipe
-    with ExitStack() as held:
-        with os_errors(recipe.output):
-            merge.hash_inputs()
-            if recipe.output is None:
-                budget()  # a mistyped one is refused on a hit too
-                lease = Lease(merge.inputs.key)
-                held.callback(lease.release)
-            path = recipe.output or entry_path(merge.inputs.key)
-            destination = merge.destination(path, recipe.overwrite, in_cache=recipe.output is None)
-            manifest, cached = destination.look(), True
-            if manifest is None:
-                size = merge.plan.size  # most refusals come here, before anything is written
-
-                def write(folder: Path) -> Manifest:
-                    if recipe.output is None:
-                        make_room(folder.parent, size, merge.progress)
-                    return merge.write(folder)
-
-                manifest, cached = destination.build(write, merge.progress)
-            if cached:
-                manifest = merge.gated(manifest, path)
-        if recipe.output is None:
-            lease.note_use()
-            held.callback(lease.note_use)
-        merge.warn(manifest)
-        yield result_of(merge, path, cached, manifest)
+def held_in_cache(operation: Operation) -> Iterator[Result]:
+    """The result as an entry of the cache, which stays until the block ends."""
+    with leased_entry(operation) as entry:
+        yield execute(operation, entry)
 
 
-def dry_run(merge: Merge) -> Result:
+def preview(merge: AdapterMerge, target: Target | None) -> Result:
     """The plan, with every refusal that a merge would give before it writes."""
-    recipe, cached = merge.recipe, False
     with os_errors():
-        plan = merge.plan
+        plan, facts = merge.plan, merge.describe().as_dict()
         for binding in merge.bindings:
             for source in binding.adapter.tensors.values():
                 source.load()  # refuses NaN and infinity
-        if recipe.output and recipe.output.exists():
-            merge.hash_inputs()
-            cached = bool(merge.destination(recipe.output, recipe.overwrite).inspect().hit)
-    tensors = {
-        name: {"shape": list(tensor.shape), "dtype": DTYPES[tensor.dtype][0], "merged": name in plan.changed}
-        for name, tensor in plan.tensors.items()
-    }
-    shards = {shard.name: shard.size for shard in split(plan.tensors.values(), recipe.max_shard_size)}
-    summary = {"engine": plan.engine, "dtype": plan.main_dtype, "size": plan.size, "param_count": plan.param_count}
-    files = {"shards": shards, "side_files": sorted(plan.side_files), "tensors": tensors}
+        cached = target is not None and target.holds(merge)
     for warning in plan.warnings:
         merge.progress.on_warning(warning)
-    return result_of(merge, recipe.output, cached, {}, plan=summary | plan.facts | files)
+    shown = {
+        "engine": plan.engine,
+        "dtype": plan.main_dtype,
+        "size": plan.size,
+        "param_count": plan.param_count,
+        **{name: facts[name] for name in _PREVIEWED if name in facts},
+        "shards": {shard.name: shard.size for shard in split(plan.tensors.values(), merge.recipe.max_shard_size)},
+        "side_files": sorted(plan.side_files),
+        "tensors": {
+            name: {"shape": list(tensor.shape), "dtype": DTYPES[tensor.dtype][0], "merged": name in plan.changed}
+            for name, tensor in plan.tensors.items()
+        },
+    }
+    return Result(merge.recipe.output, cached, {}, merge.labels[0], merge.labels[1:], plan=shown)
+
+
+def open_merge(recipe: Recipe, progress: Progress) -> AdapterMerge:
+    with os_errors():
+        read_prompts(recipe.prompts)  # refused now, and not after the merge
+        merge = AdapterMerge(recipe, progress)
+        merge.kernel.check()
+    return merge
+
+
+def run_recipe(recipe: Recipe, progress: Progress) -> Result:
+    """The main job: choose the target that the recipe names."""
+    target: Target | None = Folder(recipe.output, recipe.overwrite) if recipe.output else None
+    if recipe.push_to and not recipe.dry_run:
+        from .targets.hub import HubTarget
+
+        target = HubTarget(recipe.push_to, recipe)
+    merge = open_merge(recipe, progress)
+    if recipe.dry_run:
+        return preview(merge, target)
+    with nullcontext(target) if target else leased_entry(merge) as chosen:
+        return execute(merge, chosen)

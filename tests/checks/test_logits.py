@@ -5,13 +5,13 @@ import pytest
 from support.cases import edit_json
 
 from peft_materialize import MaterializeError, verify
-from peft_materialize.plan import edits
+from peft_materialize.kernels import steps
 
 
 @pytest.fixture
 def broken_engine(monkeypatch):
     """A merge that forgets the adapter, and stamps its output all the same."""
-    monkeypatch.setattr(edits.LowRank, "start", lambda self, matrix: edits.Step(lambda tile, row: None))
+    monkeypatch.setattr(steps, "_low_rank", lambda edit, matrix: steps.TileStep(lambda tile, row: None))
 
 
 def test_a_right_merge_passes_wherever_it_and_its_inputs_moved(trained, command):

@@ -249,4 +249,4 @@ def test_no_metric_is_lost_in_silence(run, command):
     run.command = ["cp", "-R", f"{run.case.root}/scores/.", "{results}"]
     _, out, err = command(*run.save(1).arguments())
     assert [line.split()[4:] for line in out.splitlines()] == [["a/acc", "b/acc", "metrics/step"], ["0.1", "0.9", "7"]]
-    assert "c/metrics.json does not hold a valid JSON object" in err
+    assert "c/metrics.json is not valid JSON" in err

@@ -65,7 +65,7 @@ def serve(browser, hub, tmp_path_factory):
 def test_a_preview_a_success_and_a_refusal(serve, warm):
     page = serve()
     assert page.find("#token input").get_attribute("type") == "password"
-    assert [page.find("input[type=range]").get_attribute(end) for end in ("min", "max")] == ["-2", "2"]
+    assert page.find("#scale input, #scale textarea").get_attribute("value") == "1"
     page.fill(base=warm.base, adapter=warm.adapter, destination=warm.output)
     assert "4 of 21 tensors" in page.press("preview", "Preview:") and not warm.output.exists()
     shown = page.press("merge", "Done:")
@@ -110,6 +110,8 @@ def test_only_loopback_is_trusted_with_local_paths(host, loopback):
 
 def test_a_public_page_takes_no_folder_whatever_the_request_says():
     with pytest.raises(MaterializeError, match="only to the Hub"):
-        Form(TOKEN, "org/base", "org/adapter", FOLDER, "out", 1, False, False).recipe(hub_only=True, preview=False)
-    recipe = Form("", "org/base", "org/adapter", HUB, "", 1, False, False).recipe(hub_only=True, preview=True)
+        Form(TOKEN, FOLDER, "out", {"adapter": "org/adapter"}).recipe(hub_only=True, preview=False)
+    recipe = Form("", HUB, "", {"adapter": "org/adapter", "trust_remote_code": True}).recipe(
+        hub_only=True, preview=True
+    )
     assert recipe.token is False and recipe.hub_only and not recipe.trust_remote_code

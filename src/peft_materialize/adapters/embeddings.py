@@ -5,7 +5,8 @@ import dataclasses
 from ..architecture.layout import Layout
 from ..checkpoints.side_files import tokenizer_size
 from ..errors import MaterializeError
-from ..tensors.sources import FLOATS, Source, same_values, transposed
+from ..tensors.dtypes import FLOATS
+from ..tensors.sources import Source, same_values, transposed
 from .binding import Binding, Rows
 from .config import ends_with
 from .files import CONFIG, NEW_EMBEDDINGS, WEIGHTS

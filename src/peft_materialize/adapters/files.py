@@ -15,9 +15,10 @@ from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import InputFile, LocalFile
+from .trainers import TRAINERS
 
 CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+WEIGHTS = tuple(name for trainer in TRAINERS for name in trainer.weights)
 NON_LORA = "non_lora_trainables.bin"
 NEW_EMBEDDINGS = "new_embeddings.safetensors"
 _EXTRAS = (NON_LORA, NEW_EMBEDDINGS)
@@ -27,9 +28,7 @@ _UNKNOWN_EXTRAS = (
     "mm_projector.bin", "trainable_params.bin", "vit.safetensors", "new_embeddings.bin", "embedding_weights.pt",
     "extra_states.safetensors", "extra_states.bin",
 )  # fmt: skip
-# Where the adapter lies in a checkpoint -> where its tokenizer may lie, the last one winning. The last two are verl's.
-_HOMES = {"": ("",), "lora_adapter": ("", "huggingface", "lora_adapter"),
-          "actor/lora_adapter": ("actor", "actor/huggingface", "actor/lora_adapter")}  # fmt: skip
+_HOMES = {home: folders for trainer in TRAINERS for home, folders in trainer.homes.items()}
 
 
 @dataclass

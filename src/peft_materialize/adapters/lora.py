@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..architecture.layout import Layout, Placement
 from ..errors import MaterializeError
-from ..tensors.sources import FLOATS, Computed, Shape, Source
+from ..tensors.derived import Assembled, Block
+from ..tensors.dtypes import FLOATS, Shape
+from ..tensors.sources import Permuted, Source
 from .keys import LORA_KEY, PEFT_PREFIX
 from .names import Names
 from .reading import Adapter
-
-if TYPE_CHECKING:
-    import torch
 
 _SPLIT_QKV = ("in_proj_q", "in_proj_k", "in_proj_v")
 
@@ -237,14 +235,8 @@ class LoraReader:
         rank = a.shape[0] // experts
         if saved != today:  # (B·A)ᵀ = Aᵀ·Bᵀ, with each factor moved into the other's order of experts
             self.rewritten = True
-            a, b = (
-                Computed(
-                    (a.shape[0], b.shape[0]), b.dtype, lambda: group.b.load().view(-1, rank, experts).permute(2, 1, 0)
-                ),
-                Computed(
-                    (a.shape[1], a.shape[0]), a.dtype, lambda: group.a.load().view(experts, rank, -1).permute(2, 1, 0)
-                ),
-            )
+            a = Permuted((group.a.shape[0], group.b.shape[0]), group.b, (-1, rank, experts), (2, 1, 0))
+            b = Permuted(group.a.shape[::-1], group.a, (experts, rank, -1), (2, 1, 0))
         return Lora(a, b, self._scale(group, rank, module, f".{leaf}"), "parameter", today, experts)
 
     def _square_orientation(self, parameter: str, today: bool, fused: list[tuple[_Group, str]]) -> bool:
@@ -287,32 +279,14 @@ class LoraReader:
         *stack, rows, columns = self._layout.shapes[parameter]
         experts, scale = math.prod(stack), pieces[0][2]
         used: dict[int, int] = defaultdict(int)
-        slots = []
-        for placement, group, _ in pieces:
+        a_blocks, b_blocks = [], []
+        for placement, group, own_scale in pieces:
             expert = placement.expert or 0
-            slots.append((expert, slice(used[expert], used[expert] + group.a.shape[0])))
+            a_blocks.append(Block(group.a, expert, used[expert], 0))
+            b_blocks.append(Block(group.b, expert, placement.row, used[expert], own_scale / scale))
             used[expert] += group.a.shape[0]
         rank = max(used.values())
-
-        def stacked_a() -> torch.Tensor:
-            import torch
-
-            a = torch.zeros(experts, rank, columns, dtype=torch.float32, device="cpu")
-            for (expert, ranks), (_, group, _) in zip(slots, pieces, strict=True):
-                a[expert, ranks] = group.a.load()
-            return a
-
-        def diagonal_b() -> torch.Tensor:
-            import torch
-
-            b = torch.zeros(experts, rows, rank, dtype=torch.float32, device="cpu")
-            for (expert, ranks), (place, group, own) in zip(slots, pieces, strict=True):
-                b[expert, place.row : place.row + group.b.shape[0], ranks] = group.b.load().float() * (own / scale)
-            return b.permute(1, 2, 0)
-
-        a, b = (
-            Computed((experts * rank, columns), "F32", stacked_a),
-            Computed((rows, rank * experts), "F32", diagonal_b),
-        )
+        a = Assembled((experts * rank, columns), (experts, rank, columns), (0, 1, 2), a_blocks)
+        b = Assembled((rows, rank * experts), (experts, rows, rank), (1, 2, 0), b_blocks)
         kind = "linear" if self._layout.modules[parameter.rpartition(".")[0]] == "linear" else "parameter"
         return Lora(a, b, scale, kind, False, experts)

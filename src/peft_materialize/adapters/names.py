@@ -8,7 +8,7 @@ import difflib
 from collections.abc import Iterable
 
 from ..architecture.layout import Layout, Placement
-from ..tensors.sources import Shape
+from ..tensors.dtypes import Shape
 
 # Two spellings of an expert's three matrices.
 _EXPERT_MATRICES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
-from ..quantization.formats import dequantized, is_bitsandbytes_state
+from ..quantization.bitsandbytes import is_bitsandbytes_state
+from ..quantization.formats import dequantized
+from ..tensors.dtypes import FLOATS
 from ..tensors.files import read_tensors
-from ..tensors.sources import FLOATS, Source
+from ..tensors.sources import Source
 from .config import AdapterConfig, ends_with
 from .files import CONFIG, NEW_EMBEDDINGS, NON_LORA, AdapterFiles
 from .keys import LORA_KEY, adapter_names, module_name, normal_key
 from .methods import check_method
-from .trainers import mlx as trainers
+from .trainers import TRAINERS
 
 if TYPE_CHECKING:
     import torch
@@ -56,7 +58,9 @@ def read_config(files: AdapterFiles) -> AdapterConfig | None:
     if files.config is None:
         return None
     values, label = files.config.read_object(), files.config.label
-    return AdapterConfig(trainers.mlx_config(values, label) if trainers.is_mlx(values) else values, label)
+    for trainer in TRAINERS:
+        values = trainer.rewrite_config(values, label)
+    return AdapterConfig(values, label)
 
 
 def check_lora_flags(adapters: list[AdapterFiles], recipe: Recipe) -> None:
@@ -101,13 +105,15 @@ def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
     sources = [(key, source, files.weights.label) for key, source in stored.items()]
     if extra := files.extras.get(NON_LORA):
         sources += [(key, source, extra.label) for key, source in read_tensors(extra).items()]
-    is_mlx = bool(files.config and trainers.is_mlx(files.config.read_object()))
+    stored_config = files.config.read_object() if files.config else {}
     for key, source, label in sources:
-        name, checked = normal_key(key, names), Finite(key, source, label)
+        name = normal_key(key, names)
         if _is_left_out(key, name, recipe):
             adapter.left_out.append(key)
             continue
-        name, tensor = trainers.from_mlx(name, checked) if is_mlx else (name, checked)
+        tensor: Source = Finite(key, source, label)
+        for trainer in TRAINERS:
+            name, tensor = trainer.rewrite_key(name, tensor, stored_config)
         _check_size(key, source, label, adapter.config)
         if name in adapter.tensors:
             raise MaterializeError(
@@ -118,8 +124,8 @@ def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
     if extra := files.extras.get(NEW_EMBEDDINGS):
         adapter.new_rows = {key: Finite(key, source, extra.label) for key, source in read_tensors(extra).items()}
     _check_selection(adapter, recipe)
-    if adapter.config.method == "LORA":
-        adapter.tensors = trainers.from_tinker(adapter.tensors)
+    for trainer in TRAINERS:
+        adapter.tensors = trainer.rewrite_tensors(adapter.tensors, stored_config)
     if files.config is None:
         adapter.config = AdapterConfig(adapter.config.values | _implied_options(adapter.tensors), files.label)
     return adapter

@@ -3,10 +3,8 @@
 import copy
 import inspect
 import re
-import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +14,11 @@ from transformers import conversion_mapping, core_model_loading
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import MaterializeError, library_errors
-from ..tensors.sources import Shape
+from ..tensors.dtypes import Shape
 from .configs import untied
 from .layout import Layout, Placement, is_multimodal
+from .quiet import building
 
-# Building a model changes torch's default dtype and patches its init functions, for the whole process.
-_BUILDING = threading.RLock()
 _TIED = "tie_word_embeddings"
 _TASKS = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
@@ -31,22 +28,6 @@ _TASKS = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
 }
-
-
-@contextmanager
-def building() -> Iterator[None]:
-    """Quiet, and one thread at a time. What the load reports would say, our own accounting says with a cause."""
-    logging = transformers.utils.logging
-    with _BUILDING:
-        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity(logging.CRITICAL)
-        logging.disable_progress_bar()
-        try:
-            yield
-        finally:
-            logging.set_verbosity(verbosity)
-            if bars:
-                logging.enable_progress_bar()
 
 
 def model_class(config: dict[str, Any], task: str | None, remote_code: Path | None) -> tuple[Any, Any] | None:
@@ -99,7 +80,7 @@ def _empty_model(config: dict[str, Any], task: str | None, remote_code: Path | N
     if not (found := model_class(config, task, remote_code)):
         return None
     with torch.device("meta"):
-        return found[0]._from_config(found[1], attn_implementation="eager")
+        return found[0]._from_config(found[1], attn_implementation="eager", dtype=torch.get_default_dtype())
 
 
 def inspect_model(

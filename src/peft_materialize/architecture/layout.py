@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..tensors.sources import Shape
+from ..tensors.dtypes import Shape
 
 
 class Placement(NamedTuple):

@@ -6,9 +6,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from ..storage.cache_folder import recall, remember
 from ..storage.digests import digest_of
-from ..storage.files import recall, remember
-from ..tensors.sources import Shape, Source
+from ..tensors.dtypes import Shape
+from ..tensors.sources import Source
 from ..version import MERGE_REVISION, __version__
 from .layout import Layout, Placement
 

@@ -14,11 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import MaterializeError
-from ..manifest import listed_files, read_manifest
+from ..manifest import MergeManifest, read_manifest
 from ..progress import Progress
-from ..storage.files import cache_root, json_bytes, read_object_or_none
+from ..storage.cache_folder import cache_root
+from ..storage.files import replace_file
 from ..storage.publish import MANIFEST, recover, withdraw
 from ..storage.staging import discard, stagings_in
+from ..storage.text import json_bytes, read_object
 from ..units import format_size, parse_size
 from .leases import forget_use, last_use, leased_keys
 
@@ -46,9 +48,9 @@ def entry_path(key: str) -> Path:
 def _own_files(path: Path) -> list[str]:
     """Nothing, unless the folder is a merge that lies under its own key."""
     manifest = None if path.is_symlink() else read_manifest(path)
-    if not manifest or manifest.get("key") != path.name or not (listed := listed_files(manifest)):
+    if not manifest or manifest.key != path.name or not manifest.files:
         return []
-    return [MANIFEST, *listed]
+    return [MANIFEST, *manifest.files]
 
 
 def list_entries() -> list[Entry]:
@@ -56,12 +58,11 @@ def list_entries() -> list[Entry]:
     leased, entries = leased_keys(), []
     for key in filter(_KEY.fullmatch, (path.name for path in (cache_root() / _MERGES).glob("*"))):
         path = entry_path(key)
-        with suppress(FileNotFoundError):  # removed meanwhile
-            if (names := _own_files(path)) and (manifest := read_manifest(path)):
+        with suppress(FileNotFoundError, PermissionError):  # removed meanwhile, or another user's
+            if (names := _own_files(path)) and isinstance(manifest := read_manifest(path), MergeManifest):
                 size = sum((path / name).stat().st_size for name in names if (path / name).exists())
                 used = last_use(key) or (path / MANIFEST).stat().st_mtime
-                base, adapter = (str(manifest.get(name)) for name in ("base_model", "adapter"))
-                entries.append(Entry(key, path, size, used, base, adapter, key in leased))
+                entries.append(Entry(key, path, size, used, manifest.base_model, manifest.adapter, key in leased))
     return sorted(entries, key=lambda entry: entry.last_use)
 
 
@@ -116,13 +117,20 @@ def budget() -> int | None:
     return parse_size(os.environ[BUDGET], BUDGET) if os.environ.get(BUDGET) else None
 
 
-def make_room(staged: Path, size: int, progress: Progress) -> None:
+def _reserved(staged: Path) -> int:
+    try:
+        return int(read_object(staged / _RESERVATION)["size"])
+    except (FileNotFoundError, PermissionError):  # its builder has no budget, has finished, or is another user
+        return 0
+
+
+def reserve_room(staged: Path, size: int, progress: Progress) -> None:
     """Before building in the staging folder `staged`. Merges that others are building count too."""
     if (limit := budget()) is None:
         return
-    (staged / _RESERVATION).write_bytes(json_bytes({"size": size}))
+    replace_file(staged / _RESERVATION, json_bytes({"size": size}))
     building = [found for found in stagings_in(cache_root() / _MERGES) if not found.dead]
-    reserved = max(size, sum((read_object_or_none(f.path / _RESERVATION) or {}).get("size", 0) for f in building))
+    reserved = max(size, sum(_reserved(found.path) for found in building))
     prune(limit - reserved, None)
     if (needed := reserved + sum(entry.size for entry in list_entries())) > limit:
         progress.on_warning(

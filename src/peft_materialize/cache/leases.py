@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..storage.files import cache_folder, cache_root
+from ..storage.cache_folder import cache_folder, cache_root
 from ..storage.owners import OWNER, is_dead, new_owner, start_heartbeat
 
 _LEASES, _USES = "leases-v1", "uses-v1"

@@ -7,9 +7,11 @@ from typing import Any
 
 from ..architecture.lookup import declared_layout
 from ..errors import MaterializeError
-from ..quantization.formats import Dequantized, dequantized
+from ..quantization.dequantized import Dequantized, Transposed
+from ..quantization.formats import dequantized
 from ..storage.digests import InputFile
-from ..storage.files import INDEX_LIMIT, is_plain_name
+from ..storage.files import is_plain_name
+from ..storage.text import INDEX_LIMIT
 from ..tensors.files import read_tensors
 from ..tensors.sources import Source
 from .location import Location
@@ -79,12 +81,14 @@ class Base:
 
     def _with_conv1d_restored(self, tensors: dict[str, Source]) -> dict[str, Source]:
         """GPT-2's layers hold (in, out). transformers quantizes them as linear ones, and stores (out, in)."""
-        linear = {name: source for name, source in tensors.items() if isinstance(source, Dequantized) and source.linear}
+        linear = {
+            name: source for name, source in tensors.items() if isinstance(source, Dequantized) and source.is_linear
+        }
         if not linear:
             return tensors
         layout = declared_layout(self.config, None, tensors, None)
         return tensors | {
-            name: linear[name].transposed()
+            name: Transposed(linear[name])
             for name in linear.keys() & layout.placements.keys()
             if layout.modules[layout.placements[name].parameter.rpartition(".")[0]] == "conv1d"
         }

@@ -1,17 +1,12 @@
 """Loading a whole model with transformers."""
 
-import io
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import psutil
 import torch
 
 from ..architecture.configs import with_vocabulary_of
-from ..architecture.introspect import building, model_class
+from ..architecture.introspect import model_class
 from ..errors import MaterializeError, library_errors
 from ..options.recipe import Recipe
 from ..storage.digests import LocalFile
@@ -20,27 +15,6 @@ from ..units import format_size
 from .base import Base
 
 _USE_STREAM = "use --engine stream, which needs almost no memory, or allow more with --max-memory"
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """PEFT prints and warns about things that our own accounting decides, and stdout is for the result alone."""
-    # The optional kernels package makes bitsandbytes fetch code from the Hub on import, which merging has no use for.
-    hide_kernels = "peft" not in sys.modules and "kernels" not in sys.modules
-    with building(), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-        if hide_kernels:
-            _import_bitsandbytes_offline()
-        yield
-
-
-def _import_bitsandbytes_offline() -> None:
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        import bitsandbytes  # noqa: F401
-    except ImportError:
-        pass
-    finally:
-        del sys.modules["kernels"]
 
 
 def load_model(base: Base, config: dict[str, Any], recipe: Recipe) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..storage.digests import InputFile
-from ..storage.files import INDEX_LIMIT, decode, json_bytes, parse_object
+from ..storage.text import INDEX_LIMIT, decode, json_bytes, parse_object
 from .side_files import TEMPLATE, VOCABULARY
 
 Files = dict[str, InputFile | bytes]
@@ -44,7 +44,7 @@ def overlay(base: Mapping[str, InputFile | bytes], adapter: Mapping[str, InputFi
 def side_object(files: Mapping[str, InputFile | bytes], name: str) -> dict[str, Any]:
     """Empty if there is no such file."""
     file = files.get(name, b"{}")
-    return parse_object(file.decode(), name) if isinstance(file, bytes) else file.read_object(INDEX_LIMIT)
+    return parse_object(file, name) if isinstance(file, bytes) else file.read_object(INDEX_LIMIT)
 
 
 def _drop(files: Files, kind: re.Pattern[str]) -> None:

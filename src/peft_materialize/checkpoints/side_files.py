@@ -1,13 +1,13 @@
 """Which files travel with the weights."""
 
-import codecs
+import json
 import re
 from collections.abc import Container
 
 from ..errors import MaterializeError
 from ..storage.digests import InputFile
-from ..storage.files import INDEX_LIMIT, decode
 from ..storage.publish import MANIFEST
+from ..storage.text import INDEX_LIMIT, decode
 from .location import Location
 
 _WEIGHTS = re.compile(
@@ -76,13 +76,11 @@ def adapter_side_files(adapter: Location, subfolder: str) -> dict[str, InputFile
 
 
 def loadable(name: str, file: InputFile | bytes) -> InputFile | bytes:
-    """The file itself, unless an editor gave it a byte order mark, which transformers and vLLM cannot read."""
-    if isinstance(file, bytes):
+    """The file itself, unless an editor saved it as other than plain UTF-8, which transformers and vLLM cannot read."""
+    if isinstance(file, bytes) or not name.endswith((".json", ".jinja")):
         return file
-    marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    if name.endswith((".json", ".jinja")) and file.read(0, min(file.size, 3)).startswith(marks):
-        return decode(file.read(0, file.size), file.label).encode()
-    return file
+    is_plain = json.detect_encoding(file.read(0, min(file.size, 4))) == "utf-8"
+    return file if is_plain else decode(file.read(0, file.size), file.label).encode()
 
 
 def tokenizer_size(files: dict[str, InputFile]) -> int | None:

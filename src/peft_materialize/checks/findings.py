@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..manifest import LogitReport
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -14,11 +16,11 @@ class Verification:
     logits: dict[str, Any] | None = None
 
 
-def describe_logits(report: dict[str, Any]) -> str:
-    ratio = report["kl_ratio"]
-    share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report['kl']:.3g}, and the base's is noise too"
+def describe_logits(report: LogitReport) -> str:
+    ratio = report.kl_ratio
+    share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report.kl:.3g}, and the base's is noise too"
     return (
-        f"KL to the live model is {share} (tolerance {report['tolerance']:g}); top-1 agreement "
-        f"{report['top1_agreement']:.1%} (base {report['base_top1_agreement']:.1%}) "
-        f"over {report['positions']} positions"
+        f"KL to the live model is {share} (tolerance {report.tolerance:g}); top-1 agreement "
+        f"{report.top1_agreement:.1%} (base {report.base_top1_agreement:.1%}) "
+        f"over {report.positions} positions"
     )

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 
 from ..adapters.binding import Binding
-from ..checkpoints.base import Base, open_base
-from ..checkpoints.loading import load_model, quietly
+from ..architecture.quiet import using_peft
+from ..checkpoints.base import open_base
+from ..checkpoints.loading import load_model
 from ..checkpoints.location import LocalFolder
 from ..errors import CheckFailed, MaterializeError, library_errors
+from ..kernels.precision import exact_arithmetic
+from ..manifest import LogitReport
+from ..operations.adapter_merge import AdapterMerge
 from ..options.recipe import Recipe
-from ..progress import Progress
 from .findings import describe_logits
 from .prompts import read_prompts
 from .reference import plain_base, trained_model
@@ -63,13 +66,12 @@ def _logits(model: Any, tokens: list[int]) -> torch.Tensor:
     return result
 
 
-def check_logits(
-    folder: Path, base: Base, bindings: list[Binding], recipe: Recipe, progress: Progress
-) -> dict[str, Any]:
+def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
     """Raises unless KL(live ‖ output) is at most the tolerance times KL(live ‖ base)."""
+    base, bindings, recipe, progress = merge.inputs.base, merge.bindings, merge.recipe, merge.progress
     prompts = read_prompts(recipe.prompts)
     output = open_base(LocalFolder(folder))
-    with quietly(), torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+    with using_peft(), exact_arithmetic(), tempfile.TemporaryDirectory() as scratch:
         batches = _encode(folder, prompts, recipe, bindings[-1])
 
         def run(name: str, load: Callable[[], Any], use: Callable[[torch.Tensor, Path], Any]) -> list[Any]:
@@ -86,17 +88,16 @@ def check_logits(
     (kl, top1), (base_kl, base_top1) = (
         [sum(row[column] for row in rows) / positions for column in (0, 1)] for rows in (merged, plain)
     )
-    report = {
-        "kl": kl, "base_kl": base_kl, "kl_ratio": kl / base_kl if base_kl > _NOISE else None,
-        "top1_agreement": top1, "base_top1_agreement": base_top1, "positions": positions, "tolerance": recipe.tolerance,
-        "conclusive": base_kl > _NOISE and kl <= recipe.tolerance * base_kl,
-    }  # fmt: skip
+    report = LogitReport(
+        kl, base_kl, kl / base_kl if base_kl > _NOISE else None, top1, base_top1, positions, recipe.tolerance,
+        conclusive=base_kl > _NOISE and kl <= recipe.tolerance * base_kl,
+    )  # fmt: skip
     if not kl <= max(recipe.tolerance * base_kl, _NOISE):
         raise CheckFailed(
             f"the output's logits differ from the live PEFT model's: {describe_logits(report)}",
             "if delta_kept is low, rounding lost the change: use --dtype float16 or float32, or --rounding stochastic",
         )
-    if not report["conclusive"] and any(recipe.scale):
+    if not report.conclusive and any(recipe.scale):
         progress.on_warning(
             "the logit check proves nothing: on these prompts the live model is within fp32 noise of the base. "
             "Pass --prompts with text like the training data, and look at delta_kept"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import MaterializeError
-from ..storage.files import read_text
+from ..storage.text import decode, read_bytes
 
 _HINT = 'write each prompt as "..." or {"prompt": "..."}'
 PROMPTS = (
@@ -23,7 +23,7 @@ def read_prompts(path: Path | None) -> list[str]:
     """One prompt a line. A .jsonl line, or an item of a .json list, is a string or an object with a `prompt`."""
     if path is None:
         return list(PROMPTS)
-    text, suffix = read_text(path), path.suffix.lower()
+    text, suffix = decode(read_bytes(path), path), path.suffix.lower()
     items: Any = [line for line in re.split(r"\r\n?|\n", text) if line.strip()]
     if suffix == ".jsonl":
         items = [_parse(line, f"{path}: prompt {number}") for number, line in enumerate(items, 1)]

@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..checkpoints.location import pinned
 from ..errors import Cancelled, CheckFailed, MaterializeError
-from ..manifest import MERGE_SCHEMA, Manifest
-from ..operations.inputs import Inputs, open_inputs
-from ..options.recipe import make_recipe, parse_options
+from ..manifest import MergeManifest
+from ..operations.adapter_merge import AdapterMerge
+from ..options.declaration import parse_options
+from ..options.recipe import OPTIONS, make_recipe
 from ..progress import Progress
 from ..units import counted
 from .findings import Verification
@@ -17,50 +20,49 @@ _POINT = "pass --base and --adapter, with the inputs that it was built from"
 
 
 def verify_folder(folder: Path, logits: bool, options: dict[str, Any], progress: Progress) -> Verification:
-    given = parse_options(options)
+    given = parse_options(OPTIONS, options)
     if not logits and (unused := given.keys() & {"base", "adapter", "prompts", "tolerance"}):
         raise MaterializeError(f"--{min(unused)} only applies to the logit check", "add --logits")
     manifest = check_hashes(folder, given.get("workers"), progress)
     if not logits:
-        return Verification(folder, manifest)
-    if manifest["schema"] != MERGE_SCHEMA or "contents" not in manifest:
+        return Verification(folder, manifest.as_dict())
+    if not isinstance(manifest, MergeManifest) or not manifest.contents:
         raise MaterializeError(f"{folder} is not the merge of an adapter, so it has no live model", "drop --logits")
-    from ..operations.adapter_plan import plan_adapters
     from .logits import check_logits
 
-    inputs = _original_inputs(manifest, {name: options[name] for name in given}, progress)
-    bindings = plan_adapters(inputs, progress)[1]
-    return Verification(folder, manifest, check_logits(folder, inputs.base, bindings, inputs.recipe, progress))
+    merge = original_merge(manifest, {name: options[name] for name in given}, progress)
+    return Verification(folder, manifest.as_dict(), msgspec.to_builtins(check_logits(folder, merge)))
 
 
-def _original_inputs(manifest: Manifest, given: dict[str, Any], progress: Progress) -> Inputs:
-    recorded = {name: value or None for name, value in manifest["contents"]["options"].items()} | {
-        "base": pinned(manifest["base_model"], manifest["base_commit"]),
-        "adapter": [pinned(adapter["path"], adapter["commit"]) for adapter in manifest["adapters"]],
+def original_merge(manifest: MergeManifest, given: dict[str, Any], progress: Progress) -> AdapterMerge:
+    recorded = {name: value or None for name, value in manifest.contents["options"].items()} | {
+        "base": pinned(manifest.base_model, manifest.base_commit),
+        "adapter": [pinned(adapter.path, adapter.commit) for adapter in manifest.adapters],
         "allow_partial": True,
         "verify": True,
     }
-    expected, named = len(manifest["adapters"]), parse_options(given).get("adapter")
+    expected, named = len(manifest.adapters), parse_options(OPTIONS, given).get("adapter")
     if named and len(named) != expected:
         raise MaterializeError(
             f"it was built from {counted(expected, 'adapter')}, and --adapter names {len(named)}", _POINT
         )
     recipe = make_recipe(recorded | given)
     try:
-        inputs = open_inputs(recipe, progress)
+        merge = AdapterMerge(recipe, progress)
     except Cancelled:
         raise
     except MaterializeError as error:
         raise MaterializeError(
             f"the hashes match, but an input is gone or unusable: {error.message}", _POINT
         ) from error
-    inputs.hashing().run(recipe.workers, progress)
-    then, now = manifest["contents"], inputs.contents
-    labels = [inputs.base.label, *(adapter.label for adapter in inputs.adapters)]
-    for label, old, new in zip(labels, [then["base"], *then["adapters"]], [now["base"], *now["adapters"]], strict=True):
+    merge.hash_inputs()
+    then, now = manifest.contents, merge.contents
+    for label, old, new in zip(
+        merge.labels, [then["base"], *then["adapters"]], [now["base"], *now["adapters"]], strict=True
+    ):
         if changed := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):
             raise CheckFailed(
                 f"the hashes match, but {label} is another input or has changed since the merge: {', '.join(changed)}",
                 _POINT,
             )
-    return inputs
+    return merge

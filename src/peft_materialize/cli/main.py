@@ -1,46 +1,56 @@
 """The `materialize` command."""
 
+import importlib
 import json
 import os
 import signal
 import sys
 from contextlib import suppress
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import NoReturn
 
 from ..errors import Cancelled, MaterializeError, os_errors
-from ..options.recipe import parse_options, parse_path, parse_switch
-from . import merge_commands, other_commands
-from .flags import SWEEP_OPTIONS, parse
+from ..options.parsers import parse_switch
+from ..options.recipe import OPTIONS
+from .parser import CommandParser, Options
 from .terminal import Terminal
 
-_HANDLERS = {
-    None: merge_commands.merge,
-    "run": merge_commands.run,
-    "sweep": merge_commands.sweep,
-    "verify": other_commands.verify,
-    "cache": other_commands.cache,
-    "report": other_commands.report,
-    "blend": other_commands.blend,
-    "gguf": other_commands.gguf,
-    "ui": other_commands.ui,
+# Each has a module in `commands`, which is imported only when it runs.
+COMMANDS = {
+    "verify": "re-hash a merged folder, and compare its logits with the live PEFT model",
+    "run": "merge into the cache, and run a command on the result",
+    "sweep": "run a command on each checkpoint of a training run",
+    "cache": "list, remove and prune cached merges",
+    "report": "write an HTML page for a merge or a sweep",
+    "blend": "interpolate two models",
+    "gguf": "export a model folder for llama.cpp",
+    "ui": "serve the web page",
 }
 
 
-def _with_recipe(command: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+def _parse(arguments: list[str]) -> tuple[ModuleType, Options]:
+    """The command's module, and the options that its flags and its recipe give."""
+    lead = next((index for index, word in enumerate(arguments) if word not in ("--json", "--quiet", "-q")), 0)
+    if (name := "".join(arguments[lead : lead + 1])) in COMMANDS:
+        parser, arguments = (
+            CommandParser(f"materialize {name}", COMMANDS[name]),
+            arguments[:lead] + arguments[lead + 1 :],
+        )
+    else:
+        name, parser = (
+            "merge",
+            CommandParser("materialize", "Merge a PEFT adapter into its base, and print the output's path."),
+        )
+        others = (f"  {command:8}{purpose}" for command, purpose in COMMANDS.items())
+        parser.epilog = "\n".join(["other commands (materialize COMMAND --help):", *others])
+    command = importlib.import_module(f"{__package__}.commands.{name}")
+    command.declare(parser)
+    flags = parser.parse(arguments)
     if "config" not in flags:
-        return flags
-    from .recipe_file import read_recipe
+        return command, flags
+    from .recipe_file import with_recipe
 
-    path = parse_path(flags.pop("config"), "--config")
-    recipe = read_recipe(path)
-    own = {"json", "quiet", *{"sweep": SWEEP_OPTIONS, "run": ("rm",)}.get(command or "", ())}
-    if flags.keys() & {"output", "push_to"}:  # the command line's destination replaces the recipe's
-        recipe = {name: value for name, value in recipe.items() if name not in ("output", "push_to")}
-    try:
-        parse_options({name: value for name, value in recipe.items() if name not in own and name not in flags})
-    except MaterializeError as error:
-        raise MaterializeError(f"{path}: {error.message}", error.hint) from error
-    return recipe | flags
+    return command, with_recipe(flags, OPTIONS | parser.options)
 
 
 def main(arguments: list[str]) -> int:
@@ -48,11 +58,10 @@ def main(arguments: list[str]) -> int:
     terminal = Terminal(quiet=False, as_json="--json" in own)
     try:
         with os_errors():
-            command, flags = parse(arguments)
-            options = _with_recipe(command, flags)
+            command, options = _parse(arguments)
             terminal.quiet = parse_switch(options.pop("quiet", False), "--quiet")
             terminal.as_json = parse_switch(options.pop("json", False), "--json")
-            return _HANDLERS[command](options, terminal)
+            return int(command.run(options, terminal))
     except KeyboardInterrupt:
         error: MaterializeError = Cancelled("interrupted")
     except MaterializeError as refusal:

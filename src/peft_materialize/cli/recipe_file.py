@@ -1,13 +1,15 @@
 """Reading --config FILE.yaml."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..errors import MaterializeError
-from ..options.recipe import option_name
-from ..storage.files import read_text
+from ..options.declaration import Option, option_name, parse_options
+from ..options.parsers import parse_path
+from ..storage.text import read_bytes
 
 _NOTHING, _SWITCHES = ("", "~", "null", "Null", "NULL"), {"true": True, "yes": True, "false": False, "no": False}
 
@@ -35,7 +37,7 @@ def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
 
 def read_recipe(path: Path) -> dict[str, Any]:
     try:
-        document = yaml.compose(read_text(path), yaml.SafeLoader)
+        document = yaml.compose(read_bytes(path), yaml.SafeLoader)
     except RecursionError:
         raise MaterializeError(f"{path} is nested too deep", "give plain values or lists") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
@@ -46,3 +48,15 @@ def read_recipe(path: Path) -> dict[str, Any]:
     if not isinstance(document, yaml.MappingNode):
         raise MaterializeError(f"{path} is not a recipe: it holds no options", "write one `flag: value` a line")
     return {name: value for name, value in _plain(document, path).items() if value is not None}
+
+
+def with_recipe(flags: dict[str, Any], known: Mapping[str, Option]) -> dict[str, Any]:
+    """The options of the file that --config names, under those of the command line."""
+    path = parse_path(flags.pop("config"), "--config")
+    replaced = {*flags, *(("output", "push_to") if flags.keys() & {"output", "push_to"} else ())}
+    recipe = {name: value for name, value in read_recipe(path).items() if name not in replaced}
+    try:
+        parse_options(known, {name: value for name, value in recipe.items() if name not in ("json", "quiet")})
+    except MaterializeError as error:
+        raise MaterializeError(f"{path}: {error.message}", error.hint) from error
+    return recipe | flags

@@ -19,6 +19,7 @@ class Terminal(Progress):
         super().__init__()
         self.quiet, self.as_json = quiet, as_json
         self.has_result = False
+        self.warnings: list[str] = []
         self._bar: Any = None
         self._printing = threading.RLock()
 
@@ -53,6 +54,7 @@ class Terminal(Progress):
 
     def on_warning(self, message: str) -> None:
         """Shown under --quiet too: a warning says that the model may not be what was meant."""
+        self.warnings.append(message)
         self.say(f"warning: {message}")
 
     def result(self, text: str | None, data: dict[str, Any], summary: str | None = None) -> None:

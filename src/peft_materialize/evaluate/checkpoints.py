@@ -5,13 +5,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..adapters.files import CONFIG, find_weights
 from ..checkpoints.location import LocalFolder
 from ..errors import MaterializeError
 from ..progress import Progress
 from ..storage.digests import LocalFile
-from ..storage.files import list_files, read_object_or_none
+from ..storage.files import list_files
+from ..storage.text import read_object
 from ..tensors.files import read_tensors
 
 _NAME = re.compile(r"(?:checkpoint-|global_step_)([0-9]{1,18})")
@@ -31,20 +33,20 @@ def find_checkpoints(run: Path) -> list[Checkpoint]:
     return sorted(Checkpoint(int(match[1]), run / match[0]) for match in matches if match)
 
 
-def parse_steps(text: str) -> list[range]:
-    ranges = []
+def parse_steps(value: Any, flag: str) -> tuple[range, ...]:
+    text, ranges = ",".join(map(str, value)) if isinstance(value, list) else str(value), []
     for part in filter(None, text.replace(" ", "").split(",")):
         if not (match := re.fullmatch(r"([0-9]+)(?:-([0-9]+)(?::([1-9][0-9]*))?)?", part)):
-            raise MaterializeError(f"--steps: cannot read {part!r}", "write it like 100,200,500-900 or 0-9000:1000")
+            raise MaterializeError(f"{flag}: cannot read {part!r}", "write it like 100,200,500-900 or 0-9000:1000")
         ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
-    return ranges
+    return tuple(ranges)
 
 
 @dataclass(frozen=True)
 class Selection:
     """Applied in this order."""
 
-    steps: list[range]
+    steps: tuple[range, ...]
     every: int = 1
     last: int | None = None
 
@@ -76,6 +78,14 @@ def _state(checkpoint: Checkpoint) -> list[tuple[str, int, int]] | None:
     return [(name, status.st_size, status.st_mtime_ns) for name, status in stats.items()]
 
 
+def _finished_json(path: Path) -> dict[str, Any] | None:
+    """None while the trainer has not written it, or only in part."""
+    try:
+        return read_object(path)
+    except (FileNotFoundError, MaterializeError):
+        return None
+
+
 def _is_readable(checkpoint: Checkpoint) -> bool:
     try:
         if not (found := find_weights(LocalFolder(checkpoint.path))):
@@ -83,7 +93,7 @@ def _is_readable(checkpoint: Checkpoint) -> bool:
         read_tensors(LocalFile(checkpoint.path.joinpath(*found)))
     except (OSError, MaterializeError):
         return False
-    return read_object_or_none(checkpoint.path / found[0] / CONFIG) is not None
+    return _finished_json(checkpoint.path / found[0] / CONFIG) is not None
 
 
 def _is_marked(checkpoint: Checkpoint) -> bool:
@@ -91,11 +101,11 @@ def _is_marked(checkpoint: Checkpoint) -> bool:
     try:
         return int((checkpoint.path.parent / "latest_checkpointed_iteration.txt").read_text()) >= checkpoint.step
     except (OSError, ValueError):
-        return read_object_or_none(checkpoint.path / "trainer_state.json") is not None
+        return _finished_json(checkpoint.path / "trainer_state.json") is not None
 
 
 def _ends_training(checkpoint: Checkpoint) -> bool:
-    total = (read_object_or_none(checkpoint.path / "trainer_state.json") or {}).get("max_steps")
+    total = (_finished_json(checkpoint.path / "trainer_state.json") or {}).get("max_steps")
     return isinstance(total, int) and 0 < total <= checkpoint.step
 
 

@@ -9,21 +9,25 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from ..cache.entries import entry_path, remove_entry
 from ..checks.prompts import read_prompts
 from ..errors import Cancelled, MaterializeError, os_errors
-from ..execute import Result, materialized, open_merge
-from ..merged_model import Merge
-from ..operations.inputs import Inputs, digests
+from ..execute import Result, held_in_cache, open_merge
+from ..operations.adapter_merge import AdapterMerge
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import digest_of
-from ..storage.files import json_bytes, list_files, replace_file, sync_folder
+from ..storage.files import list_files, replace_file, sync_folder
+from ..storage.hashing import digests
 from ..storage.publish import MANIFEST
+from ..storage.text import json_bytes
 from .command import exit_code, start
 from .metrics import read_metrics
-from .records import BASE, LOG, SCHEMA, Record, read_record, restore, set_aside, write_record
+from .records import BASE, LOG, Record, read_record, restore, set_aside, write_record
 
 _GRACE_SECONDS = 10
 
@@ -42,10 +46,11 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _identity(job: Job, inputs: Inputs) -> str:
+def _identity(job: Job, merge: AdapterMerge) -> str:
     """The base is merged at scale 0 with some checkpoint's tokenizer, and does not depend on which."""
     if job.name != BASE:
-        return inputs.key
+        return merge.key
+    inputs = merge.inputs
     return digest_of([digests(inputs.base.files), digests(inputs.adapters[0].side_files), job.recipe.content_options()])
 
 
@@ -61,26 +66,31 @@ class Attempt:
         self._held = ExitStack()
         self._model = ""
         self._started = False
-        self.record: Record = {
-            "schema": SCHEMA, "name": job.name, "step": job.step, "checkpoint": job.recipe.adapter[0],
-            "command": list(job.command), "status": "running", "key": None, "exit_code": None, "error": None,
-            "delta_kept": None, "metrics": {}, "lower_is_better": [], "host": os.uname().nodename, "started": _now(),
-            "unfreed": None, "verified": None, "warnings": [],
-        }  # fmt: skip
+        self.record = Record(
+            name=job.name,
+            step=job.step,
+            checkpoint=job.recipe.adapter[0],
+            command=list(job.command),
+            host=os.uname().nodename,
+            started=_now(),
+        )
+
+    def _update(self, **changes: Any) -> None:
+        self.record = replace(self.record, **changes)
 
     def merge(self) -> bool:
         """Whether the command is to run. If not, `record` is final."""
         job, earlier = self._job, read_record(self._job.folder)
-        if earlier and earlier.get("unfreed"):  # an interrupted sweep built it
-            self._made.add(earlier["unfreed"])
+        if earlier and earlier.unfreed:  # an interrupted sweep built it
+            self._made.add(earlier.unfreed)
         try:
             with os_errors(job.folder):
                 merge = open_merge(job.recipe, self._progress)
                 merge.hash_inputs()
-                key = merge.inputs.key
+                key = merge.key
                 setup = digest_of([digests(merge.inputs.base.files), job.recipe.content_options()])
-                self.record |= {"key": key, "identity": _identity(job, merge.inputs), "setup": setup}
-                if earlier and earlier.get("status") != "ok":  # a mistyped flag must not cost a finished evaluation
+                self._update(key=key, identity=_identity(job, merge), setup=setup)
+                if earlier and earlier.status != "ok":  # a mistyped flag must not cost a finished evaluation
                     earlier = restore(job.folder, self._is_done) or earlier
                 if earlier and self._is_done(earlier):
                     self._resume(earlier, merge)
@@ -88,8 +98,8 @@ class Attempt:
                 is_ours = key in self._made or not (entry_path(key) / MANIFEST).exists()
                 self._start(key if is_ours else None)
                 result = self._hold(merge)
-                self.record["verified"] = _logit_check(job.recipe)
-                self._model, self.record["delta_kept"] = str(result.path), result.manifest["delta_kept"]
+                self.record.verified = _logit_check(job.recipe)
+                self._model, self.record.delta_kept = str(result.path), result.manifest["delta_kept"]
                 replace_file(job.folder / MANIFEST, json_bytes(result.manifest))
             return True
         except Cancelled:
@@ -98,23 +108,23 @@ class Attempt:
             self._fail(error, earlier)
             return False
 
-    def _hold(self, merge: Merge) -> Result:
-        result = self._held.enter_context(materialized(merge))
+    def _hold(self, merge: AdapterMerge) -> Result:
+        result = self._held.enter_context(held_in_cache(merge))
         if not result.cached:
-            self._made.add(merge.inputs.key)
+            self._made.add(merge.key)
         return result
 
-    def _resume(self, earlier: Record, merge: Merge) -> None:
+    def _resume(self, earlier: Record, merge: AdapterMerge) -> None:
         """The evaluation stands, but a logit check that it has not had is made now."""
-        if (check := _logit_check(self._job.recipe)) and check != earlier.get("verified"):
+        if (check := _logit_check(self._job.recipe)) and check != earlier.verified:
             self._hold(merge)
-            write_record(self._job.folder, earlier := earlier | {"verified": check})
-        self.record = earlier | {"resumed": True}
+            write_record(self._job.folder, earlier := replace(earlier, verified=check))
+        self.record = replace(earlier, resumed=True)
 
     def _is_done(self, earlier: Record) -> bool:
-        same = all(earlier.get(name) == self.record[name] for name in ("identity", "command"))
-        least, kept = self._job.recipe.min_delta_kept, earlier.get("delta_kept")
-        return same and earlier.get("status") == "ok" and (least is None or kept is None or kept >= least)
+        same = (earlier.identity, earlier.command) == (self.record.identity, self.record.command)
+        least, kept = self._job.recipe.min_delta_kept, earlier.delta_kept
+        return same and earlier.status == "ok" and (least is None or kept is None or kept >= least)
 
     def _start(self, unfreed: str | None) -> None:
         folder = self._job.folder
@@ -123,7 +133,7 @@ class Attempt:
                 raise MaterializeError(f"{folder} holds files that no sweep wrote", "choose another --results folder")
             set_aside(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        self.record["unfreed"] = unfreed
+        self.record.unfreed = unfreed
         write_record(folder, self.record)
         sync_folder(folder.parent)
         self._started = True
@@ -131,16 +141,16 @@ class Attempt:
     def _fail(self, error: MaterializeError, earlier: Record | None) -> None:
         time.sleep(0.5)  # a trainer that is deleting the checkpoint takes a moment over it
         if not Path(self._job.recipe.adapter[0]).exists():
-            if earlier and earlier.get("status") == "ok" and not self._started:
-                self.record = earlier | {"resumed": True}
+            if earlier and earlier.status == "ok" and not self._started:
+                self.record = replace(earlier, resumed=True)
                 return
-            self.record |= {"status": "skipped", "error": "the checkpoint was deleted"}
+            self._update(status="skipped", error="the checkpoint was deleted")
         else:
-            self.record |= {"status": "failed", "error": str(error)}
+            self._update(status="failed", error=str(error))
         with suppress(MaterializeError), os_errors():
             if not self._started:
                 self._start(None)
-            write_record(self._job.folder, self.record | {"finished": _now()})
+            write_record(self._job.folder, replace(self.record, finished=_now()))
 
     def evaluate(self, env: Mapping[str, str]) -> None:
         job, began = self._job, time.monotonic()
@@ -149,16 +159,16 @@ class Attempt:
             with os_errors(job.command[0]), (job.folder / LOG).open("wb") as log:
                 options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
                 code = self._wait(start(job.command, values, env, cwd=job.directory, **options))
-            self.record |= {"status": "failed" if code else "ok", "exit_code": code}
+            self._update(status="failed" if code else "ok", exit_code=code)
             if code:
-                self.record["error"] = f"the command exited with {code}; see {job.folder / LOG}"
+                self.record.error = f"the command exited with {code}; see {job.folder / LOG}"
             else:
-                self.record |= read_metrics(job.folder)._asdict()
+                self._update(**read_metrics(job.folder)._asdict())
         except Cancelled:
-            self.record |= {"status": "interrupted"}
+            self.record.status = "interrupted"
         except MaterializeError as error:
-            self.record |= {"status": "failed", "error": str(error)}
-        self.record |= {"finished": _now(), "seconds": round(time.monotonic() - began, 3)}
+            self._update(status="failed", error=str(error))
+        self._update(finished=_now(), seconds=round(time.monotonic() - began, 3))
 
     def _wait(self, process: "subprocess.Popen[bytes]") -> int:
         """The command leads a process group, so that ending it ends the workers that hold the GPU too."""
@@ -179,16 +189,16 @@ class Attempt:
         folder = self._job.folder
         with self._held, os_errors(folder):
             if self._model:
-                if self.record["status"] == "running":
-                    self.record["status"] = "interrupted"
+                if self.record.status == "running":
+                    self.record.status = "interrupted"
                 for path in filter(Path.is_file, (folder / name for name in list_files(folder))):
                     with suppress(OSError), path.open("rb") as file:
                         os.fsync(file.fileno())
                 write_record(folder, self.record)
         with os_errors(folder):
-            key = self.record["key"]
-            if key in self._made and remove_entry(key):
+            key = self.record.key
+            if key and key in self._made and remove_entry(key):
                 self._made.discard(key)
             stored = read_record(folder)
-            if stored and stored["unfreed"] and not (entry_path(stored["unfreed"]) / MANIFEST).exists():
-                write_record(folder, stored | {"unfreed": None})
+            if stored and stored.unfreed and not (entry_path(stored.unfreed) / MANIFEST).exists():
+                write_record(folder, replace(stored, unfreed=None))

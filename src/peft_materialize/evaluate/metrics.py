@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..storage.files import list_files, read_object_or_none
+from ..errors import MaterializeError, os_errors
+from ..storage.files import list_files
+from ..storage.text import read_object
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|perplexity|bits_per_byte|(?<![a-z])(errors?|ppl|wer|cer|nll|mse|mae|rmse)(?![a-z])"
@@ -48,17 +50,25 @@ def _lm_eval_directions(content: dict[str, Any]) -> dict[str, bool]:
     }
 
 
+def _read(path: Path, warnings: list[str]) -> dict[str, Any]:
+    try:
+        with os_errors(path):
+            return read_object(path)
+    except MaterializeError as error:
+        warnings.append(f"{error.message}, and was left out")
+        return {}
+
+
 def read_metrics(folder: Path) -> Metrics:
     """Of two lm-eval files, the later wins. Several metrics.json files are told apart by their folders."""
     paths = sorted(map(Path, list_files(folder)), key=lambda path: path.name)
     own = [path for path in paths if path.name == "metrics.json"]
     found: dict[str, float] = {}
     stated: dict[str, bool] = {}
-    warnings = []
+    warnings: list[str] = []
     for path in paths:
         if path in own:
-            if (content := read_object_or_none(folder / path)) is None:
-                warnings.append(f"{folder / path} does not hold a valid JSON object, and was left out")
+            content = _read(folder / path, warnings)
             prefix = "/".join(path.parent.parts) if len(own) > 1 else ""
             found |= _numbers(content, prefix)
             warnings += [
@@ -67,7 +77,7 @@ def read_metrics(folder: Path) -> Metrics:
                 if isinstance(leaf, str) and _QUOTED_NUMBER.fullmatch(leaf)
             ]
         elif _LM_EVAL_FILE.fullmatch(path.name):
-            content = read_object_or_none(folder / path) or {}
+            content = _read(folder / path, warnings)
             found |= _lm_eval_scores(content)
             stated |= _lm_eval_directions(content)
     metrics = {name: number for name, number in found.items() if abs(number) < 1e300}

@@ -94,7 +94,8 @@ def run_on_ray(
 
 def _lost(job: Job, error: Exception, progress: Progress) -> Record:
     cause = str(error).strip().splitlines()[-1]
-    record = Attempt(job, set(), progress).record | {"status": "failed", "error": f"Ray gave up on it: {cause}"}
+    record = Attempt(job, set(), progress).record
+    record.status, record.error = "failed", f"Ray gave up on it: {cause}"
     with suppress(OSError):
         write_record(job.folder, record)
     return record

@@ -7,26 +7,60 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from ..errors import MaterializeError
-from ..storage.files import json_bytes, read_object_or_none, replace_file
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from ..errors import MaterializeError, library_errors
+from ..storage.files import replace_file
+from ..storage.text import json_bytes, read_object
 
 SCHEMA = "materialize_sweep_v1"
 OUTCOME, LOG = "outcome.json", "command.log"
 BASE = "base"
 _CSV, _JSON, _PREVIOUS = "sweep.csv", "sweep.json", ".previous"
-Record = dict[str, Any]
 _COLUMNS = ("step", "name", "status", "delta_kept")
 
 
+class Record(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
+    """outcome.json"""
+
+    name: str
+    step: int
+    checkpoint: str
+    command: list[str]
+    status: Literal["running", "ok", "failed", "skipped", "interrupted"] = "running"
+    key: str | None = None
+    exit_code: int | None = None
+    error: str | None = None
+    delta_kept: float | None = None
+    metrics: dict[str, int | float] = {}
+    lower_is_better: list[str] = []
+    host: str
+    started: str
+    unfreed: str | None = None  # the key of a cache entry that a sweep built for it, and has yet to free
+    verified: str | None = None  # the digest of the logit check that it passed
+    warnings: list[str] = []
+    identity: str | UnsetType = UNSET  # with the command, it decides whether the evaluation is done
+    setup: str | UnsetType = UNSET  # the digest of the base and the merge options
+    finished: str | UnsetType = UNSET
+    seconds: float | UnsetType = UNSET
+    resumed: bool | UnsetType = UNSET
+
+
 def read_record(folder: Path) -> Record | None:
-    record = read_object_or_none(folder / OUTCOME)
-    return record if record and record.get("schema") == SCHEMA else None
+    """None if no sweep wrote the folder's outcome.json, or if it has none."""
+    try:
+        stored = read_object(folder / OUTCOME)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    with library_errors(f"{folder / OUTCOME} is damaged", "delete that folder to evaluate its checkpoint again"):
+        return msgspec.convert(stored, Record) if stored.get("schema") == SCHEMA else None
 
 
 def write_record(folder: Path, record: Record) -> None:
-    replace_file(folder / OUTCOME, json_bytes(record))
+    replace_file(folder / OUTCOME, json_bytes(msgspec.to_builtins(record)))
 
 
 def set_aside(folder: Path) -> None:
@@ -48,26 +82,26 @@ def restore(folder: Path, fits: Callable[[Record], bool]) -> Record | None:
 def read_records(results: Path) -> list[Record]:
     """In step order, the base first. Those of earlier runs, and of checkpoints since deleted, are among them."""
     records = filter(None, (read_record(folder) for folder in results.glob("*") if folder.is_dir()))
-    return sorted(records, key=lambda record: (record["name"] != BASE, record["step"], record["name"]))
+    return sorted(records, key=lambda record: (record.name != BASE, record.step, record.name))
 
 
 def table(records: list[Record]) -> list[list[Any]]:
     """A header, and a row for each record."""
-    metrics = sorted({name for record in records for name in record["metrics"]})
-    rows = [[*(record.get(name) for name in _COLUMNS), *map(record["metrics"].get, metrics)] for record in records]
+    metrics = sorted({name for record in records for name in record.metrics})
+    rows = [[*(getattr(record, name) for name in _COLUMNS), *map(record.metrics.get, metrics)] for record in records]
     return [[*_COLUMNS, *(f"metrics/{name}" if name in _COLUMNS else name for name in metrics)], *rows]
 
 
 def sweep_warnings(records: list[Record]) -> list[str]:
     """Rows of earlier runs stay in the table, where they could be taken for comparable."""
-    scored = [record for record in records if record["status"] == "ok" and record["name"] != BASE]
+    scored = [record for record in records if record.status == "ok" and record.name != BASE]
     traits: dict[str, Callable[[Record], object]] = {
-        "training runs": lambda record: Path(record["checkpoint"]).parent,
-        "commands": lambda record: record["command"],
-        "bases or merge options": lambda record: record.get("setup"),
+        "training runs": lambda record: Path(record.checkpoint).parent,
+        "commands": lambda record: record.command,
+        "bases or merge options": lambda record: record.setup,
     }
     return [
-        f"the table mixes {what}: {other['name']} and {scored[0]['name']} differ"
+        f"the table mixes {what}: {other.name} and {scored[0].name} differ"
         for what, trait in traits.items()
         if (other := next((record for record in scored if trait(record) != trait(scored[0])), None))
     ]
@@ -92,4 +126,4 @@ def save_table(results: Path) -> None:
     text = io.StringIO()
     csv.writer(text).writerows([map(_as_text, row) for row in table(records)])
     replace_file(results / _CSV, text.getvalue().encode(errors="replace"))
-    replace_file(results / _JSON, json_bytes({"schema": SCHEMA, "checkpoints": records}))
+    replace_file(results / _JSON, json_bytes({"schema": SCHEMA, "checkpoints": msgspec.to_builtins(records)}))

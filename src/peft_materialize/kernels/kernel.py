@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..storage.sink import MemorySink, Sink
-from ..tensors.sources import FLOATS, Stored, byte_view, next_turn, torch_dtype
+from ..tensors.dtypes import FLOATS, byte_size, byte_view, torch_dtype
+from ..tensors.sources import Stored, next_turn
 
 if TYPE_CHECKING:
     import torch
@@ -19,7 +19,7 @@ _COPY_BYTES = 1 << 21
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class Kernel:
     device: str = "cpu"
     rounding: str = "nearest"
 
@@ -34,12 +34,13 @@ class Arithmetic:
         if tensor.is_copy and isinstance(source := tensor.source, Stored):
             for start in range(0, tensor.size, _COPY_BYTES):
                 room = sink.reserve(min(_COPY_BYTES, tensor.size - start))
-                source.read_into(start // source.itemsize, room)
+                source.file.read_into(source.offset + start, room)
                 sink.commit(len(room))
             return None
         if not tensor.size:
             return None
-        from .devices import exact_arithmetic, open_device
+        from .devices import open_device
+        from .precision import exact_arithmetic
         from .tiles import Renderer
 
         if tensor.dtype not in FLOATS and not tensor.changes:
@@ -55,24 +56,9 @@ class Arithmetic:
     def load(self, tensor: PlannedTensor) -> torch.Tensor:
         import torch
 
-        result = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="cpu")
+        shape = tensor.shape
+        if not tensor.source.itemsize:  # torch counts such values by the byte
+            shape = (*shape[:-1], byte_size(shape[-1], tensor.dtype)) if shape[-1] % 4 == 0 else (tensor.size,)
+        result = torch.empty(shape, dtype=torch_dtype(tensor.dtype), device="cpu")
         self.write(tensor, MemorySink(byte_view(result)))
         return result
-
-
-def rounding_facts(measures: dict[str, Measure]) -> dict[str, Any]:
-    """The manifest's account of rounding."""
-
-    def share(part: float, whole: float) -> float | None:
-        return float(f"{part / whole:.6g}") if whole > 0 else None
-
-    return {
-        "delta_kept": share(sum(m.kept for m in measures.values()), sum(m.delta for m in measures.values())),
-        "tensors": {
-            name: {
-                "delta_kept": share(m.kept, m.delta),
-                "relative_change": share(math.sqrt(m.delta), math.sqrt(m.base)),
-            }
-            for name, m in measures.items()
-        },
-    }

@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..plan.edits import Step
+from .steps import TileStep
 
 # A spread-out change is measured on one tile in 32, and on at least 4 of a tensor, or 1 of an expert's matrix.
 _ONE_IN, _AT_LEAST = 32, 4
@@ -65,7 +65,7 @@ class Measure:
         self.base *= elements / max(1, self._elements)
 
 
-def sample_weights(steps: list[Step], tile_rows: int, tiles: int, experts: int) -> list[float]:
+def sample_weights(steps: list[TileStep], tile_rows: int, tiles: int, experts: int) -> list[float]:
     """For each tile of a matrix: 0 to skip it, or else how many tiles it stands for.
 
     Tiles are drawn at even steps along the cumulated energy, so that a change in a few rows is not missed. A quarter

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from ..errors import MaterializeError
-from ..plan.edits import LowRank, Matrix, Step
+from ..plan.edits import LowRank
 from ..plan.plan import Change, PlannedTensor
 from ..storage.sink import Sink
-from ..tensors.sources import DTYPES, Stored, scratch, torch_dtype
+from ..tensors.dtypes import DTYPES, scratch, torch_dtype
+from ..tensors.sources import Stored
 from .rounding import Measure, StochasticRounder, sample_weights
+from .steps import Matrix, TileStep, start_step
 
 # A CPU tile is 1 MB in fp32, an L2 cache: smaller ones lose more to Python than they gain.
 # The size is the same on every machine, since sums over tiles would otherwise differ in their last place.
@@ -69,20 +71,22 @@ class Renderer:
         tile = self._work if row + self._tile_rows <= self._rows else self._work[: self._rows - row]
         return tile, (matrix * self._rows + row) * self._columns
 
-    def _steps(self, matrix: int) -> list[Step]:
-        steps: list[Step] = []
+    def _steps(self, matrix: int) -> list[TileStep]:
+        steps: list[TileStep] = []
         for change in self._tensor.changes:
-            own: list[Step] = []
+            own: list[TileStep] = []
             for edit in change.edits:
                 scan = functools.partial(self._scan, matrix, steps + own)
-                own.append(edit.start(Matrix(matrix, self._rows, self._columns, self._tile_rows, self._place, scan)))
+                own.append(
+                    start_step(edit, Matrix(matrix, self._rows, self._columns, self._tile_rows, self._place, scan))
+                )
             steps += own if change.strength == 1 else [_weakened(own, change)]
         return steps
 
     def _place(self, values: Tensor) -> Tensor:
         return values.to(self._work.dtype).to(self._work.device)
 
-    def _scan(self, matrix: int, steps: list[Step]) -> Iterator[tuple[Tensor, int]]:
+    def _scan(self, matrix: int, steps: list[TileStep]) -> Iterator[tuple[Tensor, int]]:
         for row in range(0, self._rows, self._tile_rows):
             tile, start = self._tile(matrix, row)
             tile.copy_(self._tensor.source.read(start, start + tile.numel()).view(tile.shape))
@@ -97,12 +101,8 @@ class Renderer:
             return
         if lost.isnan().any():
             raise MaterializeError(f"{self._tensor.name} has NaN after merging", "check the inputs for bad values")
-        if self._tensor.flat:  # a blend, which has neither flag
-            wider = "an --alpha between 0 and 1, and the model with the wider dtype as A"
-        elif self._tensor.dtype == "F16":
-            wider = "--dtype bfloat16 or float32"
-        else:
-            wider = "a smaller --scale, or another checkpoint"
+        weaker = "an --alpha between 0 and 1" if self._tensor.flat else "a smaller --scale, or another checkpoint"
+        wider = "--dtype bfloat16 or float32" if self._tensor.dtype == "F16" else weaker
         raise MaterializeError(
             f"overflow: {self._tensor.name} reaches {float(lost.abs().max()):.3g}, "
             f"which {DTYPES[self._tensor.dtype][0]} cannot hold",
@@ -110,7 +110,7 @@ class Renderer:
         )
 
 
-def _weakened(steps: list[Step], change: Change) -> Step:
+def _weakened(steps: list[TileStep], change: Change) -> TileStep:
     def apply(tile: Tensor, row: int) -> None:
         old = tile if change.old_rows is None else tile[: max(0, change.old_rows - row)]
         before = old.clone()
@@ -118,4 +118,4 @@ def _weakened(steps: list[Step], change: Change) -> Step:
             step.apply(tile, row)
         old.sub_(before).mul_(change.strength).add_(before)
 
-    return Step(apply, all(step.spread for step in steps), steps[0].energy)
+    return TileStep(apply, all(step.spread for step in steps), steps[0].energy)

@@ -1,8 +1,9 @@
 """Planning the merge of adapters into a base."""
 
 import dataclasses
-import functools
 import math
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ..adapters.binding import Binding
@@ -10,7 +11,6 @@ from ..adapters.matching import bind
 from ..adapters.methods import why_not_streamable
 from ..adapters.reading import read_adapter
 from ..architecture import configs
-from ..architecture.layout import is_multimodal
 from ..checkpoints.base import CONFIG
 from ..checkpoints.overlay import Files, overlay
 from ..checkpoints.side_files import loadable, tokenizer_size, unexplained_weights
@@ -19,41 +19,71 @@ from ..errors import NotStreamable
 from ..plan.edits import Replace
 from ..plan.plan import Change, Plan, PlannedTensor
 from ..progress import Progress
-from ..storage.files import json_bytes
-from ..tensors.sources import FLOATS
+from ..storage.text import json_bytes
+from ..tensors.dtypes import FLOATS
 from ..units import counted
 from .inputs import Inputs
 from .stream_engine import StreamEngine
 from .template import Template
 
 
-def plan_adapters(inputs: Inputs, progress: Progress) -> tuple[Plan, list[Binding]]:
-    base, recipe = inputs.base, inputs.recipe
-    adapters = [read_adapter(files, recipe) for files in inputs.adapters]
-    # Parsing a large tokenizer takes 200 MB for a moment, so it comes before transformers may be loaded.
-    tokens = tokenizer_size(inputs.adapters[-1].side_files)
-    layouts = BaseLayouts(base, recipe.trust_remote_code)
-    template = Template(base, layouts, recipe.dtype)
-    bindings: list[Binding] = []
-    obstacle = None
-    for adapter, strength in zip(adapters, recipe.scale, strict=True):
-        binding = bind(adapter, layouts, bindings[-1].config if bindings else base.config, template.layout, recipe)
-        template.reshape(binding)
-        bindings.append(binding)
-        try:
-            _stream(template, binding, strength)
-        except NotStreamable as error:
-            obstacle = obstacle or f"{adapter.files.label} cannot be streamed: {error.message}"
-    if obstacle and recipe.engine == "stream":
-        raise NotStreamable(obstacle)
-    plan = Plan(template.tensors, _side_files(inputs, template, bindings[-1].config))
-    touched = {name for binding in bindings for name in binding.touched} & template.layout.shapes.keys()
-    plan.changed = {name for parameter in touched for name in template.places(parameter)}
-    if obstacle or recipe.engine == "transformers":
-        plan.engine = "transformers"
-        plan.prepare = functools.partial(_merge_with_peft, inputs, template, bindings, progress)
-    _describe(plan, inputs, bindings, tokens)
-    return plan, bindings
+class AdapterPlanner:
+    def __init__(self, inputs: Inputs, progress: Progress) -> None:
+        self._inputs, self._progress, self._lock = inputs, progress, threading.Lock()
+        base, recipe = inputs.base, inputs.recipe
+        adapters = [read_adapter(files, recipe) for files in inputs.adapters]
+        # Parsing a large tokenizer takes 200 MB for a moment, so it comes before transformers may be loaded.
+        tokens = tokenizer_size(inputs.adapters[-1].side_files)
+        layouts = BaseLayouts(base, recipe.trust_remote_code)
+        template = self._template = Template(base, layouts, recipe.dtype)
+        self.bindings: list[Binding] = []
+        config, obstacle = base.config, None
+        for adapter, strength in zip(adapters, recipe.scale, strict=True):
+            binding = bind(adapter, layouts, config, template.layout, recipe)
+            template.reshape(binding)
+            self.bindings.append(binding)
+            config = binding.config
+            try:
+                _stream(template, binding, strength)
+            except NotStreamable as error:
+                obstacle = obstacle or f"{adapter.files.label} cannot be streamed: {error.message}"
+        if obstacle and recipe.engine == "stream":
+            raise NotStreamable(obstacle)
+        touched = {name for binding in self.bindings for name in binding.touched} & template.layout.shapes.keys()
+        self.plan = Plan(
+            template.tensors,
+            _side_files(inputs, template, config),
+            "transformers" if obstacle or recipe.engine == "transformers" else "stream",
+            frozenset(name for parameter in touched for name in template.places(parameter)),
+            tuple(_warnings(inputs, self.bindings, tokens)),
+        )
+        self._ready = self.plan if self.plan.engine == "stream" else None
+
+    def ready_plan(self) -> Plan:
+        with self._lock:
+            self._ready = self._ready or dataclasses.replace(self.plan, tensors=self._merged_by_peft())
+            return self._ready
+
+    def _merged_by_peft(self) -> dict[str, PlannedTensor]:
+        from .transformers_engine import merged_values
+
+        template, bindings, recipe = self._template, self.bindings, self._inputs.recipe
+        values = merged_values(self._inputs.base, template, bindings, recipe, self._progress)
+        strength = recipe.scale[0] if len(bindings) == 1 else 1.0
+        old_rows = {
+            name: _old_rows(binding, parameter, template.tensors[name])
+            for binding in reversed(bindings)
+            for parameter in binding.resized
+            for name in template.places(parameter)
+        }
+        tensors = {name: dataclasses.replace(tensor, changes=()) for name, tensor in template.tensors.items()}
+        for name, merged in values.items():
+            if tensors[name].dtype in FLOATS:
+                change = Change((Replace(merged),), strength, old_rows.get(name))
+                tensors[name] = dataclasses.replace(tensors[name], changes=(change,))
+            else:
+                tensors[name] = PlannedTensor(name, merged, merged.dtype)
+        return tensors
 
 
 def _old_rows(binding: Binding, parameter: str, tensor: PlannedTensor) -> int | None:
@@ -80,25 +110,6 @@ def _stream(template: Template, binding: Binding, strength: float) -> None:
                 template.tensors[name] = dataclasses.replace(tensor, changes=(*tensor.changes, change))
 
 
-def _merge_with_peft(inputs: Inputs, template: Template, bindings: list[Binding], progress: Progress) -> None:
-    from .transformers_engine import merged_values
-
-    values = merged_values(inputs.base, template, bindings, inputs.recipe, progress)
-    strength = inputs.recipe.scale[0] if len(bindings) == 1 else 1.0
-    old_rows = {
-        name: _old_rows(binding, parameter, template.tensors[name])
-        for binding in reversed(bindings)
-        for parameter in binding.resized
-        for name in template.places(parameter)
-    }
-    for name, tensor in template.tensors.items():
-        changes = (Change((Replace(values[name]),), strength, old_rows.get(name)),) if name in values else ()
-        if tensor.dtype not in FLOATS and name in values:
-            template.tensors[name] = PlannedTensor(name, values[name], values[name].dtype)
-        else:
-            template.tensors[name] = dataclasses.replace(tensor, changes=changes)
-
-
 def _side_files(inputs: Inputs, template: Template, config: dict[str, Any]) -> Files:
     files: Files = dict(inputs.base.side_files)
     for adapter in inputs.adapters:
@@ -112,28 +123,15 @@ def _side_files(inputs: Inputs, template: Template, config: dict[str, Any]) -> F
     return {name: loadable(name, file) for name, file in files.items()} | changed
 
 
-def _describe(plan: Plan, inputs: Inputs, bindings: list[Binding], tokens: int | None) -> None:
-    config = bindings[-1].config
-    left_out = [key for binding in bindings for key in binding.adapter.left_out]
-    missing = [name for binding in bindings for name in binding.missing]
-    plan.facts = {
-        "container": f"full_{config.get('model_type')}" if is_multimodal(config) else "causal_lm",
-        "layers_merged": len({module for binding in bindings for module in binding.adapted_modules}),
-        "left_out": left_out,
-        "missing_layers": missing,
-    }
-    if left_out:
-        parts = [key.partition(".lora_")[0].removesuffix(".weight").rpartition(".")[2] for key in left_out]
-        plan.warnings.append(
-            f"left out on request: {counted(len(left_out), 'adapter tensor')}, of {', '.join(sorted(set(parts))[:12])}"
-        )
-    if missing:
-        plan.warnings.append(f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}")
-    plan.warnings += _tokens_without_rows(inputs, bindings[-1], tokens)
+def _warnings(inputs: Inputs, bindings: list[Binding], tokens: int | None) -> Iterator[str]:
+    if left_out := [key for binding in bindings for key in binding.adapter.left_out]:
+        parts = {key.partition(".lora_")[0].removesuffix(".weight").rpartition(".")[2] for key in left_out}
+        yield f"left out on request: {counted(len(left_out), 'adapter tensor')}, of {', '.join(sorted(parts)[:12])}"
+    if missing := [name for binding in bindings for name in binding.missing]:
+        yield f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}"
+    yield from _tokens_without_rows(inputs, bindings[-1], tokens)
     if others := unexplained_weights(inputs.base.location, inputs.base.files):
-        plan.warnings.append(f"weights beside the base's own were not copied: {', '.join(others[:12])}")
-    if inputs.base.quantization:
-        plan.facts["dequantized"] = True
+        yield f"weights beside the base's own were not copied: {', '.join(others[:12])}"
 
 
 def _tokens_without_rows(inputs: Inputs, binding: Binding, size: int | None) -> list[str]:

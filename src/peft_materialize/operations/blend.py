@@ -1,70 +1,89 @@
-"""`blend`: two safetensors files, or two model folders, interpolated."""
+"""Two safetensors files, or two model folders, interpolated."""
 
+import dataclasses
+import functools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..architecture.configs import with_dtype
 from ..checkpoints.base import CONFIG, open_base
 from ..checkpoints.location import LocalFolder
-from ..errors import MaterializeError, os_errors
-from ..kernels.kernel import Arithmetic, rounding_facts
-from ..manifest import BLEND_SCHEMA, Manifest, common_facts
+from ..errors import MaterializeError
+from ..manifest import BlendManifest
+from ..options.declaration import option
+from ..options.parsers import OneOf, parse_number
+from ..options.recipe import OPTIONS, Recipe
+from ..plan.plan import Plan
 from ..progress import Progress
-from ..storage.digests import LocalFile
-from ..storage.files import json_bytes, require_space
-from ..targets.folder import Destination, refuse_inputs
-from ..targets.shards import write_folder
-from ..targets.single_file import write_file
+from ..storage.digests import InputFile, LocalFile
+from ..storage.hashing import digests
+from ..storage.text import json_bytes
 from ..tensors.files import read_tensors
 from ..units import counted
-from .blend_pair import line_up
+from .blend_pair import Pair, line_up
 from .blend_plan import plan_blend
-from .inputs import Hashing, digests
+from .operation import Operation
 
 
-def blend(
-    a: Path, b: Path, out: Path, alpha: float, method: str, options: dict[str, Any], progress: Progress
-) -> dict[str, Any]:
-    """`options` are parsed ones: overwrite, max_shard_size, workers and rehash."""
-    with os_errors(out):
+@dataclass(frozen=True)
+class HowToBlend:
+    alpha: float = option(0.5, parse_number, "0 is A and 1 is B (default 0.5)")
+    method: str = option("lerp", OneOf(("lerp", "slerp")), "along a line, or along an arc")
+
+
+class Blend(Operation):
+    def __init__(self, a: Path, b: Path, how: HowToBlend, recipe: Recipe, progress: Progress) -> None:
+        super().__init__(recipe, progress)
         if absent := [path for path in (a, b) if not path.exists()]:
             raise MaterializeError(f"{absent[0]}: no such file or folder", "check the path")
         if a.is_dir() != b.is_dir():
             raise MaterializeError(f"one of {a} and {b} is a file and one a folder", "give two of a kind")
-        refuse_inputs(out, [a, b])
-        if a.is_dir():
-            manifest, cached = _blend_folders(a, b, out, alpha, method, options, progress)
-            warnings = manifest["warnings"]
+        self._how, self.labels = how, [str(a), str(b)]
+        self._models = [open_base(LocalFolder(path)) for path in (a, b) if path.is_dir()]
+        self._used: list[dict[str, InputFile]]
+        if self._models:
+            first, second = self._models
+            self._used = [first.files, second.weights_files | second.index | {CONFIG: second.side_files[CONFIG]}]
         else:
-            plan = plan_blend(read_tensors(LocalFile(a)), read_tensors(LocalFile(b)), alpha, method)
-            write_file(plan, out, Arithmetic(), options.get("overwrite", False), progress)
-            manifest, cached, warnings = {}, False, plan.warnings
-    for warning in warnings:
-        progress.on_warning(warning)
-    return {"path": str(out), "cached": cached, "manifest": manifest or None, "warnings": warnings}
+            self._used = [{"weights": LocalFile(path)} for path in (a, b)]
+        self.files = [file for files in self._used for file in files.values()]
 
+    @property
+    def contents(self) -> dict[str, Any]:
+        options = dataclasses.asdict(self._how) | {"max_shard_size": self.recipe.max_shard_size}
+        for name in ("dtype", "rounding"):
+            if (value := getattr(self.recipe, name)) != OPTIONS[name].default:
+                options[name] = value
+        return {"model A": digests(self._used[0]), "model B": digests(self._used[1]), "options": options}
 
-def _blend_folders(
-    a: Path, b: Path, out: Path, alpha: float, method: str, options: dict[str, Any], progress: Progress
-) -> tuple[Manifest, bool]:
-    first, second = (open_base(LocalFolder(path)) for path in (a, b))
-    pair = line_up(first, second)
-    plan = plan_blend(pair.a, pair.b, alpha, method)
-    if extra := plan.facts["only_in_b"]:
-        plan.warnings.append(f"A's config may not know {counted(len(extra), 'tensor')} of B alone, from {extra[0]}")
-    plan.side_files = dict(first.side_files)
-    if pair.config != first.stored_config:
-        plan.side_files[CONFIG] = json_bytes(pair.config)
-    used = second.weights_files | second.index | {CONFIG: second.side_files[CONFIG]}
-    limit, workers, rehash = options.get("max_shard_size"), options.get("workers"), options.get("rehash", False)
-    Hashing([*first.files.values(), *used.values()], rehash).run(workers, progress)
-    settings = {"alpha": alpha, "method": method, "max_shard_size": limit}
-    contents = {"model A": digests(first.files), "model B": digests(used), "options": settings}
+    @functools.cached_property
+    def _pair(self) -> Pair:
+        if self._models:
+            return line_up(*self._models)
+        return Pair(read_tensors(self.files[0]), read_tensors(self.files[1]), {})
 
-    def write(folder: Path) -> Manifest:
-        require_space(folder.parent, plan.size)
-        files, measures = write_folder(plan, folder, limit, Arithmetic(), workers, progress)
-        facts = {"schema": BLEND_SCHEMA, "a": str(a), "b": str(b), "dtype": plan.main_dtype, **settings}
-        return facts | common_facts(plan, contents) | plan.facts | {"files": files} | rounding_facts(measures)
+    @functools.cached_property
+    def plan(self) -> Plan:
+        a, b, config = self._pair
+        plan = plan_blend(a, b, self._how.alpha, self._how.method == "slerp", self.recipe.dtype)
+        if not self._models:
+            return plan
+        first, warnings = self._models[0], list(plan.warnings)
+        if extra := sorted(b.keys() - a.keys()):
+            warnings.append(f"A's config may not know {counted(len(extra), 'tensor')} of B alone, from {extra[0]}")
+        config = config if self.recipe.dtype == "auto" else with_dtype(config, self.recipe.dtype)
+        changed = {} if config == first.stored_config else {CONFIG: json_bytes(config)}
+        return dataclasses.replace(plan, side_files=first.side_files | changed, warnings=tuple(warnings))
 
-    destination = Destination(out, contents, options.get("overwrite", False), rehash)
-    return (hit, True) if (hit := destination.look()) else destination.build(write, progress)
+    def describe(self) -> BlendManifest:
+        a, b, _ = self._pair
+        return BlendManifest(
+            a=self.labels[0],
+            b=self.labels[1],
+            alpha=self._how.alpha,
+            method=self._how.method,
+            max_shard_size=self.recipe.max_shard_size,
+            only_in_a=sorted(a.keys() - b.keys()),
+            only_in_b=sorted(b.keys() - a.keys()),
+        )

@@ -1,9 +1,6 @@
 """The stream engine: the LoRA family as edits of on-disk tensors. It never builds the model."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING
 
 from ..adapters.binding import Binding
 from ..adapters.lora import Lora
@@ -11,10 +8,9 @@ from ..architecture.layout import Placement
 from ..errors import NotStreamable
 from ..plan.edits import Add, Edit, LowRank, Renormalize, Replace, ReplaceRows
 from ..plan.plan import Change
-from ..tensors.sources import Computed, Part, Shape, Source
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from ..tensors.derived import Product
+from ..tensors.dtypes import Shape
+from ..tensors.sources import Part, Source, kept_whole, transposed
 
 
 def part_of(source: Source, placement: Placement, shape: Shape) -> Source:
@@ -22,7 +18,7 @@ def part_of(source: Source, placement: Placement, shape: Shape) -> Source:
     if placement.whole:
         return source
     if placement.transposed:
-        return Computed(shape, source.dtype, lambda: source.load().transpose(-1, -2))
+        return transposed(source)
     return Part(shape, source, ((placement.expert or 0) * source.shape[-2] + placement.row) * shape[-1])
 
 
@@ -31,7 +27,7 @@ class StreamEngine:
         self._binding, self._strength = binding, strength
         # The experts' columns are interleaved in B, so it is read whole, once for all of them.
         self._loras = {
-            name: lora if lora.experts == 1 else dataclasses.replace(lora, b=_kept(lora.b))
+            name: lora if lora.experts == 1 else dataclasses.replace(lora, b=kept_whole(lora.b))
             for name, lora in binding.loras.items()
         }
 
@@ -42,7 +38,7 @@ class StreamEngine:
             edits.append(Replace(part_of(binding.saved[parameter], placement, shape)))
         if parameter in binding.rows:
             _require_whole(placement, "trained tokens")
-            edits.append(ReplaceRows(*binding.rows[parameter]))
+            edits.append(ReplaceRows(tuple(binding.rows[parameter].indices), binding.rows[parameter].values))
         if parameter in self._loras:
             edits += _lora_edits(self._loras[parameter], placement, shape)
         owner = self._loras.get(parameter.removesuffix("bias") + "weight")
@@ -52,10 +48,6 @@ class StreamEngine:
         if len(edits) == 1 and isinstance(edits[0], LowRank) and old_rows is None:
             return Change((dataclasses.replace(edits[0], scale=edits[0].scale * self._strength),))
         return Change(tuple(edits), self._strength, old_rows) if edits else None
-
-
-def _kept(source: Source) -> Source:
-    return source if isinstance(source, Computed) else Computed(source.shape, source.dtype, source.load)
 
 
 def _require_whole(placement: Placement, what: str) -> None:
@@ -68,21 +60,10 @@ def _lora_edits(lora: Lora, placement: Placement, shape: Shape) -> list[Edit]:
         if lora.magnitude:
             raise NotStreamable(f"it has DoRA on the convolution {placement.parameter}")
         _require_whole(placement, "LoRA")
-        product = Computed(shape, "F32", lambda: lora.b.load().float().flatten(1) @ lora.a.load().float().flatten(1))
-        return [Add(product, lora.scale)]
-
-    def factors(matrix: int) -> tuple[Tensor, Tensor]:
-        expert = matrix if placement.expert is None else placement.expert
-        size = lora.a.numel // lora.experts
-        a = lora.a.read(expert * size, (expert + 1) * size).view(lora.rank, -1)
-        b = lora.b.load()[:, expert :: lora.experts]
-        left, right = (a.T, b.T) if lora.transposed else (b, a)
-        return (right.T, left.T) if placement.transposed else (left[placement.row : placement.row + shape[-2]], right)
-
+        return [Add(Product(shape, lora.b, lora.a), lora.scale)]
+    flipped = lora.transposed != placement.transposed
+    product = LowRank(lora.a, lora.b, lora.scale, flipped, lora.experts, placement.expert, placement.row)
     if not lora.magnitude:
-        return [LowRank(factors, lora.scale, lora.rank, lora.experts)]
+        return [product]
     _require_whole(placement, "DoRA")
-    return [
-        LowRank(factors, lora.scale, lora.rank, lora.experts),
-        Renormalize(lora.magnitude, by_column=lora.transposed),
-    ]
+    return [product, Renormalize(lora.magnitude, by_column=lora.transposed)]

@@ -9,8 +9,9 @@ from ..checkpoints.base import Base
 from ..checkpoints.ties import BaseLayouts
 from ..errors import MaterializeError
 from ..plan.plan import Plan, PlannedTensor, output_dtype
-from ..quantization.formats import Dequantized
-from ..tensors.sources import CODES, FLOATS, Resized, Source, same_values, transposed
+from ..quantization.dequantized import Dequantized
+from ..tensors.dtypes import CODES, FLOATS
+from ..tensors.sources import Resized, Source, same_values, transposed
 
 
 class Template:

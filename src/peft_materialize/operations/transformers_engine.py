@@ -9,13 +9,15 @@ import torch
 from ..adapters.binding import Binding
 from ..adapters.live import attach, resize
 from ..architecture.introspect import to_disk_names
+from ..architecture.quiet import using_peft
 from ..checkpoints.base import Base
-from ..checkpoints.loading import load_model, quietly
+from ..checkpoints.loading import load_model
 from ..errors import MaterializeError, library_errors
-from ..kernels.devices import exact_arithmetic
+from ..kernels.precision import exact_arithmetic
 from ..options.recipe import Recipe
 from ..progress import Progress
-from ..tensors.sources import InMemory, Source, byte_view
+from ..tensors.dtypes import byte_view
+from ..tensors.sources import InMemory, Source
 from .stream_engine import part_of
 from .template import Template
 
@@ -27,7 +29,7 @@ def merged_values(
 ) -> dict[str, Source]:
     """By on-disk name, for each tensor that changes. The scale of a lone adapter is left to the caller."""
     touched = {name for binding in bindings for name in binding.touched}
-    with quietly(), exact_arithmetic(single_threaded=False):
+    with using_peft(), exact_arithmetic():
         progress.on_stage("loading the base", 0)
         model = load_model(base, bindings[-1].config, recipe)
         if absent := touched - model.state_dict().keys():

@@ -1,12 +1,13 @@
 """A plan lists each output tensor and what to do to it. Building one reads headers and configs, not weights."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
 
-from ..quantization.formats import Dequantized
+from ..quantization.dequantized import Dequantized
 from ..storage.digests import InputFile
-from ..tensors.sources import CODES, DTYPES, FLOATS, Shape, Source, Stored
+from ..tensors.dtypes import CODES, DTYPES, FLOATS, Shape, byte_size
+from ..tensors.sources import Source, Stored
 from .edits import Edit
 
 
@@ -36,7 +37,7 @@ class PlannedTensor:
 
     @property
     def size(self) -> int:
-        return self.source.numel * DTYPES[self.dtype][1]
+        return byte_size(self.source.numel, self.dtype)
 
     @property
     def is_copy(self) -> bool:
@@ -51,16 +52,17 @@ class PlannedTensor:
         return matrices, self.source.numel // matrices // self.shape[-1], self.shape[-1]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    tensors: dict[str, PlannedTensor]
-    side_files: dict[str, InputFile | bytes]
+    tensors: Mapping[str, PlannedTensor]
+    side_files: Mapping[str, InputFile | bytes]
     engine: str = "stream"
-    # Work that an engine must do before any tensor can be read. It fills in `tensors`.
-    prepare: Callable[[], None] | None = None
-    changed: set[str] = field(default_factory=set)  # known before `prepare`
-    warnings: list[str] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)  # for the manifest
+    changed: frozenset[str] = frozenset()  # known also where the engine has yet to give the edits
+    warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("tensors", "side_files"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
     @property
     def size(self) -> int:

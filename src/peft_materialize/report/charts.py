@@ -36,13 +36,13 @@ def _round_values(low: float, high: float) -> list[float]:
 
 
 def _chart(metric: str, scored: list[Record], base: float | None) -> Chart:
-    values: list[float] = [record["metrics"][metric] for record in scored]
+    values: list[float] = [record.metrics[metric] for record in scored]
     shown = values + ([] if base is None else [base])
     margin = (
         max(0.1 * (max(shown) - min(shown)), 1e-6 * abs(shown[0])) if len(set(shown)) > 1 else 0.1 * abs(shown[0]) or 1
     )
     low, high = min(shown) - margin, max(shown) + margin
-    first, last = int(scored[0]["step"]), int(scored[-1]["step"])
+    first, last = int(scored[0].step), int(scored[-1].step)
 
     def x(step: float) -> float:
         return round(LEFT + 16 + (RIGHT - LEFT - 32) * ((step - first) / (last - first) if last > first else 0.5), 1)
@@ -50,10 +50,8 @@ def _chart(metric: str, scored: list[Record], base: float | None) -> Chart:
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
-    points = [
-        Point(record["name"], value, x(record["step"]), y(value)) for record, value in zip(scored, values, strict=True)
-    ]
-    lower = any(metric in record["lower_is_better"] for record in scored)
+    points = [Point(record.name, value, x(record.step), y(value)) for record, value in zip(scored, values, strict=True)]
+    lower = any(metric in record.lower_is_better for record in scored)
     steps = [step for step in _round_values(first, last) if step == int(step)] if last > first else [first]
     return Chart(
         metric,
@@ -67,9 +65,9 @@ def _chart(metric: str, scored: list[Record], base: float | None) -> Chart:
 
 
 def charts(records: list[Record]) -> list[Chart]:
-    base: dict[str, float] = next((record["metrics"] for record in records if record["name"] == BASE), {})
-    checkpoints = [record for record in records if record["name"] != BASE]
+    base: dict[str, float] = next((record.metrics for record in records if record.name == BASE), {})
+    checkpoints = [record for record in records if record.name != BASE]
     return [
-        _chart(metric, [record for record in checkpoints if metric in record["metrics"]], base.get(metric))
-        for metric in sorted({name for record in checkpoints for name in record["metrics"]})
+        _chart(metric, [record for record in checkpoints if metric in record.metrics], base.get(metric))
+        for metric in sorted({name for record in checkpoints for name in record.metrics})
     ]

@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 
+from ..checks.publishing import warnings_of
 from ..errors import MaterializeError, library_errors
 from ..evaluate.records import read_records, sweep_warnings, table
-from ..manifest import Manifest, read_manifest, warnings_of
+from ..manifest import BlendManifest, Manifest, MergeManifest, read_manifest
 from ..storage.publish import new_file
 from ..units import format_size
 from . import charts
@@ -23,7 +25,7 @@ _TEMPLATES.filters["cell"] = lambda value: (
 )
 
 
-def heat_maps_html(manifest: Manifest) -> str:
+def heat_maps_html(manifest: dict[str, Any]) -> str:
     """With its own styles, to be put into any page."""
     return _TEMPLATES.get_template("heat_maps.html").render(maps=heat_maps(manifest.get("tensors", {})))
 
@@ -32,25 +34,29 @@ def _merge_page(manifest: Manifest) -> str:
     def listed(values: dict[str, Any]) -> str:
         return ", ".join(f"{name} {value}" for name, value in values.items() if value not in (None, [], False))
 
-    kept = manifest.get("delta_kept")
-    facts = {
-        "Base": manifest.get("base_model") or manifest.get("a"),
-        "Base commit": manifest.get("base_commit"),
-        "Adapter": ", ".join(one["path"] for one in manifest.get("adapters", [])) or manifest.get("adapter"),
-        "Blended with": manifest.get("b"),
-        "Adapter sha256": manifest.get("adapter_sha256"),
-        "Change kept": None if kept is None else f"{kept:.1%}",
-        "Model": f"{manifest.get('param_count', 0):,} parameters, {manifest.get('dtype')}",
-        "Options": listed(manifest.get("contents", {}).get("options", {})),
-        "Built": manifest.get("created") and f"{manifest['created']}, {manifest['engine']} engine",
-        "Versions": listed(manifest.get("versions", {})),
-        "Key": manifest.get("key"),
+    facts: dict[str, Any] = {}
+    if isinstance(manifest, BlendManifest):
+        facts = {"Base": manifest.a, "Blended with": manifest.b}
+    elif isinstance(manifest, MergeManifest):
+        facts = {
+            "Base": manifest.base_model,
+            "Base commit": manifest.base_commit,
+            "Adapter": ", ".join(one.path for one in manifest.adapters) or manifest.adapter,
+            "Adapter sha256": manifest.adapter_sha256,
+        }
+    facts |= {
+        "Change kept": None if manifest.delta_kept is None else f"{manifest.delta_kept:.1%}",
+        "Model": f"{manifest.param_count:,} parameters, {manifest.dtype}",
+        "Options": listed(manifest.contents.get("options", {})),
+        "Built": manifest.created and f"{manifest.created}, {manifest.engine} engine",
+        "Versions": listed(manifest.versions),
+        "Key": manifest.key,
     }
     return _TEMPLATES.get_template("merge.html").render(
         facts={name: value for name, value in facts.items() if value},
         warnings=warnings_of(manifest),
-        maps=heat_maps(manifest.get("tensors", {})),
-        files=manifest.get("files", {}),
+        maps=heat_maps(msgspec.to_builtins(manifest.tensors)),
+        files=manifest.files,
     )
 
 

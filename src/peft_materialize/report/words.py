@@ -2,6 +2,7 @@
 
 from ..checks.findings import describe_logits
 from ..execute import Result
+from ..manifest import LogitReport
 from ..units import counted, format_size
 
 
@@ -19,4 +20,4 @@ def summary(result: Result, seconds: float) -> str:
     if facts["left_out"]:
         parts.append(f"{counted(len(facts['left_out']), 'adapter tensor')} left out")
     line = ", ".join([*parts, f"{seconds:.1f} s"])
-    return f"{line}; {describe_logits(facts['logits'])}" if "logits" in facts else line
+    return f"{line}; {describe_logits(LogitReport(**facts['logits']))}" if "logits" in facts else line

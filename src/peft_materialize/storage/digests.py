@@ -12,7 +12,8 @@ from typing import Any
 
 from ..errors import EnvironmentFailure, MaterializeError
 from ..progress import Advance
-from .files import CONFIG_LIMIT, decode, parse_object, recall, refuse_oversize, remember
+from .cache_folder import recall, remember
+from .text import CONFIG_LIMIT, parse_object, refuse_oversize
 
 NOTES = "digests-v1"
 _REMEMBER_FROM = 1 << 20
@@ -62,7 +63,7 @@ class InputFile(ABC):
 
     def read_object(self, limit: int = CONFIG_LIMIT) -> dict[str, Any]:
         refuse_oversize(self.size, limit, self.label)
-        return parse_object(decode(self.read(0, self.size), self.label), self.label)
+        return parse_object(self.read(0, self.size), self.label)
 
 
 def _version(status: os.stat_result) -> list[int]:

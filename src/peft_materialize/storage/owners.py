@@ -1,7 +1,7 @@
 """Who holds a staging folder or a lease, and whether they are still alive.
 
-An owner's name is `<time>-<machine>-<pid>-<start>-<random>`. It is part of the file's name, so that a file never
-exists without it. The heartbeat is the file's mtime.
+An owner's name is `<time>-<machine>-<pid>-0-<random>`. It is part of the file's name, so that a file never exists
+without it. The heartbeat is the file's mtime. Older releases read the 0 as "the process's start time is unknown".
 """
 
 import functools
@@ -29,24 +29,9 @@ def _machine() -> str:
     return digest_of(parts)[:12]
 
 
-def _start_time(pid: int) -> int | None:
-    """Tells a process from a later one with its pid. None if there is no such process, 0 if the time is unknown."""
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return None
-    except PermissionError:
-        pass
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return 0
-    return None if fields[0] == b"Z" and fields[17] == b"1" else int(fields[19])  # a zombie with no thread left
-
-
 def new_owner() -> str:
     """Names sort by age."""
-    return f"{time.time_ns():016x}-{_machine()}-{os.getpid()}-{_start_time(os.getpid())}-{os.urandom(3).hex()}"
+    return f"{time.time_ns():016x}-{_machine()}-{os.getpid()}-0-{os.urandom(3).hex()}"
 
 
 def silence(path: Path) -> float:
@@ -59,11 +44,21 @@ def silence(path: Path) -> float:
 
 def is_dead(owner: str, path: Path) -> bool:
     """False when unsure."""
-    _, machine, pid, start, _ = owner.split("-")
+    import psutil
+
+    named_at, machine, pid, *_ = owner.split("-")
     if machine != _machine():
         return silence(path) > DEAD_AFTER_SECONDS
-    now = _start_time(int(pid))
-    return now is None or (now != int(start) and 0 not in (now, int(start)))
+    try:
+        process = psutil.Process(int(pid))
+        if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
+            return True
+        # A process that is younger than the name only has the owner's pid. A clock that was set looks the same.
+        return bool(process.create_time() > int(named_at, 16) / 1e9 + 1 and silence(path) > 5 * _BEAT_SECONDS)
+    except psutil.NoSuchProcess:
+        return not psutil.pid_exists(int(pid))  # /proc may hide other users' processes
+    except psutil.AccessDenied:
+        return False
 
 
 def start_heartbeat(path: Callable[[], Path]) -> Callable[[], None]:

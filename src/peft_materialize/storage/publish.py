@@ -16,15 +16,27 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from ..errors import MaterializeError
-from .files import json_bytes, list_files, read_object_or_none, replace_file, sync_folder
+import msgspec
+
+from ..errors import EnvironmentFailure, MaterializeError
+from .files import list_files, replace_file, sync_folder
 from .staging import Staging, stagings_for
+from .text import json_bytes, read_object
 
 MANIFEST = "merge_manifest.json"
 
 
 def _read_journal(path: Path) -> list[str]:
-    return list((read_object_or_none(path) or {}).get("names", []))
+    """Empty if the commit did not get so far as to write it."""
+    try:
+        return msgspec.convert(read_object(path)["names"], list[str])
+    except FileNotFoundError:
+        return []
+    except (OSError, MaterializeError, KeyError, msgspec.ValidationError) as error:
+        raise EnvironmentFailure(
+            f"cannot read {path}, which lists the files of a replacement that was cut short",
+            f"make it readable, or delete {path.parent} and the output, and merge again",
+        ) from error
 
 
 def _write_journal(path: Path, names: Collection[str]) -> None:

@@ -7,10 +7,10 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Re
 
 from ..checkpoints.hub import RemoteFile, Token, hub_errors, retried, status_of
 from ..checkpoints.side_files import holds_weights, is_usual_model_file
-from ..errors import MaterializeError
-from ..manifest import Manifest, listed_files, stray_weights
-from ..storage.files import INDEX_LIMIT
+from ..checks.hashes import stray_weights
+from ..manifest import FileRecord, Manifest, parse_manifest
 from ..storage.publish import MANIFEST
+from ..storage.text import INDEX_LIMIT
 
 
 class HubRepo:
@@ -65,28 +65,20 @@ class HubRepo:
     def holds_model(self) -> bool:
         return any(holds_weights(name) or name in (MANIFEST, "config.json") for name in self.files)
 
-    def manifest(self) -> Manifest:
-        """Empty if there is none."""
-        if MANIFEST not in self.files:
-            return {}
+    def manifest(self) -> Manifest | None:
+        if (entry := self.files.get(MANIFEST)) is None or entry.size > INDEX_LIMIT:
+            return None
         url = hf_hub_url(self.repo, MANIFEST, revision=self._head)
-        try:
-            return RemoteFile(self.repo, url, self.files[MANIFEST].size, None, self._token).read_object(INDEX_LIMIT)
-        except MaterializeError as error:
-            if error.exit_code != 2:
-                raise
-            return {}
+        return parse_manifest(RemoteFile(self.repo, url, entry.size, None, self._token).read(0, entry.size))
 
     def whole_merge(self, key: str) -> Manifest | None:
         manifest = self.manifest()
-        if manifest.get("key") != key or not (listed := listed_files(manifest)):
+        if not manifest or manifest.key != key or not (listed := manifest.files):
             return None
 
-        def matches(name: str, entry: dict[str, Any]) -> bool:
+        def matches(name: str, entry: FileRecord) -> bool:
             file = self.files.get(name)
-            return bool(
-                file and file.size == entry.get("size") and (not file.lfs or file.lfs.sha256 == entry.get("sha256"))
-            )
+            return bool(file and file.size == entry.size and (not file.lfs or file.lfs.sha256 == entry.sha256))
 
         # People edit model cards on the Hub.
         return manifest if all(matches(name, entry) for name, entry in listed.items() if name != "README.md") else None
@@ -109,7 +101,7 @@ class HubRepo:
         old = {
             *stray_weights(top_level),
             *filter(is_usual_model_file, self.files),
-            *(listed_files(self.manifest()) or ()),
+            *(manifest.files if (manifest := self.manifest()) else ()),
         }
         stale = (old & self.files.keys()) - {addition.path_in_repo for addition in self._additions}
         operations: list[Any] = [*self._additions, *map(CommitOperationDelete, sorted(stale))]

@@ -7,8 +7,9 @@ import yaml
 
 from ..checkpoints.base import Base
 from ..checkpoints.hub import HubFolder
-from ..manifest import Manifest
-from ..storage.files import CONFIG_LIMIT
+from ..manifest import MergeManifest
+from ..operations.adapter_merge import AdapterMerge
+from ..storage.text import CONFIG_LIMIT
 
 CARD = "README.md"
 
@@ -24,8 +25,9 @@ def _licence(base: Base) -> dict[str, str]:
     return {name: fields[name] for name in ("license", "license_name", "license_link") if fields.get(name)}
 
 
-def model_card(base: Base, named_base: str | None, manifest: Manifest) -> bytes:
-    """`named_base` is the adapter's. It stands in for a local base, as the Hub accepts only ids for `base_model`."""
+def model_card(merge: AdapterMerge, manifest: MergeManifest) -> bytes:
+    """The base that the adapter names stands in for a local one, as the Hub accepts only ids for `base_model`."""
+    base, named_base = merge.inputs.base, merge.bindings[0].adapter.config.get("base_model_name_or_path")
     base_id = base.location.repo if isinstance(base.location, HubFolder) else named_base or ""
     front: dict[str, Any] = {"base_model": base_id} if re.fullmatch(r"\w[\w.-]*/[\w.-]+", base_id) else {}
     front |= _licence(base) | {"library_name": "transformers", "tags": ["peft-materialize", "merged-adapter"]}
@@ -33,17 +35,16 @@ def model_card(base: Base, named_base: str | None, manifest: Manifest) -> bytes:
     def named(label: str, commit: str | None) -> str:
         return f"`{label}` at `{commit}`" if commit else f"`{label.rpartition('/')[2]}`"
 
-    kept = manifest["delta_kept"]
-    adapters = zip(manifest["adapters"], manifest["options"]["scale"], strict=True)
+    kept = manifest.delta_kept
+    adapters = zip(manifest.adapters, manifest.options["scale"], strict=True)
     lines = [
         "# Merged model",
         "",
         "A base model with PEFT adapters merged into its weights. The base's licence applies.",
         "",
-        f"- Base: {named(manifest['base_model'], manifest['base_commit'])}",
-        *(f"- Adapter: {named(adapter['path'], adapter['commit'])}, scale {scale}" for adapter, scale in adapters),
-        f"- Dtype: {manifest['dtype']}"
-        + (f", which keeps {kept:.1%} of the weight change" if kept is not None else ""),
+        f"- Base: {named(manifest.base_model, manifest.base_commit)}",
+        *(f"- Adapter: {named(adapter.path, adapter.commit)}, scale {scale}" for adapter, scale in adapters),
+        f"- Dtype: {manifest.dtype}" + (f", which keeps {kept:.1%} of the weight change" if kept is not None else ""),
         "",
         "`merge_manifest.json` has the sha256 of every input and of every file here.",
     ]

@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import os_errors
-from ..kernels.kernel import Arithmetic
-from ..progress import Advance, Progress, in_parallel
+from ..kernels.kernel import Kernel
+from ..manifest import FileRecord
+from ..operations.operation import Operation
+from ..progress import Advance, in_parallel
 from ..storage.digests import InputFile
-from ..storage.files import json_bytes, sync_folder
+from ..storage.files import sync_folder
 from ..storage.sink import FileSink
-from ..tensors.sources import DTYPES
+from ..storage.text import json_bytes
+from ..tensors.dtypes import DTYPES
 
 if TYPE_CHECKING:
     from ..kernels.rounding import Measure
     from ..plan.plan import Plan, PlannedTensor
 
 INDEX = "model.safetensors.index.json"
-FileRecord = dict[str, Any]  # its sha256 and size
 
 
 def default_shard_size(total: int) -> int:
@@ -51,11 +53,11 @@ class Shard:
         self.header = len(text).to_bytes(8, "little") + text
         self.size = len(self.header) + end
 
-    def write(self, path: Path, arithmetic: Arithmetic, advance: Advance) -> tuple[FileRecord, dict[str, Measure]]:
+    def write(self, path: Path, kernel: Kernel, advance: Advance) -> tuple[FileRecord, dict[str, Measure]]:
         with os_errors(path), FileSink(path, self.size, advance) as sink:
             sink.write(self.header)
-            measures = {tensor.name: arithmetic.write(tensor, sink, in_pool=True) for tensor in self.tensors}
-            record = {"sha256": sink.finish(), "size": self.size}
+            measures = {tensor.name: kernel.write(tensor, sink, in_pool=True) for tensor in self.tensors}
+            record = FileRecord(sink.finish(), self.size)
         return record, {name: measure for name, measure in measures.items() if measure}
 
 
@@ -80,12 +82,12 @@ def split(tensors: Iterable[PlannedTensor], limit: int | None) -> list[Shard]:
 def small_files(plan: Plan, shards: list[Shard]) -> dict[str, InputFile | bytes]:
     """The side files, and the index if there are several shards."""
     if len(shards) == 1:
-        return plan.side_files
+        return dict(plan.side_files)
     index = {
         "metadata": {"total_parameters": plan.param_count, "total_size": sum(t.size for t in plan.tensors.values())},
         "weight_map": dict(sorted((tensor.name, shard.name) for shard in shards for tensor in shard.tensors)),
     }
-    return plan.side_files | {INDEX: json_bytes(index)}
+    return {**plan.side_files, INDEX: json_bytes(index)}
 
 
 def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -> FileRecord:
@@ -94,14 +96,13 @@ def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -
     with os_errors(path), FileSink(path, size, advance) as sink:
         for chunk in [memoryview(content)] if isinstance(content, bytes) else content.chunks():
             sink.write(chunk)
-        return {"sha256": sink.finish(), "size": size}
+        return FileRecord(sink.finish(), size)
 
 
-def write_folder(
-    plan: Plan, folder: Path, limit: int | None, arithmetic: Arithmetic, workers: int | None, progress: Progress
-) -> tuple[dict[str, FileRecord], dict[str, Measure]]:
+def write_folder(operation: Operation, folder: Path) -> tuple[dict[str, FileRecord], dict[str, Measure]]:
     """Every file is on disk when this returns."""
-    shards = split(plan.tensors.values(), limit)
+    plan, kernel, progress = operation.ready_plan(), operation.kernel, operation.progress
+    shards = split(plan.tensors.values(), operation.recipe.max_shard_size)
     small = small_files(plan, shards)
     folder.mkdir()
     progress.on_stage("writing", plan.size)
@@ -109,10 +110,21 @@ def write_folder(
     # Pure copies start first, as they need no torch. Then the largest, so that the workers end together.
     order = sorted(shards, key=lambda shard: (not all(tensor.is_copy for tensor in shard.tensors), -shard.size))
     written = in_parallel(
-        lambda shard, advance: shard.write(folder / shard.name, arithmetic, advance), order, workers, progress
+        lambda shard, advance: shard.write(folder / shard.name, kernel, advance),
+        order,
+        operation.recipe.workers,
+        progress,
     )
     for parent in {(folder / name).parent for name in files}:
         sync_folder(parent)
     files |= {shard.name: record for shard, (record, _) in zip(order, written, strict=True)}
     measures = {name: measure for _, by_name in written for name, measure in by_name.items()}
-    return dict(sorted(files.items())), {name: measures[name] for name in plan.tensors if name in measures}
+    return files, {name: measures[name] for name in plan.tensors if name in measures}
+
+
+def write_alone(shard: Shard, path: Path, operation: Operation) -> tuple[FileRecord, dict[str, Measure]]:
+    """On a worker thread all the same, which is where a kernel may limit its threads."""
+    [written] = in_parallel(
+        lambda one, advance: one.write(path, operation.kernel, advance), [shard], 1, operation.progress
+    )
+    return written

@@ -1,22 +1,17 @@
 """Writing all of a plan's tensors into one safetensors file."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from ..errors import MaterializeError
-from ..kernels.kernel import Arithmetic, rounding_facts
-from ..progress import Progress, in_parallel
+from ..operations.operation import Operation
 from ..storage.digests import LocalFile
 from ..storage.files import require_space
 from ..storage.publish import new_file
 from ..tensors.files import read_header
-from .shards import Shard
-
-if TYPE_CHECKING:
-    from ..plan.plan import Plan
+from .shards import Shard, write_alone
+from .target import Draft, Target, refuse_inputs
 
 # The file has no manifest, so its metadata tells a later run that it may be replaced.
 _MARK = {"written_by": "peft-materialize"}
@@ -30,17 +25,22 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def write_file(
-    plan: Plan,
-    target: Path,
-    arithmetic: Arithmetic,
-    overwrite: bool,
-    progress: Progress,
-    gate: Callable[[dict[str, Any]], None] = lambda rounding: None,
-) -> None:
-    shard = Shard(target.name, list(plan.tensors.values()), {"format": "pt"} | _MARK)
-    with new_file(target, lambda path: overwrite and _is_ours(path), NAME_TAKEN) as staged:
-        require_space(target.parent, shard.size)
-        progress.on_stage("writing", shard.size)
-        [(_, measures)] = in_parallel(lambda one, advance: one.write(staged, arithmetic, advance), [shard], 1, progress)
-        gate(rounding_facts(measures))
+class SingleFile(Target):
+    path: Path
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self._overwrite = path, overwrite
+
+    def find_existing(self, operation: Operation) -> None:
+        refuse_inputs(self.path, operation)
+        if operation.recipe.verify:
+            raise MaterializeError("a lone weights file cannot be run, so verify does not apply", "save a folder")
+
+    @contextmanager
+    def draft(self, operation: Operation) -> Iterator[Draft]:
+        """The file appears when the block ends without an error."""
+        shard = Shard(self.path.name, list(operation.ready_plan().tensors.values()), {"format": "pt"} | _MARK)
+        with new_file(self.path, lambda path: self._overwrite and _is_ours(path), NAME_TAKEN) as staged:
+            require_space(self.path.parent, shard.size)
+            operation.progress.on_stage("writing", shard.size)
+            yield Draft({}, write_alone(shard, staged, operation)[1])

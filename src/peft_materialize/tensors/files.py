@@ -6,8 +6,9 @@ from typing import Any
 
 from ..errors import MaterializeError
 from ..storage.digests import InputFile, LocalFile
-from ..storage.files import decode, parse_object, refuse_lfs_pointer, refuse_oversize
-from .sources import CODES, DTYPES, InMemory, Source, Stored, code_of
+from ..storage.text import parse_object, refuse_lfs_pointer, refuse_oversize
+from .dtypes import CODES, DTYPES, code_of
+from .sources import InMemory, Source, Stored
 
 HEADER_LIMIT = 100_000_000
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -42,7 +43,7 @@ def read_header(file: InputFile) -> tuple[dict[str, Source], dict[str, Any]]:
     refuse_oversize(length, HEADER_LIMIT, f"the header of {file.label}")
     if 8 + length > file.size:
         raise cut(8 + length)
-    header = parse_object(decode(file.read(8, length), file.label), f"the header of {file.label}")
+    header = parse_object(file.read(8, length), f"the header of {file.label}")
     metadata = header.pop("__metadata__", None)
     for name, entry in header.items():
         fields = entry if isinstance(entry, dict) else {}
@@ -53,8 +54,8 @@ def read_header(file: InputFile) -> tuple[dict[str, Source], dict[str, Any]]:
     tensors: dict[str, Source] = {}
     end = 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        size = math.prod(entry["shape"]) * DTYPES[entry["dtype"]][1]
-        if entry["data_offsets"] != [end, end + size]:
+        size, odd_bits = divmod(math.prod(entry["shape"]) * DTYPES[entry["dtype"]][1], 8)
+        if odd_bits or entry["data_offsets"] != [end, end + size]:
             raise damaged(f"the offsets of {name!r} do not fit its shape or its neighbours")
         tensors[name] = Stored(entry["shape"], entry["dtype"], file, 8 + length + end)
         end += size
@@ -79,7 +80,9 @@ def _read_pickle(file: LocalFile) -> dict[str, Source]:
                 f"{_AGAIN}, as safetensors if you can; pickled code is never run",
             ) from error
         if not isinstance(state, dict) or not all(
-            isinstance(name, str) and isinstance(value, torch.Tensor) and str(value.dtype)[len("torch.") :] in CODES
+            isinstance(name, str)
+            and isinstance(value, torch.Tensor)
+            and CODES.get(str(value.dtype)[len("torch.") :], "F4") != "F4"
             for name, value in state.items()
         ):
             raise MaterializeError(f"{file.label} is not a flat dict of tensors", "save the state_dict alone")

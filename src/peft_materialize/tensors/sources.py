@@ -11,51 +11,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..storage.digests import InputFile
-from ..storage.memory import HUGE_PAGE, new_buffer
+from .dtypes import Shape, byte_size, byte_view, code_of, scratch, torch_dtype
 
 if TYPE_CHECKING:
     import torch
-
-Shape = tuple[int, ...]
-
-# safetensors code -> (torch name, bytes)
-DTYPES = {
-    "F64": ("float64", 8), "F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2),
-    "F8_E4M3": ("float8_e4m3fn", 1), "F8_E5M2": ("float8_e5m2", 1), "F8_E8M0": ("float8_e8m0fnu", 1),
-    "I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2), "I8": ("int8", 1),
-    "U64": ("uint64", 8), "U32": ("uint32", 4), "U16": ("uint16", 2), "U8": ("uint8", 1),
-    "BOOL": ("bool", 1), "C64": ("complex64", 8),
-}  # fmt: skip
-CODES = {name: code for code, (name, _) in DTYPES.items()}
-FLOATS = ("F64", "F32", "F16", "BF16")
-
-
-def torch_dtype(code: str) -> torch.dtype:
-    import torch
-
-    dtype: torch.dtype = getattr(torch, DTYPES[code][0])
-    return dtype
-
-
-def code_of(dtype: torch.dtype) -> str:
-    return CODES[str(dtype).removeprefix("torch.")]
-
-
-def byte_view(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
-    import torch
-
-    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
-
-
-def scratch(shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
-    """Uninitialised. malloc would keep large ones after use, and so double the memory of a high-rank merge."""
-    import torch
-
-    size = math.prod(shape) * dtype.itemsize
-    if size < HUGE_PAGE or str(device) != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
-    return torch.frombuffer(new_buffer(size), dtype=dtype).view(shape)
 
 
 class Source(ABC):
@@ -63,7 +22,7 @@ class Source(ABC):
         self.shape = tuple(shape)
         self.dtype = dtype
         self.numel = math.prod(shape)
-        self.itemsize = DTYPES[dtype][1]
+        self.itemsize = byte_size(1, dtype)  # 0 where values are smaller than a byte
 
     @abstractmethod
     def read(self, start: int, stop: int) -> torch.Tensor:
@@ -85,7 +44,7 @@ class Stored(Source):
         self.offset = offset
 
     def read_into(self, start: int, buffer: memoryview) -> None:
-        self.file.read_into(self.offset + start * self.itemsize, buffer)
+        self.file.read_into(self.offset + byte_size(start, self.dtype), buffer)
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         values = scratch((stop - start,), torch_dtype(self.dtype))
@@ -116,22 +75,35 @@ def next_turn() -> None:
 class Computed(Source):
     """A tensor that can only be made whole. Threads that need it at the same time share one copy."""
 
-    def __init__(self, shape: Shape, dtype: str, compute: Callable[[], torch.Tensor]) -> None:
+    def __init__(self, shape: Shape, dtype: str) -> None:
         super().__init__(shape, dtype)
-        self._compute = compute
         self._alive: Callable[[], torch.Tensor | None] = lambda: None
         self._lock = threading.Lock()
+
+    @abstractmethod
+    def compute(self) -> torch.Tensor: ...
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         with self._lock:
             if (values := self._alive()) is None:
-                values = self._compute().contiguous().view(-1)
+                values = self.compute().contiguous().view(-1)
                 self._alive = weakref.ref(values)
         _recent.values[self] = values, _recent.turn
         _recent.values.move_to_end(self)
         if len(_recent.values) > _RECENT_COUNT:
             _recent.values.popitem(last=False)
         return values[start:stop]
+
+
+class Permuted(Computed):
+    """Another tensor, seen in the shape `view`, with its dimensions put in `order`."""
+
+    def __init__(self, shape: Shape, original: Source, view: Shape, order: tuple[int, ...]) -> None:
+        super().__init__(shape, original.dtype)
+        self._original, self._view, self._order = original, view, order
+
+    def compute(self) -> torch.Tensor:
+        return self._original.load().view(self._view).permute(self._order)
 
 
 class Part(Source):
@@ -170,8 +142,15 @@ class Resized(Source):
         return values
 
 
-def transposed(matrix: Source) -> Source:
-    return Computed(matrix.shape[::-1], matrix.dtype, lambda: matrix.load().T)
+def transposed(source: Source) -> Source:
+    """Each matrix of a stack, or the one."""
+    *stack, rows, columns = source.shape
+    return Permuted((*stack, columns, rows), source, (-1, rows, columns), (0, 2, 1))
+
+
+def kept_whole(source: Source) -> Source:
+    """Read once for the several output tensors that need all of it."""
+    return source if isinstance(source, Computed) else Permuted(source.shape, source, (-1,), (0,))
 
 
 def same_values(first: Source, second: Source) -> bool:

@@ -6,41 +6,40 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import MaterializeError
-from ..options.recipe import Recipe, make_recipe
+from ..options.declaration import Option, flag_of
+from ..options.recipe import OPTIONS, Recipe, make_recipe
 
 HUB, FOLDER = "Hub repo", "Local folder"
+FIELDS = {name: one for name, one in OPTIONS.items() if one.label}
+
+
+def shown_default(one: Option) -> str | bool:
+    if isinstance(one.default, tuple):
+        return ",".join(f"{item:g}" for item in one.default)
+    return one.default if isinstance(one.default, bool) else str(one.default or "")
 
 
 @dataclass(frozen=True)
 class Form:
     token: str = field(repr=False)
-    base: str
-    adapter: str
     kind: str
     destination: str
-    scale: float
-    public: bool
-    overwrite: bool
+    values: dict[str, Any]  # of FIELDS. Anything else in it is ignored
 
     def _options(self) -> dict[str, Any]:
-        base, adapter, destination = (
-            (text or "").strip() or None for text in (self.base, self.adapter, self.destination)
-        )
-        return {
-            "base": base,
-            "adapter": adapter,
-            "push_to" if self.kind == HUB else "output": destination,
-            "scale": None if self.scale == 1 else self.scale,
-            "public": (self.public and self.kind == HUB and bool(destination)) or None,
-            "overwrite": self.overwrite or None,
-        }
+        """Those that differ from their defaults."""
+        values = {name: self.values.get(name) for name in FIELDS}
+        values["push_to" if self.kind == HUB else "output"] = self.destination
+        values = {name: value.strip() if isinstance(value, str) else value for name, value in values.items()}
+        given = {name: value for name, value in values.items() if value not in ("", None, shown_default(OPTIONS[name]))}
+        return {name: value for name, value in given.items() if name != "public" or "push_to" in given}
 
     def recipe(self, hub_only: bool, preview: bool) -> Recipe:
         """Every limit of a public page is enforced here, since a request can carry any value for any field."""
         options, token = self._options(), (self.token or "").strip()
         if hub_only and self.kind != HUB:
             raise MaterializeError("this page writes only to the Hub", "give a Hub repo as the destination")
-        if not options["adapter"]:
+        if not options.get("adapter"):
             raise MaterializeError("the adapter is missing", "fill in the Adapter field")
         if not preview and not (options.get("push_to") or options.get("output")):
             raise MaterializeError("the destination is missing", "fill in the Destination field")
@@ -53,8 +52,7 @@ class Form:
     def command(self) -> str:
         words = ["materialize"]
         for name, value in self._options().items():
-            if value is not None:
-                words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+            words += [flag_of(name), *([] if value is True else [str(value)])]
         return shlex.join(words)
 
     def without_token(self, text: str) -> str:

@@ -9,14 +9,14 @@ from typing import Any
 
 import gradio
 
-from ..api import carry_out
 from ..errors import Cancelled, MaterializeError
-from ..execute import Result
+from ..execute import Result, run_recipe
+from ..options.parsers import OneOf, parse_switch
 from ..progress import Progress
 from ..report.pages import heat_maps_html
 from ..report.words import summary
 from ..units import format_size
-from .form import FOLDER, HUB, Form
+from .form import FIELDS, FOLDER, HUB, Form, shown_default
 
 
 class _Watched(Progress):
@@ -81,7 +81,7 @@ class _Jobs:
             return
         pool = ThreadPoolExecutor(1)
         try:
-            job = pool.submit(carry_out, form.recipe(self._hub_only, preview), progress)
+            job = pool.submit(run_recipe, form.recipe(self._hub_only, preview), progress)
             while wait([job], 0.25).not_done:
                 yield form.without_token(progress.as_html())
             page = _outcome(job.result(), form, progress, time.monotonic() - began)
@@ -101,15 +101,26 @@ class _Jobs:
             progress.cancelled.set()
 
 
+def _control(name: str) -> Any:
+    one = FIELDS[name]
+    shown = {"value": shown_default(one), "label": one.label, "elem_id": name}
+    if isinstance(one.parse, OneOf):
+        return gradio.Dropdown(one.parse.choices, info=one.help, **shown)
+    return gradio.Checkbox(**shown) if one.parse is parse_switch else gradio.Textbox(info=one.help, **shown)
+
+
+def _form(token: str, kind: str, destination: str, *values: Any) -> Form:
+    return Form(token, kind, destination, dict(zip(FIELDS, values, strict=True)))
+
+
 def build_page(hub_only: bool) -> Any:
     jobs = _Jobs(hub_only)
-    where = "A Hub id" if hub_only else "A folder or a Hub id"
 
     def preview(request: gradio.Request, *values: Any) -> Iterator[str]:
-        yield from jobs.run(Form(*values), request.session_hash, preview=True)
+        yield from jobs.run(_form(*values), request.session_hash, preview=True)
 
     def merge(request: gradio.Request, *values: Any) -> Iterator[str]:
-        yield from jobs.run(Form(*values), request.session_hash, preview=False)
+        yield from jobs.run(_form(*values), request.session_hash, preview=False)
 
     def cancel(request: gradio.Request) -> None:
         jobs.cancel(request.session_hash)
@@ -119,24 +130,21 @@ def build_page(hub_only: bool) -> Any:
         note = "Used for this request alone" if hub_only else "Leave it empty to use this machine's login"
         token = gradio.Textbox(label="Hub token", type="password", info=note, elem_id="token")
         with gradio.Row():
-            base = gradio.Textbox(label="Base", info=f"{where}. Empty: the one that the adapter names", elem_id="base")
-            adapter = gradio.Textbox(label="Adapter", info=where, elem_id="adapter")
+            controls = {name: _control(name) for name, one in FIELDS.items() if one.parse is not parse_switch}
         with gradio.Row():
             kinds = [HUB] if hub_only else [FOLDER, HUB]
             kind = gradio.Radio(kinds, value=kinds[0], label="Write to", visible=not hub_only, elem_id="kind")
             target = "owner/name" if hub_only else "A new folder, or owner/name"
             destination = gradio.Textbox(label="Destination", info=target, elem_id="destination")
-        scale = gradio.Slider(-2, 2, 1, step=0.05, label="Scale", info="1 is the model as trained, and 0 the base")
         with gradio.Row():
-            public = gradio.Checkbox(label="Make a new repo public")
-            overwrite = gradio.Checkbox(label="Overwrite an earlier model")
+            controls |= {name: _control(name) for name in FIELDS if name not in controls}
         with gradio.Row():
             buttons = {
                 name: gradio.Button(name.capitalize(), elem_id=name, variant=variant)
                 for name, variant in (("preview", "secondary"), ("merge", "primary"), ("cancel", "stop"))
             }
         status = gradio.HTML(elem_id="status")
-        fields = [token, base, adapter, kind, destination, scale, public, overwrite]
+        fields = [token, kind, destination, *(controls[name] for name in FIELDS)]
         buttons["preview"].click(preview, fields, status, show_progress="hidden", concurrency_limit=4)
         buttons["merge"].click(merge, fields, status, show_progress="minimal", concurrency_limit=2)
         buttons["cancel"].click(cancel, queue=False)

@@ -9,13 +9,14 @@ import numpy
 import torch
 from transformers import AutoConfig
 
-from ...architecture.introspect import building
+from ...architecture.quiet import building
 from ...checkpoints.base import Base, open_base
 from ...checkpoints.location import LocalFolder
 from ...checkpoints.side_files import holds_weights
 from ...checkpoints.ties import BaseLayouts
+from ...checks.hashes import changed_files
 from ...errors import CheckFailed, MaterializeError, library_errors, os_errors
-from ...manifest import changed_files, read_manifest
+from ...manifest import read_manifest
 from ...plan.plan import output_dtype
 from ...progress import Progress
 from ...storage.files import require_space
@@ -82,7 +83,8 @@ def _add_provenance(writer: Any, folder: Path, outtype: str, progress: Progress)
     writer.add_name(folder.name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    manifest = read_manifest(folder) or {}
+    if not (manifest := read_manifest(folder)):
+        return
     changed = changed_files(folder, manifest, None, progress)
     if name := next(filter(holds_weights, changed), None):
         raise CheckFailed(
@@ -91,9 +93,9 @@ def _add_provenance(writer: Any, folder: Path, outtype: str, progress: Progress)
     if changed:
         progress.on_warning(f"{folder / min(changed)} was changed after the merge, so no provenance is recorded")
         return
-    for name in _PROVENANCE:
-        if manifest.get(name) is not None:
-            writer.add_string(f"materialize.{name}", str(manifest[name]))
+    for name, value in manifest.as_dict().items():
+        if name in _PROVENANCE and value not in (None, ""):
+            writer.add_string(f"materialize.{name}", str(value))
 
 
 def _tensors(base: Base, architecture: str, config: Any) -> dict[str, Source]:

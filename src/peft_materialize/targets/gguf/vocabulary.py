@@ -8,7 +8,7 @@ import gguf
 
 from ...checkpoints.base import Base
 from ...errors import MaterializeError, library_errors
-from ...storage.files import INDEX_LIMIT
+from ...storage.text import INDEX_LIMIT
 from .architecture import CONVERTER
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"

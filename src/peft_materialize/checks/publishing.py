@@ -1,0 +1,24 @@
+"""The checks that stand before every publishing, and that a result which is already there must pass too."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..manifest import Manifest
+from ..operations.adapter_merge import AdapterMerge
+from ..operations.operation import Operation
+from .rounding import check_delta_kept, rounding_warnings
+
+
+def warnings_of(manifest: Manifest) -> list[str]:
+    return manifest.warnings + rounding_warnings(manifest)
+
+
+def run_checks(operation: Operation, manifest: Manifest, folder: Path | None) -> Manifest:
+    """Returns the manifest, with what the checks measured. `folder` holds the model, if it lies on this machine."""
+    check_delta_kept(manifest, operation.recipe.min_delta_kept)
+    if operation.recipe.verify and folder and isinstance(operation, AdapterMerge):
+        from .logits import check_logits
+
+        manifest = replace(manifest, logits=check_logits(folder, operation))
+    return manifest

@@ -1,0 +1,33 @@
+"""`blend`: two models, interpolated."""
+
+from ...execute import execute
+from ...operations.blend import Blend, HowToBlend
+from ...options.parsers import parse_path
+from ...options.recipe import Recipe
+from ...targets.folder import Folder
+from ...targets.single_file import SingleFile
+from ..parser import CommandParser, Options, take
+from ..terminal import Terminal
+
+
+def declare(parser: CommandParser) -> None:
+    for name, meaning in (("a", "a safetensors file or a model folder"), ("b", "another"), ("out", "the result")):
+        parser.add_argument(name, metavar=name.upper(), help=meaning)
+    parser.add_options(HowToBlend)
+    parser.add_options(
+        Recipe, "dtype", "rounding", "min_delta_kept", "overwrite", "max_shard_size", "workers", "rehash"
+    )
+
+
+def run(options: Options, terminal: Terminal) -> int:
+    a, b, out = (parse_path(options.pop(name), name.upper()) for name in ("a", "b", "out"))
+    how, recipe = HowToBlend(**take(HowToBlend, options)), Recipe(**take(Recipe, options))
+    target = (Folder if a.is_dir() else SingleFile)(out, recipe.overwrite)
+    result = execute(Blend(a, b, how, recipe, terminal), target)
+    data = {"path": str(out), "cached": result.cached, "manifest": result.manifest if a.is_dir() else None}
+    terminal.result(
+        str(out),
+        data | {"delta_kept": result.manifest["delta_kept"], "warnings": terminal.warnings},
+        "already blended" if result.cached else f"blended by {how.method} at alpha {how.alpha:g}",
+    )
+    return 0

@@ -1,0 +1,66 @@
+"""`cache`: listing, removing and pruning merges."""
+
+import dataclasses
+from datetime import datetime
+from typing import Any
+
+from ...cache.entries import Entry, budget, find_entry, list_entries, prune, remove_entry
+from ...errors import MaterializeError
+from ...storage.cache_folder import cache_root
+from ...units import counted, format_size, parse_duration, parse_size
+from ..parser import CommandParser, Options
+from ..terminal import Terminal, columns
+
+
+def declare(parser: CommandParser) -> None:
+    parser.intermixed = True
+    parser.add_argument("action", choices=("list", "dir", "remove", "prune"))
+    parser.add_argument("keys", metavar="KEY", nargs="*", default=[], help="for remove: a key, or its start")
+    parser.add_argument("--max-size", metavar="SIZE", help="for prune, such as 200GB")
+    parser.add_argument("--older-than", metavar="TIME", help="for prune: since the last use, such as 7d")
+
+
+def _as_json(entries: list[Entry]) -> list[dict[str, Any]]:
+    return [dataclasses.asdict(entry) | {"path": str(entry.path)} for entry in entries]
+
+
+def _total(entries: list[Entry]) -> str:
+    return f"{counted(len(entries), 'merge')}, {format_size(sum(entry.size for entry in entries))}"
+
+
+def run(options: Options, terminal: Terminal) -> int:
+    action, keys = options["action"], options["keys"]
+    if bool(keys) != (action == "remove") or (action != "prune" and options.keys() & {"max_size", "older_than"}):
+        raise MaterializeError(f"wrong arguments for cache {action}", "remove takes keys, and only prune takes limits")
+    if action == "dir":
+        terminal.result(str(cache_root()), {"path": str(cache_root())})
+    elif action == "list":
+        entries = list_entries()[::-1]
+        rows = [
+            [
+                e.key[:16],
+                format_size(e.size),
+                f"{datetime.fromtimestamp(e.last_use):%Y-%m-%d %H:%M}",
+                "in use" if e.in_use else None,
+                e.base,
+                e.adapter,
+            ]
+            for e in entries
+        ]
+        text = columns([["key", "size", "last use", "state", "base", "adapter"], *rows]) if rows else None
+        terminal.result(text, {"path": str(cache_root()), "entries": _as_json(entries)}, _total(entries))
+    elif action == "remove":
+        entries = list({entry.key: entry for entry in map(find_entry, keys)}.values())
+        if busy := [entry for entry in entries if not remove_entry(entry.key)]:
+            raise MaterializeError(
+                f"{busy[0].key[:16]} is in use, and was not removed", "wait for the command using it"
+            )
+        terminal.result("\n".join(e.key for e in entries), {"removed": _as_json(entries)}, f"removed {_total(entries)}")
+    else:
+        age = parse_duration(options["older_than"], "--older-than") if "older_than" in options else None
+        size = parse_size(options["max_size"], "--max-size") if "max_size" in options else budget()
+        removed, spared = prune(size, age)
+        lines = [f"removed {e.key}" for e in removed] + [f"spared {e.key} (in use)" for e in spared]
+        note = f"removed {_total(removed)}" + ("; give --max-size or --older-than" if size is age is None else "")
+        terminal.result("\n".join(lines), {"removed": _as_json(removed), "spared": _as_json(spared)}, note)
+    return 0

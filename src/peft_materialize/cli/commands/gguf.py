@@ -1,0 +1,28 @@
+"""`gguf`: a model folder for llama.cpp."""
+
+from ...errors import require
+from ...options.parsers import parse_path
+from ...options.recipe import Recipe
+from ...units import format_size
+from ..parser import CommandParser, Options
+from ..terminal import Terminal
+
+
+def declare(parser: CommandParser) -> None:
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--output", metavar="FILE.gguf", required=True)
+    parser.add_argument("--outtype", choices=("f32", "f16", "bf16", "q8_0"), help="default: the model's own dtype")
+    parser.add_options(Recipe, "overwrite")
+
+
+def run(options: Options, terminal: Terminal) -> int:
+    require("gguf", "gguf")
+    from ...targets.gguf.export import export_gguf
+
+    folder, target = parse_path(options["folder"], "DIR"), parse_path(options["output"], "--output")
+    outtype = export_gguf(folder, target, options.get("outtype"), options.get("overwrite", False), terminal)
+    size = target.stat().st_size
+    terminal.result(
+        str(target), {"path": str(target), "outtype": outtype, "size": size}, f"wrote {format_size(size)} of {outtype}"
+    )
+    return 0

@@ -1,0 +1,45 @@
+"""The main job."""
+
+import time
+from typing import Any
+
+from ...errors import MaterializeError
+from ...execute import Result, run_recipe
+from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge, WhereToWrite, make_recipe
+from ...report.words import summary
+from ...units import format_size
+from ..parser import CommandParser, Options
+from ..terminal import Terminal, columns
+
+
+def declare(parser: CommandParser) -> None:
+    parser.usage = "materialize --base BASE --adapter ADAPTER [--output DIR] [flags]"
+    parser.add_recipe()
+    for group in (WhatToMerge, WhereToWrite, WhatToCheck, HowToRun):
+        parser.add_options(group)
+
+
+def result_as_json(result: Result) -> dict[str, Any]:
+    data = {"path": result.path and str(result.path), "cached": result.cached, "base": result.base}
+    optional = {"url": result.url, "plan": result.plan}
+    return data | {"adapters": result.adapters, "manifest": result.manifest} | {k: v for k, v in optional.items() if v}
+
+
+def run(options: Options, terminal: Terminal) -> int:
+    began = time.monotonic()
+    result = run_recipe(make_recipe(options), terminal)
+    text = result.url or str(result.path)
+    if plan := result.plan:
+        rows = [
+            [name, one["dtype"], one["shape"], "merge" if one["merged"] else "copy"]
+            for name, one in plan["tensors"].items()
+        ]
+        files = [[name, format_size(size)] for name, size in plan["shards"].items()]
+        text = "\n\n".join([columns(rows), columns(files + [[name, ""] for name in plan["side_files"]])])
+    terminal.result(text, result_as_json(result), summary(result, time.monotonic() - began))
+    return 0
+
+
+def refuse_destination(options: Options, command: str) -> None:
+    if found := [name for name in ("output", "push_to") if options.get(name)]:
+        raise MaterializeError(f"{command} merges into the cache, and the recipe sets {found[0]}", "remove that line")

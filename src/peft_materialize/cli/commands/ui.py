@@ -1,0 +1,24 @@
+"""`ui`: the web page."""
+
+from ...options.parsers import parse_count
+from ...web.server import serve
+from ..parser import CommandParser, Options
+from ..terminal import Terminal
+
+
+def declare(parser: CommandParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="any address but loopback implies --hub-only")
+    parser.add_argument("--port", default="7860")
+    parser.add_argument("--hub-only", action="store_true", help="take no local path, and use only each visitor's token")
+
+
+def run(options: Options, terminal: Terminal) -> int:
+
+    port = parse_count(options["port"], "--port")
+    serve(
+        options["host"],
+        port,
+        options.get("hub_only", False),
+        lambda url, note: terminal.result(url, {"url": url}, note),
+    )
+    return 0

@@ -1,0 +1,30 @@
+"""`verify`: is a folder what its manifest says, and what was trained?"""
+
+from ...checks.findings import describe_logits
+from ...checks.verify import verify_folder
+from ...manifest import LogitReport
+from ...options.parsers import parse_path
+from ...options.recipe import Recipe
+from ...units import counted
+from ..parser import CommandParser, Options
+from ..terminal import Terminal
+
+
+def declare(parser: CommandParser) -> None:
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--logits", action="store_true", help="also run it beside the live PEFT model and the base")
+    parser.add_argument("--base", "--base-model", help="the base, if it has moved")
+    parser.add_argument("--adapter", action="append", help="each adapter, if they have moved")
+    parser.add_options(Recipe, "prompts", "tolerance", "trust_remote_code", "workers")
+
+
+def run(options: Options, terminal: Terminal) -> int:
+    folder, logits = parse_path(options.pop("folder"), "DIR"), options.pop("logits", False)
+    found = verify_folder(folder, logits, options, terminal)
+    files = len(found.manifest["files"])
+    text = f"ok: {counted(files, 'file')} match the manifest"
+    if found.logits:
+        report = LogitReport(**found.logits)
+        text += f"\n{'ok' if report.conclusive else 'inconclusive'}: {describe_logits(report)}"
+    terminal.result(text, {"ok": True, "path": str(folder), "files": files, "logits": found.logits})
+    return 0

@@ -1,0 +1,80 @@
+"""The parser. argparse, because a cache hit has 0.3 s for everything and importing typer takes a third of that."""
+
+import argparse
+import re
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from ..errors import MaterializeError
+from ..options.declaration import Option, declared, flag_of, parse_options
+from ..options.parsers import OneOf, Several, parse_switch
+from ..version import __version__
+
+Options = dict[str, Any]
+
+
+class CommandParser(argparse.ArgumentParser):
+    """Values stay text, for the parsers that recipes and the API share. A flag that was not given is absent."""
+
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(
+            prog,
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,  # an abbreviation in a script would break when a flag is added
+        )
+        self.options: dict[str, Option] = {}
+        self.takes_command = False  # the user's own, after --
+        self.intermixed = False  # flags may stand between its arguments
+        self.add_argument("--json", action="store_true", help="print one JSON object")
+        self.add_argument(
+            "--quiet", "-q", action="store_true", help="no progress or summary; warnings and errors remain"
+        )
+        self.add_argument("--version", action="version", version=f"materialize {__version__}")
+
+    def error(self, message: str) -> NoReturn:
+        raise MaterializeError(message, f"see {self.prog} --help")
+
+    def add_options(self, group: type, *only: str, without: Collection[str] = ()) -> None:
+        """A flag for each option of a group, or for those named."""
+        title = re.sub("(?<=.)([A-Z])", r" \1", group.__name__).lower()
+        section = self if only else self.add_argument_group(title)
+        for name, one in declared(group).items():
+            if one.help and name in (only or [name]) and name not in without:
+                self.options[name] = one
+                aliases = ["--base-model"] if name == "base" else []
+                section.add_argument(flag_of(name), *aliases, help=one.help, **_settings(one))
+
+    def add_recipe(self) -> None:
+        self.add_argument(
+            "--config", metavar="FILE", help="a YAML recipe with any of these flags; the command line wins"
+        )
+
+    def parse(self, words: list[str]) -> Options:
+        command = {}
+        if self.takes_command:
+            cut = words.index("--") if "--" in words else len(words)
+            words, command = words[:cut], {"command": words[cut + 1 :]}
+        spelled: list[str] = []
+        for word in words:
+            if re.fullmatch(r"--[\w-]+", "".join(spelled[-1:])) and re.match(r"-[\d.]", word):
+                spelled[-1] += f"={word}"  # argparse takes -1e-3 for a flag
+            else:
+                flag, equals, value = word.partition("=")
+                spelled.append(flag.replace("_", "-") + equals + value if word.startswith("--") else word)
+        return vars(self.parse_intermixed_args(spelled) if self.intermixed else self.parse_args(spelled)) | command
+
+
+def _settings(one: Option) -> dict[str, Any]:
+    if one.parse is parse_switch:
+        return {"action": "store_true"}
+    metavar = "|".join(one.parse.choices) if isinstance(one.parse, OneOf) else one.metavar
+    action = "append" if isinstance(one.parse, Several) else "store"
+    return {"action": action, "metavar": metavar} | ({"nargs": "?", "const": one.bare} if one.bare else {})
+
+
+def take(group: type, options: Options) -> dict[str, Any]:
+    """Remove a group's own options from `options`, and parse them."""
+    known = declared(group)
+    return parse_options(known, {name: options.pop(name) for name in known if name in options})

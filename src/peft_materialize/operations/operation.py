@@ -1,0 +1,107 @@
+"""What `execute` needs of any operation: its inputs, its key, its plan and its manifest."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from ..kernels.kernel import Kernel
+from ..manifest import FileRecord, Manifest, MergeManifest, TensorRecord, key_of
+from ..options.recipe import Recipe
+from ..plan.plan import Plan
+from ..progress import Progress
+from ..storage.digests import InputFile, LocalFile
+from ..storage.hashing import Hashing
+from ..version import MERGE_REVISION, __version__
+
+if TYPE_CHECKING:
+    from ..kernels.rounding import Measure
+
+_LARGE = 1 << 29
+
+
+class Operation(ABC):
+    """Opening one only finds its files. It is planned on first use, since a hit needs no plan."""
+
+    files: list[InputFile]
+    labels: list[str]  # of its inputs, the base first
+
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        self.recipe, self.progress = recipe, progress
+        self.kernel = Kernel(recipe.device, recipe.rounding)
+        self._hashed = False
+
+    @property
+    @abstractmethod
+    def contents(self) -> dict[str, Any]:
+        """All that decides the output, but for the release. The inputs must have been hashed."""
+
+    @property
+    @abstractmethod
+    def plan(self) -> Plan:
+        """Made once. Most refusals come from here, before anything is written."""
+
+    @abstractmethod
+    def describe(self) -> Manifest:
+        """A manifest with the fields that are this operation's own."""
+
+    def ready_plan(self) -> Plan:
+        """The plan with all its edits, for which an engine may have to do its work first."""
+        return self.plan
+
+    def recheck(self, existing: Manifest) -> Manifest:
+        """For a result that is already there: refuse what planning would, under flags that are outside the key."""
+        return existing
+
+    @property
+    def key(self) -> str:
+        return key_of(self.contents)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Every local input, and what it links to."""
+        paths = [file.path for file in self.files if isinstance(file, LocalFile)]
+        return paths + [path.resolve() for path in paths]
+
+    def hash_inputs(self) -> None:
+        if self._hashed:
+            return
+        hashing = Hashing(self.files, self.recipe.rehash)
+        with hashing.in_background(self.recipe.workers, self.progress):
+            if hashing.size >= _LARGE:  # an unseen base: plan meanwhile, so that a refusal does not wait for it
+                _ = self.plan
+        self._hashed = True
+
+    def manifest(self, files: dict[str, FileRecord], measures: dict[str, Measure]) -> Manifest:
+        import importlib.metadata  # slow to import, and a hit builds no manifest
+
+        libraries = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
+        manifest = replace(
+            self.describe(),
+            dtype=self.plan.main_dtype,
+            delta_kept=_share(sum(m.kept for m in measures.values()), sum(m.delta for m in measures.values())),
+            key=self.key,
+            merge_revision=MERGE_REVISION,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            engine=self.plan.engine,
+            versions={"peft-materialize": __version__} | libraries,
+            param_count=self.plan.param_count,
+            warnings=list(self.plan.warnings),
+            contents=self.contents,
+            files=dict(sorted(files.items())),
+            tensors={
+                name: TensorRecord(_share(m.kept, m.delta), _share(math.sqrt(m.delta), math.sqrt(m.base)))
+                for name in self.plan.tensors
+                if (m := measures.get(name))
+            },
+        )
+        return replace(manifest, tensors_merged=len(measures)) if isinstance(manifest, MergeManifest) else manifest
+
+
+def _share(part: float, whole: float) -> float | None:
+    return float(f"{part / whole:.6g}") if whole > 0 else None

@@ -1,0 +1,56 @@
+"""What every format shares: a tensor of floats that is decoded as it is read."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+from ..tensors.dtypes import Shape
+from ..tensors.sources import Source, transposed
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Dequantized(Source):
+    """Decodes to fp32 in units of `unit` elements. `nominal` is the dtype that the config gives the model."""
+
+    nominal = "BF16"
+    is_linear = False  # it is (out, in), whatever kind of layer it came from
+
+    def __init__(self, shape: Shape, unit: int) -> None:
+        super().__init__(shape, "F32")
+        self._unit = unit
+
+    @abstractmethod
+    def decode(self, first: int, last: int) -> torch.Tensor:
+        """The units from `first` up to `last`."""
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        first = start // self._unit
+        values = self.decode(first, -(-stop // self._unit)).reshape(-1)
+        return values[start - first * self._unit : stop - first * self._unit]
+
+
+class Transposed(Dequantized):
+    def __init__(self, original: Dequantized) -> None:
+        super().__init__(original.shape[::-1], 1)
+        self.nominal, self._values = original.nominal, transposed(original)
+
+    def decode(self, first: int, last: int) -> torch.Tensor:
+        return self._values.read(first, last)
+
+
+def expect(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(what)
+
+
+def unpack_nibbles(packed: torch.Tensor, table: torch.Tensor, high_first: bool) -> torch.Tensor:
+    """Two table entries for each byte. Both are fetched as one 64-bit word, which halves the lookups."""
+    import torch
+
+    byte = torch.arange(256, device="cpu")
+    pair = (table[byte >> 4], table[byte & 15])
+    words = torch.stack(pair if high_first else pair[::-1], 1).view(torch.int64).view(-1)
+    return words.index_select(0, packed.int()).view(torch.float32)
