@@ -1,17 +1,19 @@
 import json
+import os
 import shutil
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save, save_file
+from safetensors import SafetensorError, deserialize
+from safetensors.torch import load, load_file, save, save_file
 from support.cases import edit_json, lora, read_json, weights
 from support.tiny_models import load_base
 
 from peft_materialize import MaterializeError, merged
 from peft_materialize.cli.recipe_file import read_recipe
-from peft_materialize.options.recipe import make_recipe
+from peft_materialize.options.recipe import Recipe, make_recipe
 from peft_materialize.storage.digests import LocalFile
 from peft_materialize.tensors.files import read_tensors
 
@@ -125,6 +127,7 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=6), inner, max_size=3),
     max_leaves=6,
 )
+HARMLESS = [{}, {"quantization_config": None, "lora_dropout": 0.5}]
 VALID = save({"a": torch.ones(2, 3), "b": torch.ones(1).bfloat16()})
 ENTRY = st.fixed_dictionaries({"dtype": JSON, "shape": JSON | st.just([2]), "data_offsets": JSON | st.just([0, 8])})
 HEADERS = st.dictionaries(st.sampled_from(["a", "__metadata__"]), ENTRY | JSON).map(lambda h: json.dumps(h).encode())
@@ -140,21 +143,43 @@ properties = settings(max_examples=250, deadline=None, database=None, suppress_h
 
 @seed(0)
 @properties
-@given(FILES, st.sampled_from(["x.safetensors", "x.bin"]))
-def test_any_weights_file_gives_tensors_or_a_refusal(tmp_path, data, name):
-    (tmp_path / name).write_bytes(data)
+@given(FILES)
+@example(VALID)
+def test_any_weights_file_gives_what_safetensors_gives_or_a_refusal(tmp_path, data):
+    (tmp_path / "x.safetensors").write_bytes(data)
+    (tmp_path / "x.bin").write_bytes(data)
+    with pytest.raises(MaterializeError, match=r"x\.bin"):
+        read_tensors(LocalFile(tmp_path / "x.bin"))
     try:
-        tensors = read_tensors(LocalFile(tmp_path / name))
+        expected = load(data)
+    except SafetensorError:
+        expected = None
+    try:
+        found = {name: source.load() for name, source in read_tensors(LocalFile(tmp_path / "x.safetensors")).items()}
     except MaterializeError as error:
-        assert name in error.message
+        assert expected is None and "x.safetensors" in error.message
     else:
-        assert all(tuple(source.load().shape) == source.shape for source in tensors.values())
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "dtype, bits",
+    [("F8_E4M3FNUZ", 8), ("F8_E5M2FNUZ", 8), ("F8_E8M0", 8), ("F6_E2M3", 6), ("F6_E3M2", 6), ("F4", 4), ("C64", 64)],
+)
+def test_every_dtype_of_the_format_is_copied(sharded, dtype, bits):
+    data = os.urandom(3 * bits)
+    header = json.dumps({"extra": {"dtype": dtype, "shape": [3, 8], "data_offsets": [0, len(data)]}}).encode()
+    (sharded.base / "extra.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data)
+    weight_map = read_json(sharded.base / INDEX)["weight_map"]
+    edit_json(sharded.base / INDEX, weight_map=weight_map | {"extra": "extra.safetensors"})
+    written = dict(deserialize((sharded.merge(dtype="float16").path / "model.safetensors").read_bytes()))
+    assert written["extra"] == {"dtype": dtype, "shape": [3, 8], "data": data}
+    assert merged(sharded.base, sharded.adapter)["extra"].view(torch.uint8).numpy().tobytes() == data
 
 
 @pytest.mark.parametrize("which", ["adapter/adapter_config.json", "base/config.json"])
 def test_any_config_gives_a_plan_or_a_refusal(trained, which):
-    original = read_json(trained.root / which)
-    shutil.copy(trained.root / which, trained.root / "original.json")
+    original, refused = read_json(trained.root / which), []
     fields = st.sampled_from(
         [*original, "quantization_config", "text_config", "lora_parameters", "transformers_weights"]
     )
@@ -166,14 +191,18 @@ def test_any_config_gives_a_plan_or_a_refusal(trained, which):
         st.binary(max_size=40)
         | st.dictionaries(fields, small, max_size=2).map(lambda c: json.dumps(original | c).encode())
     )
+    @example(json.dumps(original | HARMLESS[0]).encode())
+    @example(json.dumps(original | HARMLESS[1]).encode())
     def check(data):
         (trained.root / which).write_bytes(data)
         try:
             assert merged(trained.base, trained.adapter).layers_merged == 4
         except MaterializeError as error:
             assert error.exit_code == 2 and error.hint
+            refused.append(data)
 
     check()
+    assert refused and not {json.dumps(original | change).encode() for change in HARMLESS} & set(refused)
 
 
 @seed(0)
@@ -184,15 +213,37 @@ def test_any_config_gives_a_plan_or_a_refusal(trained, which):
         st.sampled_from(["scale", "dtype", "max_memory", "ignore_keys", "workers", "output", "target_modules"]), JSON
     ).map(lambda d: json.dumps(d).encode())
 )
+@example(b'{"workers": 3}')
 def test_any_recipe_gives_options_or_a_refusal(tmp_path, data):
     (tmp_path / "recipe.yaml").write_bytes(data)
     try:
         assert make_recipe(read_recipe(tmp_path / "recipe.yaml") | {"adapter": "a"}).adapter == ("a",)
     except MaterializeError as error:
-        assert error.exit_code == 2
+        assert error.exit_code == 2 and data != b'{"workers": 3}'
 
 
 def test_a_base_folder_that_also_holds_the_adapter(trained):
     shutil.copytree(trained.adapter, trained.base, dirs_exist_ok=True)
     trained.adapter = trained.base
     trained.check()
+
+
+VALID_OPTIONS = st.fixed_dictionaries(
+    {},
+    optional={
+        "scale": st.floats(-1e6, 1e6),
+        "workers": st.integers(1, 999),
+        "dtype": st.sampled_from(["auto", "float16"]),
+        "base": st.from_regex(r"[ -~]*[!-~]", fullmatch=True),
+        "overwrite": st.booleans(),
+    },
+)
+
+
+@seed(0)
+@properties
+@given(VALID_OPTIONS)
+def test_any_valid_recipe_gives_its_values(tmp_path, options):
+    (tmp_path / "recipe.yaml").write_text(json.dumps(options | {"adapter": "a"}))
+    scale = {"scale": (options.get("scale", 1),)}
+    assert make_recipe(read_recipe(tmp_path / "recipe.yaml")) == Recipe(adapter=("a",), **options | scale)

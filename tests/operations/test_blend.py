@@ -1,10 +1,11 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.cases import lora, snapshot, weights
+from support.cases import edit_tensors, lora, snapshot, weights
 
 from peft_materialize import verify
 
@@ -36,7 +37,7 @@ def test_the_formulas(blend, alpha, distance):
     for method, expected in (("lerp", a.double().lerp(b.double(), alpha)), ("slerp", slerp(a, b, alpha))):
         result = blend({"w": a}, {"w": b}, "--alpha", alpha, "--method", method)[0]["w"]
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=2e-6)
-        assert alpha not in (0, 1) or result.equal(b if alpha else a)
+        assert (result.equal(a), result.equal(b)) == (alpha == 0, alpha == 1)
 
 
 def test_slerp_falls_back_to_lerp_and_never_gives_nan(blend):
@@ -125,3 +126,25 @@ def test_a_quantized_tensor_keeps_its_own_scales(blend):
     result, err = blend(a, b)
     assert [float(result[name]) for name in ("w.weight_scale_inv", "w.bias", "norm.scale")] == [1, 2, 2]
     assert "w.weight_scale_inv belongs to a quantized tensor" in err
+
+
+def test_a_change_that_rounding_loses_is_named_and_can_be_kept(blend, trained, command):
+    a = torch.randn(64, 64).bfloat16()
+    b = torch.nextafter(a, torch.tensor(torch.inf).bfloat16())
+    result, err = blend({"w": a}, {"w": b}, "--alpha", "0.2")
+    assert result["w"].equal(a) and "only 0.0% of it is kept (delta_kept)" in err
+    assert blend({"w": a}, {"w": b}, "--alpha", "0.2", "--min-delta-kept", "0.5")[0] == 1
+    result, err = blend({"w": a}, {"w": b}, "--alpha", "0.2", "--dtype", "float32")
+    torch.testing.assert_close(result["w"], a.float().lerp(b.float(), 0.2))
+    assert "warning" not in err
+
+    other = shutil.copytree(trained.base, trained.root / "other")
+    edit_tensors(other / "model.safetensors", lambda t: {k: torch.nextafter(v, v + 1) for k, v in t.items()})
+    for cached in (False, True):
+        _, out, err = command("blend", trained.base, other, trained.output, "--alpha", "0.2", "--json")
+        assert (json.loads(out)["cached"], json.loads(out)["delta_kept"]) == (cached, 0) and "lost most" in err
+
+
+def test_models_in_which_every_shape_differs_are_refused(blend):
+    code, err = blend({"w": torch.ones(2), "v": torch.ones(2, 2)}, {"w": torch.ones(3), "v": torch.ones(3, 3)})
+    assert code == 2 and "every shape differs" in err

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from support.cases import PROGRAM, cli, lora, snapshot
@@ -78,7 +79,7 @@ def test_sigkill_at_every_change_leaves_it_whole_or_absent(warm, kill_at, replac
         if (warm.output / "merge_manifest.json").exists():
             verify(warm.output)
         else:
-            assert inside or not warm.output.exists()
+            assert warm.output.exists() == inside
         warm.merge(max_shard_size="30kB")
         assert is_clean(warm), moment
         if status != -signal.SIGKILL:
@@ -134,7 +135,9 @@ def test_four_processes_build_one_merge_once(warm, into_cache):
     results = race(warm, [[] if into_cache else ["--output", warm.output]] * 4)
     assert sorted(result["cached"] for result in results) == [False, True, True, True]
     assert [verify(path) for path in {result["path"] for result in results}] == [verify(results[0]["path"])]
-    assert into_cache or is_clean(warm)
+    folder = Path(results[0]["path"])
+    assert {path.name for path in folder.parent.iterdir()} - {"adapter", "base"} == {folder.name}
+    assert {path.name for path in folder.iterdir()} == {*results[0]["manifest"]["files"], "merge_manifest.json"}
 
 
 @pytest.mark.slow

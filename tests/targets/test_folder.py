@@ -10,6 +10,7 @@ from support.cases import edit_json, read_json, snapshot
 
 from peft_materialize import MaterializeError, materialize, verify
 from peft_materialize.storage import files
+from peft_materialize.storage.staging import Staging
 
 MANIFEST = "merge_manifest.json"
 
@@ -152,3 +153,30 @@ def test_an_output_of_the_first_release_is_still_whole_and_still_a_hit(tmp_path,
     assert (
         materialize(stored / "base", stored / "adapter", stored / "output", max_shard_size="2kB").manifest == manifest
     )
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("name", [".DS_Store", "._model.safetensors"])
+def test_a_file_managers_notes_are_not_the_users_files_and_not_weights(trained, monkeypatch, name, inside):
+    trained.output.mkdir()
+    (trained.output / name).write_bytes(b"\0\5\x16\7")
+    monkeypatch.chdir(trained.output if inside else trained.root)
+    assert [again(trained).cached for _ in range(2)] == [False, True]
+    assert again(trained, scale=0.5, overwrite=True).manifest == verify(trained.output).manifest
+
+
+@pytest.mark.parametrize("journal", [b"{", b"{}", b'{"names": 1}'])
+def test_a_journal_that_cannot_be_read_stops_a_replacement(trained, monkeypatch, journal):
+    again(trained, max_shard_size="10kB")
+    monkeypatch.chdir(trained.output)
+    with Staging(trained.output) as staging:  # as a process leaves it that died after removing the manifest
+        left = staging.path.with_name(staging.path.name.replace(f"-{os.getpid()}-", "-999999999-")).with_suffix(
+            ".commit"
+        )
+    left.mkdir()
+    (left / "leaving.json").write_bytes(journal)
+    (trained.output / MANIFEST).unlink()
+    before = snapshot(trained.output)
+    with pytest.raises(MaterializeError, match=r"cannot read .*leaving\.json") as caught:
+        again(trained, overwrite=True)
+    assert caught.value.exit_code == 3 and snapshot(trained.output) == before

@@ -1,0 +1,64 @@
+"""What earlier releases stored. support/release-cf01df3 is that commit's own output, for a run of Trainer."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support.cases import read_json, snapshot
+
+from peft_materialize import materialize, verify
+from peft_materialize.cache.entries import list_entries
+
+MANIFEST = "merge_manifest.json"
+EVALUATE = ["sh", "-c", 'echo "{\\"score\\": 0.5}" > {results}/metrics.json']
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    root = shutil.copytree(Path(__file__).parent / "support" / "release-cf01df3", tmp_path / "stored")
+    monkeypatch.chdir(root)
+    monkeypatch.setenv("MATERIALIZE_CACHE", str(root / "cache"))
+    return root
+
+
+def lasting(manifest):
+    """Without what tells where, when and with which libraries it was built."""
+    passing = ("created", "versions", "base_model", "adapter", "adapters", "a", "b")
+    return {name: value for name, value in manifest.items() if name not in passing}
+
+
+def test_a_merge_is_whole_a_hit_and_what_we_build_today(stored, command):
+    manifest, before = read_json(stored / "merge" / MANIFEST), snapshot(stored / "merge")
+    assert verify("merge", logits=True, base="base", adapter="run/checkpoint-2").manifest == manifest
+    hit = materialize("base", "run/checkpoint-2", "merge")
+    assert hit.cached and hit.manifest == manifest and snapshot(stored / "merge") == before
+    assert lasting(manifest).items() <= lasting(materialize("base", "run/checkpoint-2", "again").manifest).items()
+    assert command("report", "merge", "--output", "merge.html")[0] == 0
+
+
+def test_a_blend_is_whole_a_hit_and_what_we_build_today(stored, command):
+    manifest = read_json(stored / "blend" / MANIFEST)
+    assert verify("blend").manifest == manifest
+    hit, again = (
+        json.loads(command("blend", "base", "merge", output, "--alpha", "0.25", "--json")[1])
+        for output in ("blend", "again")
+    )
+    assert hit["cached"] and hit["manifest"] == manifest
+    assert lasting(manifest).items() <= lasting(again["manifest"]).items()
+
+
+def test_a_cache_is_listed_hit_and_pruned(stored, command):
+    [entry] = list_entries()
+    hit = materialize("base", "run/checkpoint-1")
+    assert hit.cached and hit.path == entry.path and verify(entry.path)
+    assert command("cache", "prune", "--max-size", "0")[1] == f"removed {entry.key}\n"
+
+
+def test_a_sweep_is_not_evaluated_again(stored, command):
+    rows = read_json(stored / "results" / "sweep.json")["checkpoints"]
+    flags = ["--base", "base", "--checkpoints", "run", "--results", "results", "--include-base", "--json"]
+    code, out, err = command("sweep", *flags, "--", *EVALUATE)
+    assert code == 0 and err.count("done earlier") == 3 and not (stored / "results" / ".previous").exists()
+    assert all(old.items() <= new.items() for old, new in zip(rows, json.loads(out)["checkpoints"], strict=True))
+    assert command("report", "results", "--output", "sweep.html")[0] == 0
