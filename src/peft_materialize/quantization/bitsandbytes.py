@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..storage.text import parse_object
-from ..tensors.dtypes import CODES, byte_view, torch_dtype
-from ..tensors.sources import Source, Stored, Tensors
+from ..tensors.dtypes import CODES, torch_dtype
+from ..tensors.sources import Source
 from .dequantized import Dequantized, expect, unpack_nibbles
+from .format import FloatLayers, Format, Parts, Settings, small_bytes, with_names
 
 if TYPE_CHECKING:
     import torch
@@ -18,18 +19,18 @@ class FourBit(Dequantized):
 
     is_linear = True
 
-    def __init__(self, tensors: Tensors, name: str, state: dict[str, Any]) -> None:
+    def __init__(self, parts: Parts, name: str, state: dict[str, Any]) -> None:
         self._block, self._rounded_to = int(state["blocksize"]), CODES[state["dtype"]]
         super().__init__(tuple(map(int, state["shape"])), self._block)
-        packed = self._packed = tensors[name]
-        self._absmax, self._table = tensors.pop(f"{name}.absmax"), tensors.pop(f"{name}.quant_map")
+        packed = self._packed = parts.take(name)
+        self._absmax, self._table = parts.take(f"{name}.absmax"), parts.take(f"{name}.quant_map")
         expect(packed.numel * packed.itemsize == (self.numel + 1) // 2, "wrong sizes")
         expect(self._absmax.numel == -(-self.numel // self._block), "wrong sizes")
         expect(self._table.numel == 16 and self._block % (2 * packed.itemsize) == 0, "wrong table or block size")
         self._nested = None
         if "nested_blocksize" in state:
-            parts = tensors.pop(f"{name}.nested_absmax"), tensors.pop(f"{name}.nested_quant_map")
-            self._nested = *parts, int(state["nested_blocksize"]), float(state["nested_offset"])
+            nested = parts.take(f"{name}.nested_absmax"), parts.take(f"{name}.nested_quant_map")
+            self._nested = *nested, int(state["nested_blocksize"]), float(state["nested_offset"])
 
     def decode(self, first: int, last: int) -> torch.Tensor:
         import torch
@@ -70,13 +71,19 @@ def is_bitsandbytes_state(name: str) -> bool:
     return ".quant_state.bitsandbytes__" in name or name.endswith(".SCB")
 
 
-def restore(tensors: Tensors, name: str, settings: dict[str, Any]) -> None:
+def read(parts: Parts, name: str, settings: Settings) -> None:
     if ".quant_state.bitsandbytes__" in name:
-        raw, weight = tensors.pop(name), name.partition(".quant_state.")[0]
-        data = raw.file.read(raw.offset, raw.numel) if isinstance(raw, Stored) else bytes(byte_view(raw.load()))
-        tensors[weight] = FourBit(tensors, weight, parse_object(data, name))
+        weight, state = name.partition(".quant_state.")[0], parse_object(small_bytes(parts.take(name)), name)
+        parts.put(weight, FourBit(parts, weight, state))
     elif name.endswith(".SCB"):
         module = name.removesuffix(".SCB")
-        tiling = tensors.pop(f"{module}.weight_format", None)
+        tiling = parts.take_if_there(f"{module}.weight_format")
         expect(tiling is None or not tiling.load().any(), "a tiled weight_format")
-        tensors[f"{module}.weight"] = Int8(tensors[f"{module}.weight"], tensors.pop(name))
+        parts.put(f"{module}.weight", Int8(parts.take(f"{module}.weight"), parts.take(name)))
+
+
+def leave_out(settings: Settings, floats: FloatLayers) -> Settings:
+    return with_names(settings, "llm_int8_skip_modules", floats)
+
+
+FORMAT = Format(read, leave_out=leave_out)

@@ -17,6 +17,7 @@ class Dequantized(Source):
 
     nominal = "BF16"
     is_linear = False  # it is (out, in), whatever kind of layer it came from
+    stored_as: tuple[str, ...] = ()  # the checkpoint's tensors that it stands for: codes, scales and so on
 
     def __init__(self, shape: Shape, unit: int) -> None:
         super().__init__(shape, "F32")
@@ -35,7 +36,7 @@ class Dequantized(Source):
 class Transposed(Dequantized):
     def __init__(self, original: Dequantized) -> None:
         super().__init__(original.shape[::-1], 1)
-        self.nominal, self._values = original.nominal, transposed(original)
+        self.nominal, self.stored_as, self._values = original.nominal, original.stored_as, transposed(original)
 
     def decode(self, first: int, last: int) -> torch.Tensor:
         return self._values.read(first, last)

@@ -1,39 +1,49 @@
 """Finding a checkpoint's format, and reading its quantized tensors as floats."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import MaterializeError
 from ..tensors.dtypes import CODES, FLOATS
 from ..tensors.sources import Tensors
-from . import bitsandbytes, fp8, mxfp4
+from . import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4
 from .dequantized import Dequantized
+from .format import KV_CACHE, Format, Parts, Unsupported
+from .settings import method_of
 
-# By `quant_method`. Each is called for every tensor. If that one marks a group of packed values and scales, it
-# replaces the group with one Dequantized.
-FORMATS: dict[str, Callable[[Tensors, str, dict[str, Any]], None]] = {
-    "bitsandbytes": bitsandbytes.restore,
-    "fp8": fp8.restore,
-    "mxfp4": mxfp4.restore,
+# By `quant_method`.
+FORMATS: dict[str, Format] = {
+    "awq": awq.FORMAT,
+    "bitsandbytes": bitsandbytes.FORMAT,
+    "compressed-tensors": compressed_tensors.FORMAT,
+    "fp8": fp8.FORMAT,
+    "gptq": gptq.FORMAT,
+    "mlx": mlx.FORMAT,
+    "modelopt": modelopt.FORMAT,
+    "mxfp4": mxfp4.FORMAT,
 }
 _HINT = "pass the unquantized base"
+# What a server needs to quantize activations and its KV cache. A model of floats has no place for them.
+_ACTIVATION_SCALE = re.compile(r".*[._](input|input_global|output|activation)_(scale|zero_point)")
+_CACHE_SCALE = re.compile(r".*\.(q|k|v|kv)_(scale|zero_point)|.*\.[kv]_proj\.[kv]_bias")
 
 
 def dequantized(tensors: Tensors, quantization: Any, config: dict[str, Any], label: str) -> Tensors:
     settings = quantization if isinstance(quantization, dict) else {}
-    method = settings.get("quant_method")
-    if method is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
-        method = "bitsandbytes"
-    if quantization and str(method) not in FORMATS:
+    method = method_of(settings)
+    if quantization and method not in FORMATS:
         raise MaterializeError(f"{label} is quantized with {method or quantization}, which cannot be undone", _HINT)
-    result = dict(tensors)
+    format_, parts = FORMATS[method or "bitsandbytes"], Parts(tensors)
+    with _refusing(label, f"its {method} settings"):
+        format_.check(settings)
+        quantizes_more = bool(format_.at_run_time(settings))
     for name in tensors:
-        try:
-            FORMATS[method or "bitsandbytes"](result, name, settings)
-        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-            raise MaterializeError(
-                f"{label}: the {method} tensors around {name} are incomplete or of an unknown kind ({error})", _HINT
-            ) from error
+        if name in parts.tensors:
+            with _refusing(label, f"the {method} tensors around {name}"):
+                format_.read(parts, name, settings)
+    result = {name: source for name, source in parts.tensors.items() if not (quantizes_more and _is_scale(name))}
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     stated = [CODES.get(str(part.get(key))) for part in (config, text) for key in ("dtype", "torch_dtype")]
     for name, source in result.items():
@@ -46,11 +56,34 @@ def dequantized(tensors: Tensors, quantization: Any, config: dict[str, Any], lab
     return result
 
 
+def quantized_at_run_time(quantization: Any, stored: Tensors) -> list[str]:
+    """What a server quantizes besides the weights, for a checkpoint that `dequantized` accepts."""
+    if not quantization:
+        return []
+    stated = FORMATS[str(method_of(quantization))].at_run_time(quantization)
+    has_cache_scales = bool(stated) and any(map(_CACHE_SCALE.fullmatch, stored))  # `fp8` states none in its config
+    return list(dict.fromkeys(stated + [KV_CACHE] * has_cache_scales))
+
+
+@contextmanager
+def _refusing(label: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise MaterializeError(f"{label} is quantized with {error}, which cannot be undone", _HINT) from error
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
+        raise MaterializeError(f"{label}: {what} are incomplete or of an unknown kind ({error})", _HINT) from error
+
+
+def _is_scale(name: str) -> bool:
+    return bool(_ACTIVATION_SCALE.fullmatch(name) or _CACHE_SCALE.fullmatch(name))
+
+
 def _is_packed(name: str, tensors: Tensors, in_quantized_model: bool) -> bool:
     """Whether a tensor that no format has claimed holds codes, which mean nothing once their scales are rewritten."""
     source = tensors[name]
     if source.dtype.startswith(("F8", "F6", "F4")):
         return in_quantized_model or f"{name}_scale" in tensors or f"{name}_scale_inv" in tensors
     is_matrix = len(source.shape) > 1 and not name.endswith("bias")  # old checkpoints' attention masks are not
-    is_bytes = source.dtype in ("U8", "I8") and is_matrix and (in_quantized_model or name.endswith(".weight"))
-    return is_bytes or name.endswith(".qweight")
+    is_bytes = source.dtype in ("U8", "I8", "U32") and is_matrix and (in_quantized_model or name.endswith(".weight"))
+    return is_bytes or name.endswith((".qweight", ".weight_packed"))

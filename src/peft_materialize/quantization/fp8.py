@@ -1,44 +1,31 @@
-"""Block FP8, as DeepSeek and Qwen publish it."""
+"""`quant_method: fp8`: block FP8, as DeepSeek and Qwen publish it, and the older kind with one scale a tensor."""
 
-from __future__ import annotations
-
-import math
-from typing import TYPE_CHECKING, Any
-
-from ..tensors.sources import Source, Tensors
-from .dequantized import Dequantized, expect
-
-if TYPE_CHECKING:
-    import torch
+from .codes import Bytes
+from .dequantized import expect
+from .format import ACTIVATIONS, KV_CACHE, FloatLayers, Format, Parts, Settings, with_names
+from .scaled import Scaled, find_block
 
 
-class BlockFp8(Dequantized):
-    """value = code · scale[row // block rows, column // block columns], for each matrix of a stack."""
-
-    def __init__(self, codes: Source, scales: Source, block: Any) -> None:
-        *stack, rows, width = codes.shape
-        super().__init__(codes.shape, width)
-        self._codes, self._scales, count = codes, scales, math.prod(stack)
-        self._tall, self._wide = (rows, width) if scales.numel == count else map(int, block or (128, 128))
-        self._grid = (-(-rows // self._tall), -(-width // self._wide))
-        expect(codes.dtype in ("F8_E4M3", "F8_E5M2") and scales.numel == count * math.prod(self._grid), "wrong sizes")
-
-    def decode(self, first: int, last: int) -> torch.Tensor:
-        import torch
-
-        (rows, width), (down, across) = self.shape[-2:], self._grid
-        row = torch.arange(first, last, device="cpu")
-        index = row // rows * down + row % rows // self._tall
-        low, high = int(index[0]), int(index[-1]) + 1
-        factors = self._scales.read(low * across, high * across).float().view(-1, across)
-        if self._scales.dtype == "U8":  # an exponent alone
-            factors = torch.exp2(factors - 127)
-        factors = factors.repeat_interleave(self._wide, 1)[:, :width][index - low]
-        return self._codes.read(first * width, last * width).view(-1, width).float().mul_(factors)
+def read(parts: Parts, name: str, settings: Settings) -> None:
+    if not name.endswith(("_scale_inv", ".weight_scale")):
+        return
+    weight = name.rpartition("_scale")[0]
+    codes, scales = Bytes(parts.take(weight)), parts.take(name)
+    expect(codes.stored.dtype != "I8", "codes of type I8")
+    tall, wide = map(int, settings.get("weight_block_size") or (128, 128))
+    parts.put(weight, Scaled(codes, scales, find_block(codes.shape, scales, [(tall, wide)])))
 
 
-def restore(tensors: Tensors, name: str, settings: dict[str, Any]) -> None:
-    if (weight := name.removesuffix("_scale_inv")) != name:
-        tensors[weight] = BlockFp8(tensors[weight], tensors.pop(name), settings.get("weight_block_size"))
-        for unused in (weight.removesuffix("weight") + "activation_scale", f"{weight}_activation_scale"):
-            tensors.pop(unused, None)
+def at_run_time(settings: Settings) -> list[str]:
+    return [ACTIVATIONS] + [KV_CACHE] * bool(settings.get("kv_cache_scheme"))
+
+
+def leave_out(settings: Settings, floats: FloatLayers) -> Settings:
+    """transformers reads `modules_to_not_convert`. So does vLLM, unless there are `ignored_layers`."""
+    keys = ["modules_to_not_convert"] + ["ignored_layers"] * bool(settings.get("ignored_layers"))
+    for key in keys:
+        settings = with_names(settings, key, floats)
+    return settings
+
+
+FORMAT = Format(read, at_run_time=at_run_time, leave_out=leave_out)

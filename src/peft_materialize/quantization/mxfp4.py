@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..tensors.sources import Source, Tensors
-from .dequantized import Dequantized, expect, unpack_nibbles
+from ..tensors.sources import Source
+from .codes import unpack_e2m1
+from .dequantized import Dequantized, expect
+from .format import FloatLayers, Format, Parts, Settings
 
 if TYPE_CHECKING:
     import torch
-
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Mxfp4(Dequantized):
@@ -26,18 +26,25 @@ class Mxfp4(Dequantized):
         import torch
 
         _, outputs, groups, group_bytes = self._blocks.shape
-        table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device="cpu")
         parts = []
         for expert in range(first // groups, (last - 1) // groups + 1):
             wanted = slice(max(first - expert * groups, 0), last - expert * groups)
             start, stop = expert * outputs * groups, (expert + 1) * outputs * groups
             data = self._blocks.read(start * group_bytes, stop * group_bytes).view(outputs, groups, -1)[:, wanted]
             powers = torch.exp2(self._scales.read(start, stop).view(outputs, groups, 1)[:, wanted].float() - 127)
-            values = unpack_nibbles(data.reshape(-1), table, high_first=False).view(outputs, -1, 2 * group_bytes)
+            values = unpack_e2m1(data.reshape(-1)).view(outputs, -1, 2 * group_bytes)
             parts.append(values.mul_(powers).view(outputs, -1).T)  # each expert is stored transposed
         return torch.cat(parts)
 
 
-def restore(tensors: Tensors, name: str, settings: dict[str, Any]) -> None:
+def read(parts: Parts, name: str, settings: Settings) -> None:
     if (weight := name.removesuffix("_blocks")) != name:
-        tensors[weight] = Mxfp4(tensors.pop(name), tensors.pop(f"{weight}_scales"))
+        parts.put(weight, Mxfp4(parts.take(name), parts.take(f"{weight}_scales")))
+
+
+def leave_out(settings: Settings, floats: FloatLayers) -> Settings | None:
+    """vLLM reads no list for this format. It takes all experts for MXFP4, and every other layer for floats."""
+    return None if floats.new else settings
+
+
+FORMAT = Format(read, leave_out=leave_out)
