@@ -40,15 +40,18 @@ class Kernel:
         if not tensor.size:
             return None
         from .devices import open_device
+        from .fp8 import write_fp8
         from .precision import exact_arithmetic
         from .tiles import Renderer
 
-        if tensor.dtype not in FLOATS and not tensor.changes:
+        if tensor.dtype not in FLOATS and not tensor.changes and not tensor.fp8:
             sink.reserve(tensor.size)[:] = byte_view(tensor.source.load())
             sink.commit(tensor.size)
             return None
         next_turn()
         with exact_arithmetic(single_threaded=in_pool):
+            if tensor.fp8:
+                return write_fp8(tensor, open_device(self.device), self.rounding == "stochastic", sink)
             renderer = Renderer(tensor, open_device(self.device), self.rounding == "stochastic")
             renderer.write(sink)
         return renderer.measure if tensor.changes else None

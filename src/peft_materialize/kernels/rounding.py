@@ -23,12 +23,15 @@ class StochasticRounder:
     def __init__(self, seed: str) -> None:
         self._bits = numpy.random.PCG64(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:16], "little"))
 
+    def noise(self, tile: Tensor) -> Tensor:
+        """16 random bits for each value, as int32."""
+        words = self._bits.random_raw(-(-tile.numel() // 4)).view(numpy.uint16)[: tile.numel()]
+        return torch.from_numpy(words.astype(numpy.int32)).view(tile.shape).to(tile.device)
+
     def __call__(self, tile: Tensor, dtype: torch.dtype) -> Tensor:
         if dtype.itemsize != 2:
             return tile
-        words = self._bits.random_raw(-(-tile.numel() // 4)).view(numpy.uint16)[: tile.numel()]
-        noise = torch.from_numpy(words.astype(numpy.int32)).view(tile.shape).to(tile.device)
-        tile = tile.float()
+        noise, tile = self.noise(tile), tile.float()
         if dtype == torch.bfloat16:  # it is the upper half of an fp32, so add noise to the lower half and cut that off
             rounded = noise.add_(tile.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32)
             return torch.where(tile.isnan(), tile, rounded)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,13 @@ from .steps import Matrix, TileStep, start_step
 # A CPU tile is 1 MB in fp32, an L2 cache: smaller ones lose more to Python than they gain.
 # The size is the same on every machine, since sums over tiles would otherwise differ in their last place.
 _CPU_TILE, _DEVICE_TILE = 1 << 18, 1 << 22
+
+
+class EditedTile(NamedTuple):
+    row: int  # its first
+    before: Tensor  # as the source has it
+    after: Tensor  # unrounded, in memory that the next tile reuses
+    weight: float  # in the measure of rounding: how many tiles it stands for
 
 
 class Renderer:
@@ -65,6 +73,18 @@ class Renderer:
                     self.measure.add(base, tile[:measured], out[:measured], weight)
                 sink.commit(len(room))
         self.measure.extend(self._matrices * self._old_rows * self._columns)
+
+    def edited_tiles(self) -> Iterator[EditedTile]:
+        """For a writer that does its own rounding, of a tensor that is one matrix."""
+        steps, starts = self._steps(0), range(0, self._rows, self._tile_rows)
+        weights = sample_weights(steps, self._tile_rows, len(starts), self._experts)
+        for row, weight in zip(starts, weights, strict=True):
+            tile, start = self._tile(0, row)
+            before = self._tensor.source.read(start, start + tile.numel()).view(tile.shape)
+            tile.copy_(before)
+            for step in steps:
+                step.apply(tile, row)
+            yield EditedTile(row, before, tile, weight if steps else 0)
 
     def _tile(self, matrix: int, row: int) -> tuple[Tensor, int]:
         """The working memory for the rows from `row`, and their offset in the flattened tensor."""

@@ -1,10 +1,15 @@
 """A plan lists each output tensor and what to do to it. Building one reads headers and configs, not weights."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Literal
 
 from ..quantization.dequantized import Dequantized
+from ..quantization.scaled import Scaled
 from ..storage.digests import InputFile
 from ..tensors.dtypes import CODES, DTYPES, FLOATS, Shape, byte_size
 from ..tensors.sources import Source, Stored
@@ -21,6 +26,16 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Fp8Rows:
+    """A matrix is written as two tensors: E4M3 codes, and a scale for each row. Each is computed from the source."""
+
+    part: Literal["codes", "scales"]
+    scale_dtype: str
+    # The matrix in a base that is FP8 already. Each new scale is then an old one times a power of two.
+    old_grid: Scaled | None = None
+
+
+@dataclass(frozen=True)
 class PlannedTensor:
     name: str
     source: Source
@@ -30,22 +45,25 @@ class PlannedTensor:
     seed: str = ""
     # Edits see a stack of matrices. A flat tensor is seen as one column.
     flat: bool = False
+    fp8: Fp8Rows | None = None
 
     @property
     def shape(self) -> Shape:
-        return self.source.shape
+        return (self.source.shape[0], 1) if self.fp8 and self.fp8.part == "scales" else self.source.shape
 
     @property
     def size(self) -> int:
-        return byte_size(self.source.numel, self.dtype)
+        return byte_size(math.prod(self.shape), self.dtype)
 
     @property
     def is_copy(self) -> bool:
-        return not self.changes and isinstance(self.source, Stored) and self.source.dtype == self.dtype
+        return not (self.changes or self.fp8) and isinstance(self.source, Stored) and self.source.dtype == self.dtype
 
     @property
     def grid(self) -> tuple[int, int, int]:
         """Matrices, rows and columns."""
+        if self.fp8:
+            return 1, self.source.shape[0], self.source.shape[1]
         if self.flat or not self.changes or len(self.shape) < 2:
             return 1, self.source.numel, 1
         matrices = self.shape[0] if len(self.shape) == 3 else 1
@@ -59,6 +77,7 @@ class Plan:
     engine: str = "stream"
     changed: frozenset[str] = frozenset()  # known also where the engine has yet to give the edits
     warnings: tuple[str, ...] = ()
+    as_floats: Plan | None = None  # of a quantized output: the same model, before `--quantize`
 
     def __post_init__(self) -> None:
         for name in ("tensors", "side_files"):
@@ -71,12 +90,12 @@ class Plan:
 
     @property
     def param_count(self) -> int:
-        return sum(tensor.source.numel for tensor in self.tensors.values())
+        return sum(tensor.source.numel for tensor in (self.as_floats or self).tensors.values())
 
     @property
     def main_dtype(self) -> str:
         totals: dict[str, int] = {}
-        for tensor in self.tensors.values():
+        for tensor in (self.as_floats or self).tensors.values():
             totals[tensor.dtype] = totals.get(tensor.dtype, 0) + tensor.source.numel
         return DTYPES[max(totals, key=lambda code: (code in FLOATS, totals[code]))][0]
 

@@ -1,0 +1,45 @@
+"""The step itself: the tensors, the config that goes with them, and what is lost of how the base was served."""
+# mypy: disable-error-code="attr-defined"
+
+import dataclasses
+
+from ...architecture.lookup import declared_layout
+from ...checkpoints.base import CONFIG, Base
+from ...checkpoints.overlay import side_object
+from ...errors import MaterializeError
+from ...options.recipe import Recipe
+from ...plan.plan import Plan
+from ...quantization import modelopt
+from ...quantization.format import ACTIVATIONS
+from ...quantization.formats import quantized_at_run_time
+from ...quantization.settings import with_settings
+from ...storage.text import json_bytes
+from .fp8 import to_fp8
+from .keep import keep
+
+
+def quantize_plan(plan: Plan, base: Base | None, recipe: Recipe) -> Plan:
+    """`plan` is a model of floats, with the tensor names of `base`. The flag's default, `none`, comes here too."""
+    if base is None:
+        if recipe.quantize != "none":
+            raise MaterializeError("--quantize needs a model's config, and a lone file has none", "give model folders")
+        return plan
+    # vLLM would take a folder with this file for a quantized one.
+    files = {name: file for name, file in plan.side_files.items() if name != modelopt.SIDE_FILE}
+    plan = dataclasses.replace(plan, side_files=files)
+    lost = quantized_at_run_time(base.quantization, base.stored_tensors) if base.quantization else []
+    if recipe.quantize != "none":
+        config = side_object(files, CONFIG)
+        sources = {name: tensor.source for name, tensor in plan.tensors.items()}
+        layout = declared_layout(config, None, sources, base.remote_code(recipe.trust_remote_code))
+        plan, settings = keep(plan, base, layout) if recipe.quantize == "keep" else to_fp8(plan, layout, base.label)
+        if settings:
+            plan = dataclasses.replace(plan, side_files=files | {CONFIG: json_bytes(with_settings(config, settings))})
+            lost = [] if recipe.quantize == "keep" else [what for what in lost if what != ACTIVATIONS]
+    if not lost:
+        return plan
+    warning = (
+        f"the base is served with its {' and its '.join(lost)} quantized, and the output is not, "
+        "so their scores differ by more than the training. For a baseline to compare with, merge with --scale 0"
+    )
+    return dataclasses.replace(plan, warnings=(*plan.warnings, warning))
