@@ -86,6 +86,7 @@ class LocalFile(InputFile):
             raise MaterializeError(f"{path} is not a regular file", "check the path")
         self.size = status.st_size
         self._version = _version(status)
+        self._ctime_and_links = status.st_ctime_ns, status.st_nlink
         self._note = digest_of([os.uname().nodename, status.st_dev, status.st_ino])
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -93,10 +94,19 @@ class LocalFile(InputFile):
         try:
             while buffer and (count := os.preadv(descriptor, [buffer], offset)):
                 buffer, offset = buffer[count:], offset + count
-            if buffer or _version(os.fstat(descriptor)) != self._version:
+            if buffer or self._has_changed(descriptor):
                 raise EnvironmentFailure(f"{self.path} changed while it was being read", "wait until it is saved")
         finally:
             os.close(descriptor)
+
+    def _has_changed(self, descriptor: int) -> bool:
+        """Adding or removing a hard link moves the ctime too, as when a trainer deletes what a sweep has linked."""
+        ctime, links = self._ctime_and_links
+        status = os.fstat(descriptor)
+        if _version(status)[:-1] != self._version[:-1] or (status.st_ctime_ns != ctime and status.st_nlink == links):
+            return True
+        self._ctime_and_links = status.st_ctime_ns, status.st_nlink
+        return False
 
     def recall_digest(self) -> None:
         note = recall(NOTES, self._note) if self.size >= _REMEMBER_FROM else None
