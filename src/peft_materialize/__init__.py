@@ -3,13 +3,29 @@
 The names below and `peft_materialize.vllm` are the public API. Every other module is private.
 """
 
-from .api import materialize, merged, verify
-from .checks.findings import Verification
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .errors import MaterializeError
-from .execute import Result
-from .merged_model import MergedModel
 from .version import __version__
+
+if TYPE_CHECKING:
+    from .api import materialize, merged, verify
+    from .checks.findings import Verification
+    from .execute import Result
+    from .merged_model import MergedModel
 
 __all__ = [
     "MaterializeError", "MergedModel", "Result", "Verification", "__version__", "materialize", "merged", "verify",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """The API is imported on first use, since every vLLM beside us imports this package for its plugin."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".api", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -23,6 +23,8 @@ class Option:
     key: Literal["always", "if set"] | None = None
     recorded: bool = False  # the manifest notes it, though it is outside the key
     label: str | None = None  # puts it on the web form, which strangers may reach
+    # Lets a request to the vLLM swap route set it. Never for one that runs code, writes, or takes a regex.
+    in_swap: bool = False
 
 
 def option(default: Any, parse: Parser, help: str | None, metavar: str | None = None, **more: Any) -> Any:

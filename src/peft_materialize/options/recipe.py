@@ -41,6 +41,7 @@ class WhatToMerge:
         Several(parse_text),
         "a PEFT folder, a bare weights file or a Hub id; repeat it to apply several in order",
         label="Adapter",
+        in_swap=True,
     )
     scale: tuple[float, ...] = option(
         (1.0,),
@@ -49,6 +50,7 @@ class WhatToMerge:
         "S",
         key="always",
         label="Scale",
+        in_swap=True,
     )
     dtype: str = option(
         "auto", OneOf(("auto", "bfloat16", "float16", "float32")), "auto keeps each tensor's own", key="always"
@@ -58,17 +60,19 @@ class WhatToMerge:
         OneOf(("nearest", "stochastic")),
         "stochastic keeps changes that are smaller than the dtype's step",
         key="always",
+        in_swap=True,
     )
     max_shard_size: int | None = option(
         None, parse_shard_size, "such as 5GB; default: 1/32 of the model, from 128MB to 5GB", "SIZE", key="always"
     )
-    lora_alpha: float | None = option(None, parse_number, "required for a bare file", "A", key="always")
+    lora_alpha: float | None = option(None, parse_number, "required for a bare file", "A", key="always", in_swap=True)
     target_modules: tuple[str, ...] = option(
         (),
         Several(parse_text, commas=True, as_set=True),
         "merge only these modules, such as q_proj,v_proj",
         "NAMES",
         key="always",
+        in_swap=True,
     )
     ignore_keys: tuple[str, ...] = option(
         (), Several(parse_regex, as_set=True), "skip the adapter tensors that match", "REGEX", key="always"
@@ -88,9 +92,11 @@ class WhereToWrite:
 
 @dataclass(frozen=True)
 class WhatToCheck:
-    lora_r: int | None = option(None, parse_count, "checked against the shapes", "R")
-    allow_partial: bool = switch("accept an adapter that lacks targeted layers", recorded=True)
-    min_delta_kept: float | None = option(None, parse_amount, "exit 1 if rounding keeps less of the change", "X")
+    lora_r: int | None = option(None, parse_count, "checked against the shapes", "R", in_swap=True)
+    allow_partial: bool = switch("accept an adapter that lacks targeted layers", recorded=True, in_swap=True)
+    min_delta_kept: float | None = option(
+        None, parse_amount, "exit 1 if rounding keeps less of the change", "X", in_swap=True
+    )
     verify: bool = switch("compare logits with the live PEFT model before publishing")
     tolerance: float = option(
         0.1, parse_amount, "the largest KL to the live model, as a share of the base's (0.1)", "X"

@@ -6,7 +6,8 @@ import os
 import stat
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ NOTES = "digests-v1"
 _REMEMBER_FROM = 1 << 20
 # File times tick coarsely, so a file that changed this recently can change again and keep its times.
 _SETTLE_NS = 2 * 10**9
+# Sees each local input before it is opened, and raises to forbid it. A server sets it for a stranger's request.
+INPUT_GUARD: ContextVar[Callable[[Path], None]] = ContextVar("input_guard", default=lambda path: None)
 
 
 def digest_of(value: object) -> str:
@@ -74,6 +77,7 @@ class LocalFile(InputFile):
     """Every read fails once the file has changed, so a digest always describes the bytes that were merged."""
 
     def __init__(self, path: Path) -> None:
+        INPUT_GUARD.get()(path)
         self.path = path
         self.label = str(path)
         # Opening, unlike stat, makes NFS fetch fresh attributes.
