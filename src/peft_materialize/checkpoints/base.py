@@ -9,6 +9,7 @@ from ..architecture.lookup import declared_layout
 from ..errors import MaterializeError
 from ..quantization.dequantized import Dequantized, Transposed
 from ..quantization.formats import dequantized
+from ..quantization.settings import find_settings, without_settings
 from ..storage.digests import InputFile
 from ..storage.files import is_plain_name
 from ..storage.text import INDEX_LIMIT
@@ -47,21 +48,19 @@ class Base:
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """The config of the model as floats, in files with the usual names."""
-        return _without(self.stored_config, ("quantization_config", "_pre_quantization_dtype", "transformers_weights"))
+        return without_settings(_without(self.stored_config, ("transformers_weights",)))
 
     def remote_code(self, trusted: bool) -> Path | None:
         """The folder of the model's own code, if it has some and that may be run."""
         return self.location.path if trusted and "auto_map" in self.config else None
 
-    @property
+    @functools.cached_property
     def quantization(self) -> Any:
-        text = self.stored_config.get("text_config")
-        found = self.stored_config.get("quantization_config") or self.stored_config.get("quantization")
-        return found or (text.get("quantization_config") if isinstance(text, dict) else None)
+        return find_settings(self.stored_config, self.side_files)
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Source]:
-        """By on-disk name, with quantized tensors as floats."""
+    def stored_tensors(self) -> dict[str, Source]:
+        """As the files have them."""
         by_file = {name: read_tensors(file) for name, file in self.weights_files.items()}
         for tensor, name in self.weight_map.items():
             if tensor not in by_file[name]:
@@ -77,7 +76,13 @@ class Base:
         }
         if not tensors:
             raise MaterializeError(f"{self.label} holds no tensors", "download the base again")
-        return self._with_conv1d_restored(dequantized(tensors, self.quantization, self.stored_config, self.label))
+        return tensors
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Source]:
+        """By on-disk name, with quantized tensors as floats."""
+        floats = dequantized(self.stored_tensors, self.quantization, self.stored_config, self.label)
+        return self._with_conv1d_restored(floats)
 
     def _with_conv1d_restored(self, tensors: dict[str, Source]) -> dict[str, Source]:
         """GPT-2's layers hold (in, out). transformers quantizes them as linear ones, and stores (out, in)."""

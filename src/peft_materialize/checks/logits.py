@@ -23,11 +23,16 @@ from ..operations.adapter_merge import AdapterMerge
 from ..options.recipe import Recipe
 from .findings import describe_logits
 from .prompts import read_prompts
+from .quantized_base import quantized_alike
 from .reference import plain_base, trained_model
 
 _MAX_TOKENS = 256
 # Below this KL, two models differ by no more than the order of fp32 additions.
 _NOISE = 1e-10
+_ROUNDING_HINT = (
+    "if delta_kept is low, rounding lost the change: use --dtype float16 or float32, or --rounding stochastic"
+)
+_FP8_HINT = "FP8's own error may be large beside the training: drop --quantize fp8, or use keep on a quantized base"
 
 
 def _encode(folder: Path, prompts: list[str], recipe: Recipe, binding: Binding) -> list[list[int]]:
@@ -83,7 +88,8 @@ def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
 
         run("the live PEFT model", lambda: trained_model(base, bindings, recipe), torch.save)
         merged = run("the output", lambda: load_model(output, output.config, recipe), _compare)
-        plain = run("the base", lambda: plain_base(base, bindings, recipe), _compare)
+        untrained = quantized_alike(base, merge.plan, merge.kernel)
+        plain = run("the base", lambda: plain_base(untrained, bindings, recipe), _compare)
     positions = sum(count for _, _, count in merged)
     (kl, top1), (base_kl, base_top1) = (
         [sum(row[column] for row in rows) / positions for column in (0, 1)] for rows in (merged, plain)
@@ -95,7 +101,7 @@ def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
     if not kl <= max(recipe.tolerance * base_kl, _NOISE):
         raise CheckFailed(
             f"the output's logits differ from the live PEFT model's: {describe_logits(report)}",
-            "if delta_kept is low, rounding lost the change: use --dtype float16 or float32, or --rounding stochastic",
+            _FP8_HINT if recipe.quantize == "fp8" else _ROUNDING_HINT,
         )
     if not report.conclusive and any(recipe.scale):
         progress.on_warning(

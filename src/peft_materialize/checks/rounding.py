@@ -14,17 +14,22 @@ def rounding_warnings(manifest: Manifest) -> list[str]:
         if isinstance(manifest, MergeManifest) and any(manifest.options["scale"]):
             return ["the adapter changes nothing, as when every lora_B is zero: the output equals the base"]
     elif (kept := manifest.delta_kept) is not None and kept < WARN_BELOW:
-        return [
-            f"rounding to {manifest.dtype} lost most of the change: only {kept:.1%} of it is kept (delta_kept); "
-            + _WAYS_OUT
-        ]
+        dtype, ways_out = _rounded_to(manifest)
+        return [f"rounding to {dtype} lost most of the change: only {kept:.1%} of it is kept (delta_kept); {ways_out}"]
     return []
 
 
 def check_delta_kept(manifest: Manifest, least: float | None) -> None:
     if least is not None and (kept := manifest.delta_kept) is not None and kept < least:
+        dtype, ways_out = _rounded_to(manifest)
         raise CheckFailed(
-            f"rounding to {manifest.dtype} keeps {kept:.3g} of the change (delta_kept), "
-            f"below --min-delta-kept {least:g}",
-            _WAYS_OUT,
+            f"rounding to {dtype} keeps {kept:.3g} of the change (delta_kept), below --min-delta-kept {least:g}",
+            ways_out,
         )
+
+
+def _rounded_to(manifest: Manifest) -> tuple[str, str]:
+    """The type, and the ways to lose less."""
+    if manifest.contents.get("options", {}).get("quantize") == "fp8":
+        return "FP8", "use --rounding stochastic, or --quantize keep on a quantized base, or drop --quantize"
+    return manifest.dtype, _WAYS_OUT

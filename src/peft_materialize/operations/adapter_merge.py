@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 class AdapterMerge(Operation):
     def __init__(self, recipe: Recipe, progress: Progress) -> None:
-        super().__init__(recipe, progress)
         self.inputs = open_inputs(recipe, progress)
+        super().__init__(recipe, progress, self.inputs.base)
         parts: list[Base | AdapterFiles] = [self.inputs.base, *self.inputs.adapters]
         self.files = [file for part in parts for file in part.files.values()]
         self.labels = [part.label for part in parts]
@@ -46,14 +46,14 @@ class AdapterMerge(Operation):
         return AdapterPlanner(self.inputs, self.progress)
 
     @property
-    def plan(self) -> Plan:
+    def float_plan(self) -> Plan:
         return self._planner.plan
 
     @property
     def bindings(self) -> list[Binding]:
         return self._planner.bindings
 
-    def ready_plan(self) -> Plan:
+    def ready_float_plan(self) -> Plan:
         return self._planner.ready_plan()
 
     def recheck(self, existing: Manifest) -> Manifest:
@@ -75,5 +75,5 @@ class AdapterMerge(Operation):
             layers_merged=len({module for binding in self.bindings for module in binding.adapted_modules}),
             left_out=[key for binding in self.bindings for key in binding.adapter.left_out],
             missing_layers=[name for binding in self.bindings for name in binding.missing],
-            dequantized=bool(base.quantization) or UNSET,
+            dequantized=bool(base.quantization and not self.plan.as_floats) or UNSET,
         )

@@ -34,13 +34,13 @@ class HowToBlend:
 
 class Blend(Operation):
     def __init__(self, a: Path, b: Path, how: HowToBlend, recipe: Recipe, progress: Progress) -> None:
-        super().__init__(recipe, progress)
         if absent := [path for path in (a, b) if not path.exists()]:
             raise MaterializeError(f"{absent[0]}: no such file or folder", "check the path")
         if a.is_dir() != b.is_dir():
             raise MaterializeError(f"one of {a} and {b} is a file and one a folder", "give two of a kind")
         self._how, self.labels = how, [str(a), str(b)]
         self._models = [open_base(LocalFolder(path)) for path in (a, b) if path.is_dir()]
+        super().__init__(recipe, progress, self._models[0] if self._models else None)
         self._used: list[dict[str, InputFile]]
         if self._models:
             first, second = self._models
@@ -52,7 +52,7 @@ class Blend(Operation):
     @property
     def contents(self) -> dict[str, Any]:
         options = dataclasses.asdict(self._how) | {"max_shard_size": self.recipe.max_shard_size}
-        for name in ("dtype", "rounding"):
+        for name in ("dtype", "rounding", "quantize"):
             if (value := getattr(self.recipe, name)) != OPTIONS[name].default:
                 options[name] = value
         return {"model A": digests(self._used[0]), "model B": digests(self._used[1]), "options": options}
@@ -64,7 +64,7 @@ class Blend(Operation):
         return Pair(read_tensors(self.files[0]), read_tensors(self.files[1]), {})
 
     @functools.cached_property
-    def plan(self) -> Plan:
+    def float_plan(self) -> Plan:
         a, b, config = self._pair
         plan = plan_blend(a, b, self._how.alpha, self._how.method == "slerp", self.recipe.dtype)
         if not self._models:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from datetime import UTC, datetime
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from ..checkpoints.base import Base
 from ..kernels.kernel import Kernel
 from ..manifest import FileRecord, Manifest, MergeManifest, TensorRecord, key_of
 from ..options.recipe import Recipe
@@ -31,9 +33,12 @@ class Operation(ABC):
     files: list[InputFile]
     labels: list[str]  # of its inputs, the base first
 
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
-        self.recipe, self.progress = recipe, progress
-        self.kernel = Kernel(recipe.device, recipe.rounding)
+    def __init__(self, recipe: Recipe, progress: Progress, base: Base | None) -> None:
+        """`base` is the model folder whose tensor names the output has."""
+        self.recipe, self.progress = recipe.for_base(bool(base and base.quantization)), progress
+        self.kernel = Kernel(recipe.device, self.recipe.rounding)
+        self._base = base
+        self._ready: Plan | None = None
         self._hashed = False
 
     @property
@@ -43,16 +48,32 @@ class Operation(ABC):
 
     @property
     @abstractmethod
-    def plan(self) -> Plan:
-        """Made once. Most refusals come from here, before anything is written."""
+    def float_plan(self) -> Plan:
+        """The output before `--quantize`. Made once."""
 
     @abstractmethod
     def describe(self) -> Manifest:
         """A manifest with the fields that are this operation's own."""
 
+    def ready_float_plan(self) -> Plan:
+        """The same with all its edits, for which an engine may have to do its work first."""
+        return self.float_plan
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """What is written. Most refusals come from here, before anything is."""
+        return self._quantized(self.float_plan)
+
     def ready_plan(self) -> Plan:
-        """The plan with all its edits, for which an engine may have to do its work first."""
-        return self.plan
+        if self._ready is None:
+            floats = self.ready_float_plan()
+            self._ready = self.plan if floats is self.float_plan else self._quantized(floats)
+        return self._ready
+
+    def _quantized(self, floats: Plan) -> Plan:
+        from .quantize.step import quantize_plan
+
+        return quantize_plan(floats, self._base, self.recipe)
 
     def recheck(self, existing: Manifest) -> Manifest:
         """For a result that is already there: refuse what planning would, under flags that are outside the key."""

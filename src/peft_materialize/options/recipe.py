@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,12 @@ class WhatToMerge:
         "stochastic keeps changes that are smaller than the dtype's step",
         key="always",
         in_swap=True,
+    )
+    quantize: str = option(
+        "none",
+        OneOf(("none", "keep", "fp8")),
+        "none writes floats; keep leaves a quantized base's unchanged layers as they are; fp8 writes FP8_DYNAMIC",
+        key="if set",
     )
     max_shard_size: int | None = option(
         None, parse_shard_size, "such as 5GB; default: 1/32 of the model, from 128MB to 5GB", "SIZE", key="always"
@@ -123,6 +129,12 @@ class HowToRun:
 class Recipe(WhatToMerge, WhereToWrite, WhatToCheck, HowToRun):
     # Every input is a Hub id, and nothing on this machine is looked at. For pages that strangers can reach.
     hub_only: bool = False
+    rounding_left_out: bool = False  # the default then depends on the base, which an operation knows once it is open
+
+    def for_base(self, is_quantized: bool) -> "Recipe":
+        """Rounding a quantized base to the nearest FP8 value would give the base back, without the training."""
+        wants_noise = self.rounding_left_out and self.quantize == "fp8" and is_quantized
+        return replace(self, rounding="stochastic") if wants_noise else self
 
     def content_options(self) -> dict[str, Any]:
         """The options that change values or files, as JSON holds them."""
@@ -164,4 +176,4 @@ def make_recipe(options: Mapping[str, Any]) -> Recipe:
         raise MaterializeError(f"--{min(unused)} only applies to the logit check", "add --verify")
     if values.get("lora_alpha") == 0:
         raise MaterializeError("--lora-alpha is 0, which would merge nothing", "give the alpha used in training")
-    return Recipe(**values)
+    return Recipe(**values, rounding_left_out="rounding" not in values)

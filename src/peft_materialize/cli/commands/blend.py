@@ -15,13 +15,14 @@ def declare(parser: CommandParser) -> None:
         parser.add_argument(name, metavar=name.upper(), help=meaning)
     parser.add_options(HowToBlend)
     parser.add_options(
-        Recipe, "dtype", "rounding", "min_delta_kept", "overwrite", "max_shard_size", "workers", "rehash"
+        Recipe, "dtype", "rounding", "quantize", "min_delta_kept", "overwrite", "max_shard_size", "workers", "rehash"
     )
 
 
 def run(options: Options, terminal: Terminal) -> int:
     a, b, out = (parse_path(options.pop(name), name.upper()) for name in ("a", "b", "out"))
-    how, recipe = HowToBlend(**take(HowToBlend, options)), Recipe(**take(Recipe, options))
+    how, given = HowToBlend(**take(HowToBlend, options)), take(Recipe, options)
+    recipe = Recipe(**given, rounding_left_out="rounding" not in given)
     target = (Folder if a.is_dir() else SingleFile)(out, recipe.overwrite)
     result = execute(Blend(a, b, how, recipe, terminal), target)
     data = {"path": str(out), "cached": result.cached, "manifest": result.manifest if a.is_dir() else None}
