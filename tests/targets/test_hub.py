@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import yaml
-from support.cases import EXACT, cli, edit_json, read_json
+from support.cases import EXACT, cli, edit_json, edit_tensors, read_json
 from support.hub_server import READER, TOKEN
 from support.smol import SMOL, load, smol_adapter
 from support.tiny_models import logits
@@ -102,13 +102,27 @@ def test_a_model_is_replaced_only_on_request_and_its_stale_shards_go(hub, warm):
     assert run(hub, *PUSH[:3], "org/base", "--overwrite").returncode == 2
 
 
-@pytest.mark.parametrize("token, exists", [("hf_unknown", False), (READER, False), (READER, True)])
-def test_write_access_is_checked_before_any_work(hub, warm, token, exists):
+@pytest.mark.parametrize(
+    "token, exists, downloads", [("hf_unknown", False, False), (READER, True, False), (READER, False, True)]
+)
+def test_write_access_is_checked_before_any_upload(hub, warm, token, exists, downloads):
+    """Only creating a repo shows that this valid token may not, and a repo is created after the plan."""
     if exists:
         hub.add("me/merged", warm.adapter)
     done = run(hub, *PUSH, HF_TOKEN=token)
     assert done.returncode == 2 and "no write access to me/merged" in done.stderr and not hub.requests("PUT|batch")
-    assert (token == READER and not exists) or not hub.requests("resolve")
+    assert bool(hub.requests("resolve")) is downloads
+
+
+def test_a_repo_that_holds_this_merge_refuses_the_flags_that_a_folder_does(hub, warm):
+    edit_tensors(warm.adapter_file, lambda tensors: {k: v for k, v in tensors.items() if "layers.1." not in k})
+    push = ["--adapter", warm.adapter, *PUSH[2:]]
+    assert run(hub, *push, "--allow-partial").returncode == 0
+    assert json.loads(run(hub, *push, "--allow-partial", "--json").stdout)["cached"]
+    for flags, words in ([], "--allow-partial"), (["--allow-partial", "--lora-r", "16"], "--lora-r"):
+        refused = run(hub, *push, *flags)
+        assert refused.returncode == 2 and words in refused.stderr and not refused.stdout
+    assert len(hub.repos["me/merged"].commits) == 2
 
 
 def test_a_refused_merge_creates_no_repo(hub, warm):

@@ -1,13 +1,11 @@
 """Inputs on the Hugging Face Hub."""
 
 import copy
+import functools
 import os
 import re
-import threading
-import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +13,7 @@ from ..errors import EnvironmentFailure, MaterializeError
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import InputFile, LocalFile
-from ..storage.files import is_plain_name
+from ..storage.files import is_plain_name, list_files
 from .location import LocalFolder, Location
 
 Value = TypeVar("Value")
@@ -24,7 +22,6 @@ _PART = r"[A-Za-z0-9_](?:[\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(
     rf"(?P<repo>{_PART}(?:/{_PART})?)(?P<subfolder>(?:/[^/@]+)*)(?:@(?P<revision>[\w./-]+))?", re.ASCII
 )
-_RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
 _BLOCK = 1 << 24
 
 
@@ -57,31 +54,24 @@ def status_of(error: BaseException | None) -> int | None:
     return None
 
 
-def _is_network(error: BaseException | None) -> bool:
-    while error is not None:
-        if isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(
-            ("httpx", "httpcore")
-        ):
-            return True
-        error = error.__cause__
-    return False
+def retried(call: Callable[[], Value], **backoff: Any) -> Value:
+    """For calls that the client does not retry. Its own backoff resends the failed request until the Hub answers."""
+    from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defined]
 
-
-def retried(call: Callable[[], Value], offline: bool = True) -> Value:
-    """Try again after a dropped connection, a rate limit or a server error.
-
-    A first request passes `offline=False`, so that a mistyped path on a machine with no network fails at once.
-    """
-    for pause in _RETRY_SECONDS:
-        try:
-            return call()
-        except Exception as error:
-            status = status_of(error)
-            dropped = _is_network(error) and (offline or not type(error).__name__.startswith("Connect"))
-            if not (status == 429 or status >= 500 if status else dropped):
-                raise
-        time.sleep(pause)
+    try:
+        return call()
+    except Exception as error:
+        if not (request := getattr(error, "request", None)) or not is_outage(error):
+            raise
+    sent = {"headers": request.headers, "content": request.read()}
+    with http_stream_backoff(request.method, str(request.url), **sent, **backoff):
+        pass
     return call()
+
+
+def is_outage(error: BaseException) -> bool:
+    """No answer, a rate limit or a server error, as opposed to a refusal."""
+    return (status := status_of(error)) in (None, 408, 429) or status >= 500  # type: ignore[operator]
 
 
 @contextmanager
@@ -116,7 +106,7 @@ def hub_errors(repo: str, writing: bool = False) -> Iterator[None]:
             failure = EnvironmentFailure(f"the Hub answered HTTP {status} for {repo}", "try again later")
         elif isinstance(error, errors.HFValidationError):
             failure = MaterializeError(f"{repo} is not a valid Hub id", "give one like owner/name")
-        elif isinstance(error, OSError) and error.errno and not _is_network(error):
+        elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise
         else:
             failure = EnvironmentFailure(
@@ -161,36 +151,26 @@ class HubFolder(Location):
         return above
 
     def _list(self) -> dict[str, Any]:
-        from huggingface_hub import HfApi, RepoFile, constants
+        from huggingface_hub import constants
 
+        snapshot = None if self._for_visitor else _cached_snapshot(self.repo, self._revision)
         if not constants.HF_HUB_OFFLINE:
-            api = HfApi(token=self._token)
             try:
-                self.commit = retried(lambda: api.model_info(self.repo, revision=self._revision), offline=False).sha
-                entries = retried(lambda: list(api.list_repo_tree(self.repo, revision=self.commit, recursive=True)))
-                return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+                # With no network at all, a mistyped path fails at once. With a copy at hand, we hardly wait.
+                backoff = {"retry_on_exceptions": (), "max_retries": 1 if snapshot else 5}
+                self.commit, files = list_repo(self.repo, self._revision, self._token, **backoff)
+                return files
             except Exception as error:
-                if status_of(error) or self._for_visitor or not self._snapshot():
+                if not snapshot or not is_outage(error):
                     raise
                 self._progress.on_warning(f"cannot reach the Hub: using the downloaded copy of {self.repo}")
-        if self._for_visitor or not (snapshot := self._snapshot()):
+        if not snapshot:
             raise MaterializeError(
                 f"{self.label}: no such file or folder, and it is not in the Hub cache while HF_HUB_OFFLINE is set",
                 "check the path, or unset HF_HUB_OFFLINE",
             )
         self.commit, self.path = snapshot.name, snapshot / self._prefix
-        return {path.relative_to(snapshot).as_posix(): None for path in snapshot.rglob("*") if path.is_file()}
-
-    def _cached_repo(self) -> Path:
-        from huggingface_hub import constants
-
-        return Path(constants.HF_HUB_CACHE, "--".join(["models", *self.repo.split("/")]))
-
-    def _snapshot(self) -> Path | None:
-        reference = self._cached_repo() / "refs" / self._revision
-        commit = reference.read_text().strip() if reference.is_file() else self._revision
-        snapshot = self._cached_repo() / "snapshots" / commit
-        return snapshot if snapshot.is_dir() else None
+        return dict.fromkeys(list_files(snapshot))
 
     def names(self, subfolder: str = "") -> list[str]:
         return sorted(name for name in self._files if name.rpartition("/")[0] == subfolder)
@@ -199,78 +179,71 @@ class HubFolder(Location):
         return sorted({name.partition("/")[0] for name in self._files if "/" in name})
 
     def open(self, name: str) -> InputFile:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+        from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
         self._progress.advance()
         entry, in_repo = self._files[name], self._prefix + name
-        snapshot = self._cached_repo() / "snapshots" / str(self.commit)
         url = hf_hub_url(self.repo, in_repo, revision=self.commit)
-        if (snapshot / in_repo).exists():
-            if self._for_visitor:  # anyone can list a gated repo, and someone else may have downloaded it
-                with hub_errors(self.repo):
-                    retried(lambda: get_hf_file_metadata(url, token=self._token))
-        else:
-            if self._by_range and name.endswith(".safetensors"):
-                return RemoteFile(f"{self.label}/{name}", url, entry.size, entry.lfs and entry.lfs.sha256, self._token)
-            self._progress.on_stage(f"downloading {name}", 0)
-            with hub_errors(self.repo):
-                retried(lambda: hf_hub_download(self.repo, in_repo, revision=self.commit, token=self._token))
+        with hub_errors(self.repo):
+            if not isinstance(path := try_to_load_from_cache(self.repo, in_repo, revision=self.commit), str):
+                if self._by_range and name.endswith(".safetensors"):
+                    return RemoteFile(f"{self.label}/{name}", url, entry, self._token)
+                self._progress.on_stage(f"downloading {name}", 0)
+                path = retried(lambda: hf_hub_download(self.repo, in_repo, revision=self.commit, token=self._token))
+            elif self._for_visitor:  # anyone can list a gated repo, and someone else may have downloaded it
+                get_hf_file_metadata(url, token=self._token, retry_on_errors=True)
         if self.path is None:
-            self.path = snapshot / self._prefix
-            self._note_revision()
-        return LocalFile(snapshot / in_repo)
+            self.path = Path(path).parents[name.count("/")]
+            with suppress(OSError):  # the client notes the branch's commit, which an offline run needs
+                HfApi(token=self._token).resolve_revision(self.repo, revision=self._revision)
+        return LocalFile(Path(path))
 
-    def _note_revision(self) -> None:
-        """A download by commit leaves no record of the branch, which an offline run needs."""
-        reference = self._cached_repo() / "refs" / self._revision
-        if self._revision != self.commit and os.access(self._cached_repo(), os.W_OK):
-            reference.parent.mkdir(parents=True, exist_ok=True)
-            if not reference.is_file() or reference.read_text() != self.commit:
-                reference.write_text(str(self.commit))
+
+def list_repo(repo: str, revision: str, token: Token, **backoff: Any) -> tuple[str, dict[str, Any]]:
+    """The commit, and the client's entry for each of its files."""
+    from huggingface_hub import HfApi, RepoFile
+
+    api = HfApi(token=token)
+    commit = str(retried(lambda: api.model_info(repo, revision=revision), **backoff).sha)
+    entries = retried(lambda: list(api.list_repo_tree(repo, revision=commit, recursive=True)))
+    return commit, {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+
+
+def _cached_snapshot(repo: str, revision: str) -> Path | None:
+    from huggingface_hub import errors, snapshot_download
+
+    with suppress(errors.LocalEntryNotFoundError):
+        return Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
+    return None
 
 
 class RemoteFile(InputFile):
     """Read by HTTP range, so that it takes no disk space. Its sha256 is the one that the Hub states."""
 
-    def __init__(self, label: str, url: str, size: int, sha256: str | None, token: Token) -> None:
-        self.label, self.size, self.sha256 = label, size, sha256
+    def __init__(self, label: str, url: str, entry: Any, token: Token) -> None:
+        self.label, self.size, self.sha256 = label, entry.size, entry.lfs and entry.lfs.sha256
         self._url, self._token = url, token
-
-    _blocks: OrderedDict[tuple[str, int], bytes] = OrderedDict()  # noqa: RUF012 (shared, to bound the memory)
-    _blocks_lock = threading.Lock()
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore
-
-        headers = build_hf_headers(token=self._token) | {"Range": f"bytes={start}-{stop - 1}"}
-        with get_session().stream("GET", self._url, headers=headers, follow_redirects=True, timeout=120) as response:
-            hf_raise_for_status(response)
-            if response.status_code != 206 and stop - start != self.size:
-                raise EnvironmentFailure(f"the server of {self.label} sends no ranges", "download the base first")
-            data: bytes = response.read()
-        if len(data) != stop - start:
-            raise ConnectionError("short read")
-        return data
-
-    def _block(self, start: int) -> bytes:
-        with self._blocks_lock:
-            data = self._blocks.pop((self._url, start), None)
-        if data is None:
-            with hub_errors(self.label):
-                data = retried(lambda: self._fetch(start, min(start + _BLOCK, self.size)))
-        with self._blocks_lock:
-            self._blocks[self._url, start] = data
-            while len(self._blocks) > 6:
-                self._blocks.popitem(last=False)
-        return data
 
     def read(self, offset: int, count: int) -> bytes:
         """Headers are fetched exactly, as there is one in every shard."""
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore
+
+        if not count:
+            return b""
+        headers = build_hf_headers(token=self._token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
         with hub_errors(self.label):
-            return retried(lambda: self._fetch(offset, offset + count)) if count else b""
+            hf_raise_for_status(response := http_backoff("GET", self._url, headers=headers, timeout=120))
+        if len(response.content) != count:
+            raise EnvironmentFailure(f"the server of {self.label} sends no ranges", "download the base first")
+        return response.content
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer:
-            part = memoryview(self._block(offset - offset % _BLOCK))[offset % _BLOCK :][: len(buffer)]
+            part = memoryview(_block(self, offset - offset % _BLOCK))[offset % _BLOCK :][: len(buffer)]
             buffer[: len(part)] = part
             buffer, offset = buffer[len(part) :], offset + len(part)
+
+
+@functools.lru_cache(maxsize=6)  # for all files together, which bounds the memory
+def _block(file: RemoteFile, start: int) -> bytes:
+    return file.read(start, min(_BLOCK, file.size - start))

@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, hf_hub_url
 
-from ..checkpoints.hub import RemoteFile, Token, hub_errors, retried, status_of
+from ..checkpoints.hub import RemoteFile, Token, hub_errors, list_repo, retried, status_of
 from ..checkpoints.side_files import holds_weights, is_usual_model_file
 from ..checks.hashes import stray_weights
 from ..manifest import FileRecord, Manifest, parse_manifest
@@ -52,14 +52,11 @@ class HubRepo:
 
     def _refresh(self) -> None:
         try:
-            self._head = retried(lambda: self._api.model_info(self.repo, revision="main")).sha
-            entries = retried(lambda: list(self._api.list_repo_tree(self.repo, revision=self._head, recursive=True)))
+            self._head, self.files = list_repo(self.repo, "main", self._token)
+            self._exists = True
         except Exception as error:
             if status_of(error) not in (401, 404):
                 raise
-        else:
-            self._exists = True
-            self.files = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
 
     @property
     def holds_model(self) -> bool:
@@ -69,7 +66,7 @@ class HubRepo:
         if (entry := self.files.get(MANIFEST)) is None or entry.size > INDEX_LIMIT:
             return None
         url = hf_hub_url(self.repo, MANIFEST, revision=self._head)
-        return parse_manifest(RemoteFile(self.repo, url, entry.size, None, self._token).read(0, entry.size))
+        return parse_manifest(RemoteFile(self.repo, url, entry, self._token).read(0, entry.size))
 
     def whole_merge(self, key: str) -> Manifest | None:
         manifest = self.manifest()
@@ -84,7 +81,7 @@ class HubRepo:
         return manifest if all(matches(name, entry) for name, entry in listed.items() if name != "README.md") else None
 
     def _preupload(self, addition: CommitOperationAdd) -> CommitOperationAdd:
-        retried(lambda: self._api.preupload_lfs_files(self.repo, [addition], gitignore_content=""))
+        self._api.preupload_lfs_files(self.repo, [addition], gitignore_content="")
         return addition
 
     def upload(self, name: str, path: Path) -> None:
@@ -105,15 +102,14 @@ class HubRepo:
         }
         stale = (old & self.files.keys()) - {addition.path_in_repo for addition in self._additions}
         operations: list[Any] = [*self._additions, *map(CommitOperationDelete, sorted(stale))]
-        parent = self._head
-
-        def attempt() -> None:
-            try:
-                self._api.create_commit(self.repo, operations, commit_message=message, parent_commit=parent)
-            except Exception:
-                self._refresh()  # the commit may have landed, and only its answer been lost
-                if self._head == parent or not self.whole_merge(key):
-                    raise
-
         with hub_errors(self.repo, writing=True):
-            retried(attempt)
+            try:
+                retried(
+                    lambda: self._api.create_commit(
+                        self.repo, operations, commit_message=message, parent_commit=self._head
+                    )
+                )
+            except Exception:
+                self._refresh()  # the commit may have landed: at a resend, or with only its answer lost
+                if not self.whole_merge(key):
+                    raise
