@@ -97,7 +97,7 @@ def open_merge(recipe: Recipe, progress: Progress) -> AdapterMerge:
 def run_recipe(recipe: Recipe, progress: Progress) -> Result:
     """The main job: choose the target that the recipe names."""
     target: Target | None = Folder(recipe.output, recipe.overwrite) if recipe.output else None
-    if recipe.push_to and not recipe.dry_run:
+    if recipe.push_to:
         from .targets.hub import HubTarget
 
         target = HubTarget(recipe.push_to, recipe)

@@ -13,7 +13,7 @@ from ..storage.publish import MANIFEST
 from ..storage.staging import is_staging
 
 _AGAIN = "merge it again"
-_LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini")
+_LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini|\.nfs[0-9a-fA-F]{4,}")
 
 
 def damaged_files(folder: Path, manifest: Manifest) -> dict[str, str]:
@@ -39,7 +39,7 @@ def changed_files(folder: Path, manifest: Manifest, workers: int | None, progres
 
 
 def foreign_files(folder: Path, own: set[str]) -> list[str]:
-    """What someone else put there. The notes that a file manager leaves belong to nobody."""
+    """What someone else put there. The notes that a file manager or an NFS client leaves belong to nobody."""
     names = (name for name in list_files(folder) if name not in own and not is_staging(name))
     return [name for name in names if not _LITTER.fullmatch(name.rpartition("/")[2])]
 

@@ -53,13 +53,18 @@ class WhatToMerge:
         in_swap=True,
     )
     dtype: str = option(
-        "auto", OneOf(("auto", "bfloat16", "float16", "float32")), "auto keeps each tensor's own", key="always"
+        "auto",
+        OneOf(("auto", "bfloat16", "float16", "float32")),
+        "auto keeps each tensor's own",
+        key="always",
+        label="Dtype",
     )
     rounding: str = option(
         "nearest",
         OneOf(("nearest", "stochastic")),
         "stochastic keeps changes that are smaller than the dtype's step",
         key="always",
+        label="Rounding",
         in_swap=True,
     )
     quantize: str = option(
@@ -99,7 +104,9 @@ class WhereToWrite:
 @dataclass(frozen=True)
 class WhatToCheck:
     lora_r: int | None = option(None, parse_count, "checked against the shapes", "R", in_swap=True)
-    allow_partial: bool = switch("accept an adapter that lacks targeted layers", recorded=True, in_swap=True)
+    allow_partial: bool = switch(
+        "accept an adapter that lacks targeted layers", label="Allow a partial adapter", recorded=True, in_swap=True
+    )
     min_delta_kept: float | None = option(
         None, parse_amount, "exit 1 if rounding keeps less of the change", "X", in_swap=True
     )
