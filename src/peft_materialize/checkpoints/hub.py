@@ -1,28 +1,31 @@
 """Inputs on the Hugging Face Hub."""
 
 import copy
-import functools
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from ..errors import EnvironmentFailure, MaterializeError
+from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import InputFile, LocalFile
 from ..storage.files import is_plain_name, list_files
+from .hub_client import cancellable, hub_errors, is_outage, list_repo
 from .location import LocalFolder, Location
+from .side_files import holds_weights, is_usual_model_file
 
-Value = TypeVar("Value")
-Token = str | bool | None
 _PART = r"[A-Za-z0-9_](?:[\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(
     rf"(?P<repo>{_PART}(?:/{_PART})?)(?P<subfolder>(?:/[^/@]+)*)(?:@(?P<revision>[\w./-]+))?", re.ASCII
 )
-_BLOCK = 1 << 24
+_RUN_FILES = ("materialize_record.json", "args.json")  # what a trainer says of its run, which a merge reads
+
+
+def could_be_hub_id(text: str) -> bool:
+    """A name that starts with an existing folder is a path, or a mistyped one, far more often than a repo."""
+    match = _HUB_ID.fullmatch(text.strip())
+    return bool(match and (match["revision"] or not os.path.isdir(text.partition("/")[0])))  # noqa: PTH112
 
 
 def locate(text: str, recipe: Recipe, progress: Progress, by_range: bool = False) -> Location:
@@ -39,81 +42,10 @@ def locate(text: str, recipe: Recipe, progress: Progress, by_range: bool = False
             return LocalFolder(path)
         if path.exists():
             raise MaterializeError(f"{path} is a file, not a model folder", "pass the folder that holds config.json")
-        # A name that starts with an existing folder is a mistyped path far more often than a repo.
-        if not match or (Path(text.partition("/")[0]).is_dir() and not match["revision"]):
+        if not match or not could_be_hub_id(text):
             hint = "check the path" + (f"; if it is a Hub id, write {text}@main" if match else "")
             raise MaterializeError(f"{path}: no such file or folder", hint)
     return HubFolder(match["repo"], match["subfolder"].strip("/"), match["revision"], recipe, progress, by_range)
-
-
-def status_of(error: BaseException | None) -> int | None:
-    while error is not None:
-        if status := getattr(getattr(error, "response", None), "status_code", None):
-            return int(status)
-        error = error.__cause__
-    return None
-
-
-def retried(call: Callable[[], Value], **backoff: Any) -> Value:
-    """For calls that the client does not retry. Its own backoff resends the failed request until the Hub answers."""
-    from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defined]
-
-    try:
-        return call()
-    except Exception as error:
-        if not (request := getattr(error, "request", None)) or not is_outage(error):
-            raise
-    sent = {"headers": request.headers, "content": request.read()}
-    with http_stream_backoff(request.method, str(request.url), **sent, **backoff):
-        pass
-    return call()
-
-
-def is_outage(error: BaseException) -> bool:
-    """No answer, a rate limit or a server error, as opposed to a refusal."""
-    return (status := status_of(error)) in (None, 408, 429) or status >= 500  # type: ignore[operator]
-
-
-@contextmanager
-def hub_errors(repo: str, writing: bool = False) -> Iterator[None]:
-    """Say what went wrong in our own words. The client's text, which may quote a request, is never passed on."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except MaterializeError:
-        raise
-    except Exception as error:
-        status = status_of(error)
-        causes = (error, error.__cause__)
-        failure: MaterializeError
-        if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
-            failure = MaterializeError(f"{repo} is gated", "accept its terms on the Hub, and set HF_TOKEN")
-        elif isinstance(error, errors.RevisionNotFoundError):
-            failure = MaterializeError(f"{repo} has no such revision", "check the name after @")
-        elif writing and (status in (401, 403, 404) or isinstance(error, errors.LocalTokenNotFoundError)):
-            failure = MaterializeError(
-                f"no write access to {repo} (HTTP {status})", "use a token with write access to it (HF_TOKEN)"
-            )
-        elif status in (401, 403, 404):
-            failure = MaterializeError(
-                f"{repo}: no such file or folder, and the Hub has no such repo or keeps it private (HTTP {status})",
-                "check the name; for a private repo, set HF_TOKEN",
-            )
-        elif status == 429:
-            failure = EnvironmentFailure(f"the Hub's rate limit was reached for {repo}", "wait, or set HF_TOKEN")
-        elif status:
-            failure = EnvironmentFailure(f"the Hub answered HTTP {status} for {repo}", "try again later")
-        elif isinstance(error, errors.HFValidationError):
-            failure = MaterializeError(f"{repo} is not a valid Hub id", "give one like owner/name")
-        elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
-            raise
-        else:
-            failure = EnvironmentFailure(
-                f"cannot reach the Hub for {repo} ({type(error).__name__})",
-                "check the network and HF_ENDPOINT" + ("" if writing else "; if it is a path: no such file or folder"),
-            )
-        raise failure from None
 
 
 class HubFolder(Location):
@@ -153,24 +85,45 @@ class HubFolder(Location):
     def _list(self) -> dict[str, Any]:
         from huggingface_hub import constants
 
-        snapshot = None if self._for_visitor else _cached_snapshot(self.repo, self._revision)
+        from .hub_cache import cached_snapshot
+
+        snapshot = None if self._for_visitor else cached_snapshot(self.repo, self._revision)
         if not constants.HF_HUB_OFFLINE:
             try:
                 # With no network at all, a mistyped path fails at once. With a copy at hand, we hardly wait.
                 backoff = {"retry_on_exceptions": (), "max_retries": 1 if snapshot else 5}
-                self.commit, files = list_repo(self.repo, self._revision, self._token, **backoff)
+                self._progress.on_stage(f"looking up {self.repo}", 0)
+                self.commit, files = cancellable(
+                    lambda: list_repo(self.repo, self._revision, self._token, **backoff), self._progress
+                )
                 return files
             except Exception as error:
                 if not snapshot or not is_outage(error):
                     raise
-                self._progress.on_warning(f"cannot reach the Hub: using the downloaded copy of {self.repo}")
+                if snapshot.name != self._revision:  # a branch may have moved, and a commit cannot
+                    self._progress.on_warning(f"cannot reach the Hub: using the downloaded copy of {self.repo}")
         if not snapshot:
             raise MaterializeError(
                 f"{self.label}: no such file or folder, and it is not in the Hub cache while HF_HUB_OFFLINE is set",
                 "check the path, or unset HF_HUB_OFFLINE",
             )
         self.commit, self.path = snapshot.name, snapshot / self._prefix
-        return dict.fromkeys(list_files(snapshot))
+        return dict.fromkeys(self._list_offline(snapshot))
+
+    def _list_offline(self, snapshot: Path) -> list[str]:
+        """Weights that were never downloaded stay listed, so that a merge which needs them is refused."""
+        from .hub_cache import cached_names
+
+        present, whole = list_files(snapshot), cached_names(self.repo, snapshot.name)
+        absent = sorted({*(whole or ())} - {*present})
+        own = [name.removeprefix(self._prefix) for name in absent if name.startswith(self._prefix)]
+        lacking = [name for name in own if is_usual_model_file(name) or name in _RUN_FILES]
+        if whole is None or lacking:
+            state = f"lacks {', '.join(lacking)}" if lacking else "may lack files, such as a chat template"
+            self._progress.on_warning(
+                f"the downloaded copy of {self.label} {state}. Merge once with the Hub in reach to complete it"
+            )
+        return present + [name for name in absent if holds_weights(name)]
 
     def names(self, subfolder: str = "") -> list[str]:
         return sorted(name for name in self._files if name.rpartition("/")[0] == subfolder)
@@ -179,71 +132,31 @@ class HubFolder(Location):
         return sorted({name.partition("/")[0] for name in self._files if "/" in name})
 
     def open(self, name: str) -> InputFile:
-        from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        self._progress.advance()
+        from .hub_cache import cached_file, download, note_for_offline
+        from .hub_file import RemoteFile
+
+        repo, commit, token, progress = self.repo, str(self.commit), self._token, self._progress
+        progress.advance()
         entry, in_repo = self._files[name], self._prefix + name
-        url = hf_hub_url(self.repo, in_repo, revision=self.commit)
-        with hub_errors(self.repo):
-            if not isinstance(path := try_to_load_from_cache(self.repo, in_repo, revision=self.commit), str):
-                if self._by_range and name.endswith(".safetensors"):
-                    return RemoteFile(f"{self.label}/{name}", url, entry, self._token)
-                self._progress.on_stage(f"downloading {name}", 0)
-                path = retried(lambda: hf_hub_download(self.repo, in_repo, revision=self.commit, token=self._token))
-            elif self._for_visitor:  # anyone can list a gated repo, and someone else may have downloaded it
-                get_hf_file_metadata(url, token=self._token, retry_on_errors=True)
+        with hub_errors(repo):
+            if path := cached_file(repo, in_repo, commit):
+                if self._for_visitor:  # anyone can list a gated repo, and someone else may have downloaded it
+                    url = hf_hub_url(repo, in_repo, revision=commit)
+                    cancellable(lambda: get_hf_file_metadata(url, token=token, retry_on_errors=True), progress)
+            elif entry is None:
+                raise MaterializeError(
+                    f"{self.label}/{name} is not in the Hub cache, and the Hub is out of reach",
+                    "merge once with the network up and HF_HUB_OFFLINE unset",
+                )
+            elif self._by_range and name.endswith(".safetensors"):
+                return RemoteFile(repo, commit, entry, token, progress)
+            else:
+                progress.on_stage(f"downloading {name}", entry.size)
+                path = download(repo, in_repo, commit, token, progress)
+                progress.on_stage("reading the inputs", 0)
         if self.path is None:
-            self.path = Path(path).parents[name.count("/")]
-            with suppress(OSError):  # the client notes the branch's commit, which an offline run needs
-                HfApi(token=self._token).resolve_revision(self.repo, revision=self._revision)
-        return LocalFile(Path(path))
-
-
-def list_repo(repo: str, revision: str, token: Token, **backoff: Any) -> tuple[str, dict[str, Any]]:
-    """The commit, and the client's entry for each of its files."""
-    from huggingface_hub import HfApi, RepoFile
-
-    api = HfApi(token=token)
-    commit = str(retried(lambda: api.model_info(repo, revision=revision), **backoff).sha)
-    entries = retried(lambda: list(api.list_repo_tree(repo, revision=commit, recursive=True)))
-    return commit, {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
-
-
-def _cached_snapshot(repo: str, revision: str) -> Path | None:
-    from huggingface_hub import errors, snapshot_download
-
-    with suppress(errors.LocalEntryNotFoundError):
-        return Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
-    return None
-
-
-class RemoteFile(InputFile):
-    """Read by HTTP range, so that it takes no disk space. Its sha256 is the one that the Hub states."""
-
-    def __init__(self, label: str, url: str, entry: Any, token: Token) -> None:
-        self.label, self.size, self.sha256 = label, entry.size, entry.lfs and entry.lfs.sha256
-        self._url, self._token = url, token
-
-    def read(self, offset: int, count: int) -> bytes:
-        """Headers are fetched exactly, as there is one in every shard."""
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore
-
-        if not count:
-            return b""
-        headers = build_hf_headers(token=self._token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
-        with hub_errors(self.label):
-            hf_raise_for_status(response := http_backoff("GET", self._url, headers=headers, timeout=120))
-        if len(response.content) != count:
-            raise EnvironmentFailure(f"the server of {self.label} sends no ranges", "download the base first")
-        return response.content
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        while buffer:
-            part = memoryview(_block(self, offset - offset % _BLOCK))[offset % _BLOCK :][: len(buffer)]
-            buffer[: len(part)] = part
-            buffer, offset = buffer[len(part) :], offset + len(part)
-
-
-@functools.lru_cache(maxsize=6)  # for all files together, which bounds the memory
-def _block(file: RemoteFile, start: int) -> bytes:
-    return file.read(start, min(_BLOCK, file.size - start))
+            self.path = path.parents[name.count("/")]
+            cancellable(lambda: note_for_offline(repo, self._revision, commit, in_repo, token), progress)
+        return LocalFile(path)

@@ -1,16 +1,18 @@
 """`--push-to`: merge, upload and delete one shard at a time, then commit."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from msgspec.structs import replace
 
+from ..checkpoints.hub_client import cancellable
 from ..errors import MaterializeError
 from ..manifest import FileRecord, Manifest, MergeManifest
 from ..operations.adapter_merge import AdapterMerge
 from ..operations.operation import Operation
 from ..options.recipe import Recipe
+from ..progress import Advance, in_parallel
 from ..storage.cache_folder import cache_folder
 from ..storage.files import require_space
 from ..storage.publish import MANIFEST
@@ -18,7 +20,7 @@ from ..storage.staging import Staging
 from ..storage.text import json_bytes
 from .hub_repo import HubRepo
 from .model_card import CARD, model_card
-from .shards import small_files, split, write_alone, write_small_file
+from .shards import Shard, small_files, split, write_small_file
 from .target import Draft, Target
 
 
@@ -34,26 +36,40 @@ class HubTarget(Target):
         self._repo.check_access()
         self.url = self._repo.url
 
+    def holds(self, operation: Operation) -> bool:
+        return self.find_existing(operation) is not None
+
     def find_existing(self, operation: Operation) -> Manifest | None:
         repos = ("/".join(label.split("/")[:2]) for label in operation.labels)  # a local input's starts with a slash
         if self._repo.repo.lower() in map(str.lower, repos):
             raise MaterializeError(f"{self._repo.repo} is an input of this merge", "push to another repo")
+        if not self._repo.holds_model and operation.recipe.dry_run:
+            return None
         operation.hash_inputs()
-        return self._repo.whole_merge(operation.key)
+        if (existing := self._repo.whole_merge(operation.key)) is None:
+            self._refuse_another_model(operation.recipe)
+        return existing
+
+    def _refuse_another_model(self, recipe: Recipe) -> None:
+        if self._repo.holds_model and not recipe.overwrite:
+            raise MaterializeError(f"{self._repo.repo} already holds a model", "pass --overwrite to replace it")
 
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
-        repo, progress = self._repo, operation.progress
-        repo.create()
-        if repo.holds_model and not operation.recipe.overwrite:
-            raise MaterializeError(f"{repo.repo} already holds a model", "pass --overwrite to replace it")
-        plan = operation.ready_plan()
+        repo, progress, plan = self._repo, operation.progress, operation.ready_plan()
         shards = split(plan.tensors.values(), operation.recipe.max_shard_size)
         files: dict[str, FileRecord] = {}
         measures: dict[str, Any] = {}
 
-        def send(name: str, record: FileRecord) -> FileRecord:
-            repo.upload(name, scratch)
+        def uncounted(count: int) -> None:
+            """The bar counts the shards' bytes that the Hub has taken, and nothing else."""
+            progress.advance()
+
+        def merge(shard: Shard, advance: Advance) -> tuple[FileRecord, dict[str, Any]]:
+            return shard.write(scratch, operation.kernel, lambda count: advance(0))
+
+        def send(name: str, record: FileRecord, advance: Advance) -> FileRecord:
+            cancellable(lambda: repo.upload(name, scratch, record, advance), progress)
             scratch.unlink()
             return record
 
@@ -63,21 +79,25 @@ class HubTarget(Target):
                 progress.on_warning(f"{repo.repo} has a {CARD} already, which is kept; --overwrite replaces it")
             elif isinstance(operation, AdapterMerge) and isinstance(manifest, MergeManifest):
                 small[CARD] = model_card(operation, manifest)
+            progress.on_stage("uploading the config and tokenizer", 0)
             for name, content in small.items():
-                files[name] = send(name, write_small_file(scratch, content, progress.advance))
+                files[name] = send(name, write_small_file(scratch, content, uncounted), uncounted)
             manifest = replace(manifest, files=dict(sorted(files.items())))
-            send(MANIFEST, write_small_file(scratch, json_bytes(manifest.as_dict()), progress.advance))
-            progress.advance()
+            send(MANIFEST, write_small_file(scratch, json_bytes(manifest.as_dict()), uncounted), uncounted)
+            progress.advance()  # the last moment for Cancel
             progress.on_stage("committing", 0)
             repo.commit(operation.key, f"Merge {operation.labels[1].rpartition('/')[2]} into its base")
             return manifest
 
-        with Staging(cache_folder("uploads-v1") / "upload") as staging:
+        with Staging(cache_folder("uploads-v1") / "upload") as staging, ExitStack() as stack:
             scratch = staging.path / "file"
             require_space(scratch, max(shard.size for shard in shards))
-            progress.on_stage("merging and uploading", plan.size)
+            progress.on_stage("merging and uploading", sum(shard.size for shard in shards))
             for shard in shards:
-                record, measured = write_alone(shard, scratch, operation)
-                files[shard.name] = send(shard.name, record)
+                [(record, measured)] = in_parallel(merge, [shard], 1, progress)  # a kernel limits a worker's threads
+                if shard is shards[0]:  # no repo is made until there is something to put in it
+                    stack.enter_context(repo.opened(progress))
+                    self._refuse_another_model(operation.recipe)  # someone may have made it meanwhile
+                files[shard.name] = send(shard.name, record, progress.advance)
                 measures |= measured
             yield Draft(files, measures, commit)

@@ -25,6 +25,13 @@ def _licence(base: Base) -> dict[str, str]:
     return {name: fields[name] for name in ("license", "license_name", "license_link") if fields.get(name)}
 
 
+def _code(text: str) -> str:
+    """A Markdown code span that nothing in the text can end: neither a backtick nor a new line."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
 def model_card(merge: AdapterMerge, manifest: MergeManifest) -> bytes:
     """The base that the adapter names stands in for a local one, as the Hub accepts only ids for `base_model`."""
     base, named_base = merge.inputs.base, merge.bindings[0].adapter.config.get("base_model_name_or_path")
@@ -33,7 +40,7 @@ def model_card(merge: AdapterMerge, manifest: MergeManifest) -> bytes:
     front |= _licence(base) | {"library_name": "transformers", "tags": ["peft-materialize", "merged-adapter"]}
 
     def named(label: str, commit: str | None) -> str:
-        return f"`{label}` at `{commit}`" if commit else f"`{label.rpartition('/')[2]}`"
+        return f"{_code(label)} at {_code(commit)}" if commit else _code(label.rpartition("/")[2])
 
     kept = manifest.delta_kept
     adapters = zip(manifest.adapters, manifest.options["scale"], strict=True)

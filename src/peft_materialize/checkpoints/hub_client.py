@@ -1,0 +1,136 @@
+"""Calling huggingface_hub: its errors in our words, and its waits made cancellable."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ..errors import Cancelled, EnvironmentFailure, MaterializeError
+from ..progress import Progress
+
+Value = TypeVar("Value")
+Token = str | bool | None
+
+
+def _causes(error: BaseException | None) -> Iterator[Any]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def status_of(error: BaseException) -> int | None:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((int(response.status_code) for response in responses if response is not None), None)
+
+
+def is_outage(error: BaseException) -> bool:
+    """No answer, a rate limit or a server error, as opposed to a refusal."""
+    if (status := status_of(error)) is None:
+        return not isinstance(error, MaterializeError)
+    return status in (408, 429) or status >= 500
+
+
+def retried(call: Callable[[], Value], **backoff: Any) -> Value:
+    """For calls that the client does not retry. Its own backoff resends the failed request until the Hub answers."""
+    from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defined]
+
+    try:
+        return call()
+    except Exception as error:
+        request = getattr(getattr(error, "response", error), "request", None)  # a dropped connection has no response
+        if not request or not is_outage(error):
+            raise
+    sent = {"headers": request.headers, "content": request.read()}
+    with http_stream_backoff(request.method, str(request.url), **sent, **backoff):
+        pass
+    return call()
+
+
+def cancellable(call: Callable[[], Value], progress: Progress) -> Value:
+    """The client cannot be stopped while it waits, so Cancel leaves it behind. Only for calls that publish nothing."""
+    progress.advance()
+    if threading.current_thread() is threading.main_thread():  # which Ctrl-C interrupts anywhere
+        return call()
+    outcome: Future[Value] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    while wait([outcome], 0.1).not_done and not progress.cancelled.is_set():
+        pass
+    if progress.cancelled.is_set():
+        wait([outcome], 1)  # a transfer that is moving stops at its next chunk, and removes its partial file
+        raise Cancelled
+    return outcome.result()
+
+
+def list_repo(repo: str, revision: str, token: Token, **backoff: Any) -> tuple[str, dict[str, Any]]:
+    """The commit, and the client's entry for each of its files."""
+    from huggingface_hub import HfApi, RepoFile
+
+    api = HfApi(token=token)
+    commit = str(retried(lambda: api.model_info(repo, revision=revision), **backoff).sha)
+    entries = retried(lambda: list(api.list_repo_tree(repo, revision=commit, recursive=True)))
+    return commit, {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+
+
+@contextmanager
+def hub_errors(repo: str, writing: bool = False) -> Iterator[None]:
+    """Say what went wrong in our own words. The client's text, which may quote a request, is never passed on."""
+    try:
+        yield
+    except MaterializeError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+            raise  # this machine's disk
+        raise _failure(error, repo, writing) from None
+
+
+def _reason(error: Exception) -> str:
+    """What the Hub itself said, on one line and without the token."""
+    for cause in _causes(error):
+        if said := getattr(cause, "server_message", None):
+            token = cause.response.request.headers.get("authorization", "").removeprefix("Bearer ")
+            return ": " + " ".join((said.replace(token, "***") if token else said).split())[:400]
+    return ""
+
+
+def _failure(error: Exception, repo: str, writing: bool) -> MaterializeError:
+    from huggingface_hub import errors
+
+    status, reason = status_of(error), _reason(error)
+    if any(isinstance(cause, errors.GatedRepoError) for cause in _causes(error)):
+        return MaterializeError(f"{repo} is gated", "accept its terms on the Hub, and set HF_TOKEN")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return MaterializeError(f"{repo} has no such revision", "check the name after @")
+    if isinstance(error, errors.HFValidationError):
+        return MaterializeError(f"{repo} is not a valid Hub id", "give one like owner/name")
+    if status == 429:
+        return EnvironmentFailure(f"the Hub's rate limit was reached for {repo}", "wait, or set HF_TOKEN")
+    if status in (402, 403, 413) and re.search(r"storage|quota|\blimit", reason.replace(repo, ""), re.IGNORECASE):
+        hint = "free some storage on the Hub, or push to another account" if writing else "try again later"
+        return EnvironmentFailure(f"the Hub refused {repo} (HTTP {status}){reason}", hint)
+    if writing and (status in (401, 403, 404) or isinstance(error, errors.LocalTokenNotFoundError)):
+        return no_write_access(repo, f"HTTP {status}{reason}" if status else "there is no token")
+    if status in (401, 403, 404):
+        return MaterializeError(
+            f"{repo}: no such file or folder, and the Hub has no such repo or keeps it private (HTTP {status})",
+            "check the name; for a private repo, set HF_TOKEN",
+        )
+    if status:
+        return EnvironmentFailure(f"the Hub answered HTTP {status} for {repo}{reason}", "try again later")
+    return EnvironmentFailure(
+        f"cannot reach the Hub for {repo} ({type(error).__name__})",
+        "check the network and HF_ENDPOINT" + ("" if writing else "; if it is a path: no such file or folder"),
+    )
+
+
+def no_write_access(repo: str, why: str) -> MaterializeError:
+    return MaterializeError(f"no write access to {repo} ({why})", "use a token with write access to it (HF_TOKEN)")
