@@ -12,6 +12,7 @@ Only files named in those two lists are ever deleted from a target.
 
 import errno
 import os
+import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -19,8 +20,8 @@ from pathlib import Path
 import msgspec
 
 from ..errors import EnvironmentFailure, MaterializeError
-from .files import list_files, replace_file, sync_folder
-from .staging import Staging, stagings_for
+from .files import list_files, sync_folder, write_synced
+from .staging import NO_RENAME, Staging, stagings_for
 from .text import json_bytes, read_object
 
 MANIFEST = "merge_manifest.json"
@@ -39,8 +40,21 @@ def _read_journal(path: Path) -> list[str]:
         ) from error
 
 
+def _move_file(source: Path, target: Path) -> None:
+    """Some S3 mounts cannot rename even a file. There, a copy is as good, since an object appears whole."""
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP):
+            raise
+        shutil.copyfile(source, target)
+        source.unlink()
+
+
 def _write_journal(path: Path, names: Collection[str]) -> None:
-    replace_file(path, json_bytes({"names": sorted(names)}))
+    write_synced(draft := path.with_suffix(".tmp"), json_bytes({"names": sorted(names)}))
+    _move_file(draft, path)
+    sync_folder(path.parent)
 
 
 def _delete(folder: Path, names: Collection[str]) -> None:
@@ -57,7 +71,7 @@ def _delete(folder: Path, names: Collection[str]) -> None:
 def _move(source: Path, target: Path, names: Collection[str]) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).rename(target / name)
+        _move_file(source / name, target / name)
     for folder in {(target / name).parent for name in names}:
         sync_folder(folder)
 
@@ -71,7 +85,8 @@ def _settle(staged: Path, target: Path) -> None:
             sync_folder(target.parent)
         if old.exists():
             _delete(old, _read_journal(staged / "leaving.json"))
-            _move(old, target, list_files(old))  # what a harness wrote there at the last moment
+            # What a harness wrote there at the last moment. NFS keeps a deleted file as .nfsXXXX while it is open.
+            _move(old, target, [name for name in list_files(old) if not Path(name).name.startswith(".nfs")])
     elif not (target / MANIFEST).exists():
         _delete(target, _read_journal(staged / "leaving.json") + _read_journal(staged / "arriving.json"))
     for name in ("leaving.json", "arriving.json"):
@@ -93,7 +108,7 @@ def publish(staging: Staging, replacing: Collection[str], keep_folder: bool = Fa
     """Make `new/` the target, in place of the files named. Call it inside `exclusive`."""
     target, new = staging.target, staging.path / "new"
     _write_journal(staging.path / "leaving.json", replacing)
-    if not staging.inside and not keep_folder:
+    if staging.can_rename and not staging.inside and not keep_folder:
         try:
             if replacing:
                 target.rename(staging.path / "old")
@@ -102,9 +117,11 @@ def publish(staging: Staging, replacing: Collection[str], keep_folder: bool = Fa
             return
         except OSError as error:
             # Someone else's folder under a sticky parent, or one that holds only empty subfolders.
-            if not target.is_dir() or error.errno not in (errno.EPERM, errno.EACCES, errno.EBUSY, errno.ENOTEMPTY):
+            if not target.is_dir() or error.errno not in (errno.EACCES, errno.EBUSY, errno.ENOTEMPTY, *NO_RENAME):
                 raise
     names = list_files(new)
+    if lost := sorted(read_object(new / MANIFEST).get("files", {}).keys() - set(names)):
+        raise EnvironmentFailure(f"{new / lost[0]} was removed by another process", "merge again")
     if taken := [name for name in names if name not in replacing and os.path.lexists(target / name)]:
         raise MaterializeError(f"{target / taken[0]} is in the way, and materialize did not write it", "move it away")
     _write_journal(staging.path / "arriving.json", names)
@@ -123,11 +140,12 @@ def withdraw(target: Path, own_files: Callable[[], Collection[str]], wanted: Cal
         if not (names := own_files()):
             return False
         _write_journal(staging.path / "leaving.json", names)
-        (target / MANIFEST).rename(staging.path / MANIFEST)
+        _move_file(target / MANIFEST, staging.path / MANIFEST)
         if wanted():
-            (staging.path / MANIFEST).rename(target / MANIFEST)
+            _move_file(staging.path / MANIFEST, target / MANIFEST)
             return False
         _delete(target, names)
+        (staging.path / MANIFEST).unlink()  # gcsfuse renames the staging folder back only if it is empty again
         with suppress(OSError):
             target.rmdir()
     return True
@@ -149,5 +167,5 @@ def new_file(target: Path, may_replace: Callable[[Path], bool], hint: str) -> It
         except OSError:  # taken, or a file system without links
             if os.path.lexists(target) and not may_replace(target):
                 raise taken from None
-            staged.replace(target)
+            _move_file(staged, target)
         sync_folder(target.parent)

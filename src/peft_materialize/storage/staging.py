@@ -3,8 +3,10 @@
 A staging folder is `.materialize-<target>-<owner>.<phase>`, beside its target or inside it. In the `build` phase it
 is private. Renaming it to `commit` announces a change to the target. A process goes ahead only if it then sees no
 other announcement, so at most one does. `flock` is not used, as it does nothing on some cluster file systems.
+A mounted bucket cannot rename a folder that holds files. There, a file named `committing` in it is the announcement.
 """
 
+import errno
 import os
 import re
 import shutil
@@ -23,6 +25,9 @@ _NAME = re.compile(rf"\.materialize-([0-9a-f]{{12}})-({OWNER})\.(build|commit)")
 # Waiting for another builder only saves work, so a stopped one is not waited for long.
 _PATIENCE_SECONDS = 20.0
 _COMMIT_TIMEOUT_SECONDS = 120.0
+_ANNOUNCEMENT = "committing"
+# How mounted buckets decline a rename. gcsfuse says "too many open files" of a folder that is not empty.
+NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EMFILE, errno.EXDEV, errno.EPERM)
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,11 @@ class Found:
     path: Path
     tag: str
     owner: str
-    committing: bool
+    renamed: bool
+
+    @property
+    def committing(self) -> bool:
+        return self.renamed or os.path.lexists(self.path / _ANNOUNCEMENT)
 
     @property
     def dead(self) -> bool:
@@ -86,6 +95,7 @@ class Staging:
         self._created: list[Path] = []
         self._owner = new_owner()
         self._phase = "build"
+        self.can_rename = True  # until the file system has declined to
 
     @property
     def path(self) -> Path:
@@ -111,7 +121,8 @@ class Staging:
     def __exit__(self, *_: object) -> None:
         self._stop_heartbeat()
         # A commit that could not be settled stays, for the next run to settle.
-        shutil.rmtree(self._named(self._owner, "build"), ignore_errors=True)
+        if not os.path.lexists((build := self._named(self._owner, "build")) / _ANNOUNCEMENT):
+            shutil.rmtree(build, ignore_errors=True)
         with suppress(OSError):
             for folder in self._created:
                 folder.rmdir()
@@ -137,9 +148,24 @@ class Staging:
             time.sleep(0.05)
         self.remove_dead_builds()
 
-    def _enter_phase(self, phase: str) -> None:
-        self.path.rename(self._named(self._owner, phase))
-        self._phase = phase
+    def _announce(self) -> None:
+        try:
+            if self.can_rename:
+                self.path.rename(self._named(self._owner, "commit"))
+                self._phase = "commit"
+        except OSError as error:
+            if error.errno not in NO_RENAME:
+                raise
+            self.can_rename = False
+        if not self.can_rename:
+            (self.path / _ANNOUNCEMENT).write_bytes(b"")
+
+    def _retract(self) -> None:
+        if self._phase == "commit":
+            self.path.rename(self._named(self._owner, "build"))
+            self._phase = "build"
+        else:
+            (self.path / _ANNOUNCEMENT).unlink()
 
     @contextmanager
     def committing(self, settle: Callable[[Path], None]) -> Iterator[None]:
@@ -147,11 +173,11 @@ class Staging:
         deadline = time.monotonic() + _COMMIT_TIMEOUT_SECONDS
         try:
             while True:
-                self._enter_phase("commit")
+                self._announce()
                 rivals = [found for found in self._others() if found.committing]
                 if not (alive := [found for found in rivals if not found.dead]):
                     break
-                self._enter_phase("build")
+                self._retract()
                 if time.monotonic() > deadline:
                     raise EnvironmentFailure(
                         f"another process is stuck while publishing {self.target} (see {alive[0].path})",
@@ -163,15 +189,20 @@ class Staging:
                 discard(found)
             yield
         finally:
-            if (own := self._named(self._owner, "commit")).exists():
-                self._phase = "commit"
-                settle(own)
-                self._enter_phase("build")
+            # The disk knows best, as Ctrl-C may have come just after a rename.
+            self._phase = "commit" if self._named(self._owner, "commit").exists() else "build"
+            if self._phase == "commit" or os.path.lexists(self.path / _ANNOUNCEMENT):
+                settle(self.path)
+                self._retract()
 
 
 def discard(found: Found) -> None:
-    """Renamed first: if its owner is alive after all, it fails instead of publishing a part."""
+    """Renamed first where that is possible: if its owner is alive after all, it fails at once."""
     trash = found.path.with_name(f".materialize-{found.tag}-{new_owner()}.build")
-    with suppress(OSError):
+    try:
         found.path.rename(trash)
-        shutil.rmtree(trash)
+    except OSError as error:
+        if error.errno not in NO_RENAME:
+            return
+        trash = found.path
+    shutil.rmtree(trash, ignore_errors=True)
