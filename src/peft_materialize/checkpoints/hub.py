@@ -128,8 +128,10 @@ class HubFolder(Location):
     def names(self, subfolder: str = "") -> list[str]:
         return sorted(name for name in self._files if name.rpartition("/")[0] == subfolder)
 
-    def subfolders(self) -> list[str]:
-        return sorted({name.partition("/")[0] for name in self._files if "/" in name})
+    def subfolders(self, subfolder: str = "") -> list[str]:
+        prefix = f"{subfolder}/" if subfolder else ""
+        inside = (name.removeprefix(prefix) for name in self._files if name.startswith(prefix))
+        return sorted({name.partition("/")[0] for name in inside if "/" in name})
 
     def open(self, name: str) -> InputFile:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
