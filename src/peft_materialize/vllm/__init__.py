@@ -1,5 +1,20 @@
-"""Loading the next checkpoint into a running vLLM, with no disk write and no restart."""
+"""Merging inside vLLM: a load format, routes for its server, and `swap`. No weights are written."""
 
-from .in_process import WORKER_EXTENSION, WorkerExtension, swap
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .in_process import swap
+    from .worker import WorkerExtension
 
 __all__ = ["WORKER_EXTENSION", "WorkerExtension", "swap"]
+
+WORKER_EXTENSION = "peft_materialize.vllm.WorkerExtension"
+_HOMES = {"WorkerExtension": ".worker", "swap": ".in_process"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, since every vLLM beside us imports this package for its plugin."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -1,68 +1,206 @@
-"""What a running vLLM cannot take on by reloading its weights."""
+"""What vLLM fixes when it starts, before any weights are loaded. A merge that changes it needs a start of its own."""
 
+import functools
+import re
 import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+import transformers
 
 from ..architecture.introspect import model_class
 from ..architecture.quiet import building
-from ..checkpoints.base import CONFIG
+from ..checkpoints.base import CONFIG, open_base
+from ..checkpoints.location import LocalFolder
 from ..checkpoints.overlay import side_object
-from ..checkpoints.side_files import is_tokenizer_file
-from ..errors import MaterializeError, library_errors
-from ..operations.adapter_merge import AdapterMerge
-from ..storage.digests import LocalFile
+from ..checkpoints.side_files import is_tokenizer_file, is_usual_model_file
+from ..errors import library_errors
+from ..operations.operation import Operation
+from ..storage.digests import InputFile, LocalFile, digest_of
+from .refusals import RestartNeeded
+from .side_folder import config_for_vllm, untied_if_apart, write_side_files
 
-_RESTART = "merge it with materialize, and start vLLM on that folder"
-_SHAPE_FIELDS = (
-    "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
-    "num_key_value_heads", "head_dim", "num_experts", "num_local_experts", "moe_intermediate_size",
-    "tie_word_embeddings",
+Files = Mapping[str, InputFile | bytes]
+Traits = dict[str, Any]
+
+_GENERATION = "generation_config.json"
+_SAMPLING = (
+    "repetition_penalty", "presence_penalty", "frequency_penalty", "temperature", "top_k", "top_p", "min_p",
+    "max_new_tokens",
 )  # fmt: skip
+# Config fields that change nothing that vLLM computes. Any other difference counts.
+_INERT = re.compile(
+    r"_.*|transformers_version|(torch_)?dtype|use_cache|auto_map|(pad|bos|eos)_token_id|initializer_\w+|\w*drop(out)?"
+    r"|\w*dropout_\w+|output_\w+s|return_dict|router_(aux|z)_loss_coef|gradient_checkpointing|unsloth_\w+|problem_type"
+)
+_SHAPE = re.compile(r"\w+_size|num_\w+|head_dim|id2label|label2id")
+_SAMPLE = " Two  words,\n12345 Élan's \t x_y(3.14) 日本語"
 
 
-def refuse_other_model(merge: AdapterMerge, served: Any) -> None:
-    label = merge.inputs.adapters[0].label
-    if served.quantization:
-        raise MaterializeError(f"vLLM serves a model quantized with {served.quantization}", _RESTART)
-    config = side_object(merge.plan.side_files, CONFIG)
-    with building(), library_errors("cannot read the base's config", _RESTART):
-        remote_code = merge.inputs.base.remote_code(merge.recipe.trust_remote_code)
-        if not (found := model_class(config, None, remote_code)):
-            raise MaterializeError("transformers does not know the base's model type", "pass trust_remote_code=True")
-    ours = found[1]
-    for mine, theirs in ((ours, served.hf_config), (ours.get_text_config(), served.hf_text_config)):
-        for name in _SHAPE_FIELDS:
-            new, old = getattr(mine, name, None), getattr(theirs, name, None)
-            if None not in (new, old) and new != old:
-                what = "the tying of the embeddings" if name == "tie_word_embeddings" else "a shape"
-                raise MaterializeError(f"{label} changes {what}: {name} is {old} in vLLM and would be {new}", _RESTART)
-    if config.get("architectures") != merge.inputs.base.config.get("architectures"):
-        raise MaterializeError(f"{label} changes a shape: it has a head of its own", _RESTART)
+class StartedModel:
+    """The config, tokenizer, processor and generation settings of a vLLM. They are compared by meaning, since a
+    trainer saves an unchanged one in other bytes."""
+
+    def __init__(self, model_config: Any, lenient: bool = False) -> None:
+        """`lenient` is for a caller who passes sampling settings itself, and is only warned of other defaults."""
+        self._served, self._lenient = model_config, lenient
+        self.dtype = str(model_config.dtype).removeprefix("torch.")
+        self._accepted: set[str] = set()
+
+    def refuse_changes(self, operation: Operation) -> None:
+        files = {**operation.plan.side_files, CONFIG: config_for_vllm(operation.plan)}
+        files = {name: file for name, file in files.items() if is_usual_model_file(name) or name.endswith(".py")}
+        with building(), library_errors("cannot compare the merge with what vLLM serves", "restart vLLM on it"):
+            change = next(self._changes(files, operation), None)
+        if change:
+            raise RestartNeeded(f"{', '.join(operation.labels[1:] or operation.labels)} changes {change}")
+
+    def _changes(self, files: Files, operation: Operation) -> Iterator[str]:
+        served = self._served
+        if not _same_bytes(files[CONFIG], self._config):
+            yield from self._config_changes(side_object(files, CONFIG))
+        if served.generation_config in ("auto", "vllm") and served.runner_type == "generate":
+            yield from self._generation_changes(files, operation)
+        if not served.skip_tokenizer_init and any(map(is_tokenizer_file, files)):
+            for trait in self._loaded_changes(files, is_tokenizer_file, served.tokenizer, _tokenizer_traits):
+                yield f"the tokenizer: its {trait}"
+        if served.multimodal_config and not served.multimodal_config.language_model_only:
+            for trait in self._loaded_changes(files, _is_processor_file, served.model, _processor_traits):
+                yield f"the processor: its {trait}"
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        served = self._served
+        found = transformers.utils.cached_file(served.hf_config_path or served.model, CONFIG, revision=served.revision)
+        return Path(found).parent
+
+    @functools.cached_property
+    def _config(self) -> InputFile | bytes:
+        config = LocalFile(self._folder / CONFIG)
+        if not getattr(self._served, "word_embeddings_untied_by_checkpoint", False):
+            return config.read(0, config.size)
+        return untied_if_apart(config, open_base(LocalFolder(self._folder)).tensors)
+
+    def _fields(self, config: dict[str, Any]) -> dict[str, Any]:
+        """With transformers' defaults and today's names, as the file may have been written by any version."""
+        own_code = self._folder if self._served.trust_remote_code and "auto_map" in config else None
+        found = model_class(config, None, own_code)
+        return dict(_flattened(found[1].to_dict() if found else config))
+
+    def _config_changes(self, config: dict[str, Any]) -> Iterator[str]:
+        old, new = self._fields(side_object({CONFIG: self._config}, CONFIG)), self._fields(config)
+        overrides = self._served.hf_overrides
+        overridden = dict(_flattened(overrides)) if isinstance(overrides, dict) else {}
+        for name in old | new:
+            if new.get(name) in (old.get(name), overridden.get(name, old.get(name))):
+                continue
+            field = name.rpartition(".")[2]
+            if name.startswith("quantization"):
+                yield "the quantization: vLLM expects other tensors than the merge has"
+            elif field == "architectures":
+                yield f"a shape: it has a head of its own ({new.get(name)}, and vLLM serves {old.get(name)})"
+            else:
+                what = "a shape" if _SHAPE.fullmatch(field) else "the config"
+                what = "the tying of the embeddings" if field == "tie_word_embeddings" else what
+                yield f"{what}: {name} is {old.get(name)} in vLLM and would be {new.get(name)}"
+
+    @functools.cached_property
+    def _generation(self) -> dict[str, Any]:
+        settings: dict[str, Any] = self._served.try_get_generation_config()
+        return settings
+
+    def _generation_changes(self, files: Files, operation: Operation) -> Iterator[str]:
+        config = side_object(files, CONFIG)
+        old = self._generation
+        new = side_object(files, _GENERATION) if _GENERATION in files else (config.get("text_config") or {}) | config
+        # vLLM always stops at the tokenizer's own end token, which Trainer adds to the list.
+        if (ends := _end_tokens(new)) != (before := _end_tokens(old)) and ends ^ before != {self._tokenizers_end()}:
+            yield f"the end tokens: they are {sorted(before)} in vLLM and would be {sorted(ends)}"
+        for name in _SAMPLING if self._served.generation_config == "auto" else ():
+            if old.get(name) != new.get(name) and name not in self._served.override_generation_config:
+                change = f"a default of sampling: {name} is {old.get(name)} in vLLM and would be {new.get(name)}"
+                if not self._lenient:
+                    yield change
+                operation.progress.on_warning(f"vLLM keeps its settings, though the merge changes {change}")
+
+    def _tokenizers_end(self) -> int | None:
+        if self._served.skip_tokenizer_init:
+            return None
+        end: int | None = self._started_traits(self._served.tokenizer, _tokenizer_traits)["end token"]
+        return end
+
+    @functools.cache  # noqa: B019 (there is one for each engine)
+    def _started_traits(self, source: str, traits: Callable[..., Traits]) -> Traits:
+        served = self._served
+        revision = served.tokenizer_revision if source == served.tokenizer else served.revision
+        return traits(source, revision=revision, trust_remote_code=served.trust_remote_code)
+
+    def _loaded_changes(
+        self, files: Files, is_part: Callable[[str], bool], source: str, traits: Callable[..., Traits]
+    ) -> list[str]:
+        """Loading takes seconds, so it is left out for the very files that vLLM read, and for any that passed."""
+        own = {name: file for name, file in files.items() if is_part(name)}
+        seen = digest_of([traits.__name__, {name: _digest(file) for name, file in own.items()}])
+        if seen in self._accepted or _holds_exactly(Path(source), own, is_part):
+            return []
+        with tempfile.TemporaryDirectory() as folder:
+            write_side_files(files, Path(folder))
+            new = traits(folder, trust_remote_code=self._served.trust_remote_code)
+        old = self._started_traits(source, traits)
+        if not (changed := [name for name in old | new if old.get(name) != new.get(name)]):
+            self._accepted.add(seen)
+        return changed
 
 
-def refuse_other_tokenizer(merge: AdapterMerge, served: Any) -> None:
-    """Compared by meaning, since a trainer saves an unchanged tokenizer in other bytes."""
-    files = {name: file for name, file in merge.plan.side_files.items() if is_tokenizer_file(name) or name == CONFIG}
-    if len(files) == 1 or served.skip_tokenizer_init:
-        return
-    trust = {"trust_remote_code": merge.recipe.trust_remote_code}
-    with tempfile.TemporaryDirectory() as folder, library_errors("cannot compare the tokenizers", _RESTART):
-        for name, file in files.items():
-            Path(folder, name).parent.mkdir(exist_ok=True)
-            if isinstance(file, bytes):
-                Path(folder, name).write_bytes(file)
-            elif isinstance(file, LocalFile):
-                Path(folder, name).symlink_to(file.path)
-        new = AutoTokenizer.from_pretrained(folder, **trust)
-        old = AutoTokenizer.from_pretrained(served.tokenizer, revision=served.tokenizer_revision, **trust)
-    traits = {
-        "vocabulary": lambda tokenizer: tokenizer.get_vocab(),
-        "chat template": lambda tokenizer: tokenizer.chat_template,
-        "special tokens": lambda tokenizer: (tokenizer.bos_token, tokenizer.eos_token),
-        "splitting": lambda tokenizer: tokenizer(" Two  words,\n12345 Élan's").input_ids,
+def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if _INERT.fullmatch(str(name)):
+            continue
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", list(value) if isinstance(value, tuple) else value
+
+
+def _end_tokens(settings: dict[str, Any]) -> set[int]:
+    stated = settings.get("eos_token_id")
+    return set(stated if isinstance(stated, list) else [] if stated is None else [stated])
+
+
+def _content(file: InputFile | bytes) -> bytes:
+    return file if isinstance(file, bytes) else file.read(0, file.size)
+
+
+def _same_bytes(first: InputFile | bytes, second: InputFile | bytes) -> bool:
+    return _content(first) == _content(second)
+
+
+def _digest(file: InputFile | bytes) -> str:
+    return digest_of(file.hex()) if isinstance(file, bytes) else file.sha256 or file.hash()
+
+
+def _holds_exactly(folder: Path, files: Files, is_part: Callable[[str], bool]) -> bool:
+    location = LocalFolder(folder)
+    names = set(filter(is_part, location.names() + location.names("additional_chat_templates")))
+    return names == set(files) and all(_same_bytes(location.open(name), files[name]) for name in names)
+
+
+def _is_processor_file(name: str) -> bool:
+    return name.endswith("processor_config.json") or name.startswith("chat_template.")
+
+
+def _tokenizer_traits(source: str, **access: Any) -> Traits:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **access)
+    return {
+        "vocabulary": tokenizer.get_vocab(),
+        "chat template": tokenizer.chat_template,
+        "special tokens": (tokenizer.bos_token, tokenizer.eos_token),
+        "end token": tokenizer.eos_token_id,
+        "splitting": tokenizer(_SAMPLE).input_ids,
     }
-    if changed := [name for name, trait in traits.items() if trait(new) != trait(old)]:
-        raise MaterializeError(f"{merge.inputs.adapters[0].label} changes the tokenizer: its {changed[0]}", _RESTART)
+
+
+def _processor_traits(source: str, **access: Any) -> Traits:
+    processor = transformers.AutoProcessor.from_pretrained(source, **access)
+    return {"chat template": getattr(processor, "chat_template", None)} | dict(_flattened(processor.to_dict()))

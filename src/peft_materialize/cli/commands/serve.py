@@ -1,0 +1,58 @@
+"""`serve`: vLLM's server on a merge that is never written."""
+
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import EnvironmentFailure, MaterializeError
+from ...options.declaration import option
+from ...options.parsers import parse_text
+from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge
+from ...vllm.client import is_loopback
+from ...vllm.installation import check_vllm
+from ...vllm.merges import open_for_vllm, refuse_options_without_merge
+from ...vllm.server import Launch, Server
+from ...vllm.settings import ServerSettings
+from ..parser import CommandParser, Options, take
+from ..terminal import Terminal
+
+
+def parse_port(value: Any, flag: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", str(value)) or int(value) > 65535:
+        raise MaterializeError(f"{flag}: {value!r} is not valid", "give a number up to 65535, or 0 for any free port")
+    return int(value)
+
+
+@dataclass(frozen=True)
+class WhereToListen:
+    host: str = option("127.0.0.1", parse_text, "default: 127.0.0.1, which only this machine can reach", "H")
+    port: int = option(8000, parse_port, "default: 8000; 0 takes any free one", "N")
+
+
+def declare(parser: CommandParser) -> None:
+    parser.usage = "materialize serve --base BASE [--adapter A] [--allow-adapters DIR] [flags] [-- VLLM ARGS]"
+    parser.takes_command = True
+    parser.add_recipe()
+    for group in (WhereToListen, ServerSettings, WhatToMerge, WhatToCheck, HowToRun):
+        parser.add_options(group, without=["verify", "tolerance", "prompts"])
+
+
+def run(options: Options, terminal: Terminal) -> int:
+    where, settings = WhereToListen(**take(WhereToListen, options)), ServerSettings(**take(ServerSettings, options))
+    launch = Launch(options.pop("command"), where.host, where.port, settings.allow_adapters)
+    refuse_options_without_merge(options)
+    check_vllm()
+    if launch.allow_adapters and not is_loopback(launch.host) and not launch.api_key:
+        terminal.on_warning(f"anyone who reaches {launch.host} can swap the model: set VLLM_API_KEY")
+    server = Server(open_for_vllm(options, terminal), launch, sys.stderr)
+    try:
+        terminal.close_bar()
+        server.wait_until_ready("above")
+        url, result = server.client.url, server.result
+        served = {"key": result.manifest["key"], "base": result.base, "adapters": result.adapters}
+        terminal.result(url, {"url": url, "name": server.names[0], **served}, f"serving {server.names[0]}")
+        code = server.wait()
+    finally:
+        server.stop()
+    raise EnvironmentFailure(f"vLLM has stopped (exit code {code})", "its last messages are above")

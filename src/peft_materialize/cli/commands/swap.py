@@ -1,0 +1,42 @@
+"""`swap`: make a running server hold another checkpoint."""
+
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from ...errors import MaterializeError
+from ...options.declaration import option, switch
+from ...options.recipe import Recipe
+from ...vllm.client import Client, parse_url
+from ...vllm.confinement import IN_SWAP, read_request, request_for
+from ..parser import CommandParser, Options, take
+from ..terminal import Terminal
+
+
+@dataclass(frozen=True)
+class WhereToSwap:
+    url: str | None = option(None, parse_url, "of a server that materialize serve started, ending in /v1", "URL")
+    to_base: bool = switch("serve the base again")
+
+
+def declare(parser: CommandParser) -> None:
+    parser.usage = "materialize swap --url URL (--adapter A | --model M | --to-base) [flags]"
+    parser.add_recipe()
+    parser.add_options(WhereToSwap)
+    parser.add_options(Recipe, *IN_SWAP)
+
+
+def run(options: Options, terminal: Terminal) -> int:
+    began, own = time.monotonic(), WhereToSwap(**take(WhereToSwap, options))
+    if own.url is None:
+        raise MaterializeError("swap needs --url", "give the one that materialize serve printed")
+    request = request_for(read_request(options | {"to_base": own.to_base}))
+    terminal.on_stage("swapping", 0)
+    served = Client(own.url).swap(request).served
+    for warning in served.warnings:
+        terminal.on_warning(warning)
+    what = served.model or " + ".join([served.base, *served.adapters])
+    kept = "" if served.delta_kept is None else f", delta_kept {served.delta_kept:.3g}"
+    terminal.result(served.key, msgspec.to_builtins(served), f"serving {what}{kept} ({time.monotonic() - began:.1f} s)")
+    return 0

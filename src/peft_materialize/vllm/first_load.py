@@ -1,0 +1,80 @@
+"""Merging while vLLM starts. No model is being served yet, so the tensors are measured as they are loaded."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+
+from ..execute import execute
+from ..operations.operation import Operation
+from ..progress import Progress
+from ..targets.target import Draft, Target
+from .compatibility import StartedModel
+from .merges import open_for_vllm, order_for, refuse_options_without_merge, reopen
+from .settings import read_settings
+from .target import warn_of_cast
+from .weights import Weights, origins_of, torch_defaults
+from .worker import extend_workers, held_by
+
+Tensors = Iterator[tuple[str, torch.Tensor]]
+
+
+class VllmLog(Progress):
+    def on_warning(self, message: str) -> None:
+        logging.getLogger("vllm.materialize").warning(message)
+
+
+class StartingVllm(Target):
+    def __init__(self, started: StartedModel, load: Callable[[Tensors], None]) -> None:
+        self._started, self._load = started, load
+
+    @contextmanager
+    def draft(self, operation: Operation) -> Iterator[Draft]:
+        self._started.refuse_changes(operation)
+        warn_of_cast(operation, self._started.dtype)
+        weights = Weights(operation)
+        self._load(weights.named(weights.plan.tensors))
+        yield Draft({}, weights.measures)
+
+
+def load_first(extra_config: Any, model: Any, model_config: Any, load: Callable[[Tensors | None], None]) -> None:
+    """`load` puts tensors into the model. Given None, it reads them as vLLM always does."""
+    if model_config.runner_type == "draft":
+        load(_draft_tensors(extra_config, model_config))
+        return
+    models_dtype = torch.get_default_dtype()
+
+    def load_in_models_dtype(tensors: Tensors) -> None:
+        torch.set_default_dtype(models_dtype)
+        load(tensors)
+        torch.set_default_dtype(torch.float32)
+
+    options, _ = read_settings(extra_config, model_config)
+    refuse_options_without_merge(options)
+    with torch_defaults():
+        operation = open_for_vllm(options, VllmLog())
+        result = execute(operation, StartingVllm(StartedModel(model_config), load_in_models_dtype))
+    held = held_by(model)
+    held.order, held.origins = order_for(operation), origins_of(operation.ready_plan())
+    held.first_manifest = result.manifest
+    extend_workers()
+
+
+def _draft_tensors(extra_config: Any, draft_config: Any) -> Tensors | None:
+    """The draft model of speculative decoding gets the same loader. It is merged only if it is part of the model."""
+    target_config = get_current_vllm_config().speculative_config.target_model_config
+    if draft_config.model != target_config.model:
+        return None
+    with torch_defaults():
+        weights = Weights(open_for_vllm(read_settings(extra_config, target_config)[0], Progress()))
+    return weights.named(weights.plan.tensors)
+
+
+def held_tensors(model: Any) -> Tensors | None:
+    if (order := held_by(model).order) is None:
+        return None
+    weights = Weights(reopen(order))
+    return weights.named(weights.plan.tensors)

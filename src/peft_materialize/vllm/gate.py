@@ -1,0 +1,91 @@
+"""Holding requests back while a swap runs.
+
+vLLM's own pause is not enough. It lets a request's queued prompts run on the new weights after its first ones ran on
+the old, and it clears the two halves of the image cache at different times, between which a new request parts them.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .protocol import KEY_HEADER, STATUS_PATH, SWAP_PATH
+
+_BROKEN = {"error": "a swap failed midway, and this server holds no usable model", "hint": "restart it"}
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.key = ""  # of the model behind it
+        self.broken = False
+        self.answered = 0  # requests that were not for our own routes
+        self._inside = 0
+        self._open, self._empty = asyncio.Event(), asyncio.Event()
+        self._open.set()
+        self._empty.set()
+
+    @asynccontextmanager
+    async def passing(self) -> AsyncIterator[None]:
+        while not self._open.is_set():
+            await self._open.wait()
+        self._inside += 1
+        self._empty.clear()
+        try:
+            yield
+        finally:
+            self._inside -= 1
+            if not self._inside:
+                self._empty.set()
+
+    @asynccontextmanager
+    async def closed(self) -> AsyncIterator[None]:
+        """The block starts when the requests in flight have finished. One caller at a time."""
+        self._open.clear()
+        try:
+            await self._empty.wait()
+            yield
+        finally:
+            self._open.set()
+
+
+class GateMiddleware:
+    def __init__(self, app: ASGIApp, gate: Gate) -> None:
+        self._app, self._gate = app, gate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+        elif scope["path"].endswith(STATUS_PATH) or (
+            scope["method"] == "POST" and not scope["path"].endswith(SWAP_PATH)
+        ):
+            receive = await _whole_body(receive)  # a client that stalls while sending must not hold up a swap
+            async with self._gate.passing():
+                self._gate.answered += scope["method"] == "POST"
+                await self._answer(scope, receive, self._naming_the_key(send))
+        else:
+            await self._answer(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (JSONResponse(_BROKEN, 503) if self._gate.broken else self._app)(scope, receive, send)
+
+    def _naming_the_key(self, send: Send) -> Send:
+        async def send_with_key(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (KEY_HEADER.encode(), self._gate.key.encode())]
+            await send(message)
+
+        return send_with_key
+
+
+async def _whole_body(receive: Receive) -> Receive:
+    messages = [await receive()]
+    while messages[-1].get("more_body"):
+        messages.append(await receive())
+    messages.reverse()
+
+    async def replay() -> Message:
+        return messages.pop() if messages else await receive()
+
+    return replay

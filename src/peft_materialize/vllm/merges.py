@@ -1,0 +1,138 @@
+"""Opening the merge that vLLM is to hold, and naming it so that another process opens the very same one."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+
+from ..architecture import configs
+from ..checkpoints.base import CONFIG, open_base
+from ..checkpoints.hub import locate
+from ..checkpoints.location import pinned
+from ..checkpoints.side_files import loadable
+from ..errors import EnvironmentFailure, MaterializeError, os_errors
+from ..execute import open_merge
+from ..manifest import MergeManifest
+from ..operations.adapter_merge import AdapterMerge
+from ..operations.operation import Operation
+from ..options.declaration import flag_of, parse_options
+from ..options.recipe import OPTIONS, Recipe, make_recipe
+from ..plan.plan import Plan, PlannedTensor, output_dtype
+from ..progress import Progress
+from ..storage.hashing import digests
+from ..storage.text import json_bytes
+
+Options = dict[str, Any]
+# They describe one merge, so a swap does not take them over from the server's start. All other options hold.
+OF_ONE_MERGE = ("adapter", "model", "scale", "combine", "density", "lora_alpha", "lora_r", "target_modules")
+_NEED_A_FOLDER = ("output", "push_to", "verify", "dry_run")
+
+
+class Order(TypedDict):
+    """A merge in plain values. Tensors cannot be sent to vLLM's workers, so each of them merges for itself."""
+
+    options: Options
+    key: str
+    base_label: str
+
+
+class BaseAlone(Operation):
+    """The base with no adapter, in the form that a merge gives it, so that one can be swapped for the other."""
+
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        super().__init__(recipe, progress)
+        if recipe.base is None:
+            raise MaterializeError("there is nothing to serve", "pass --base, --adapter or both")
+        self.base = open_base(locate(recipe.base, recipe, progress))
+        self.files, self.labels = list(self.base.files.values()), [self.base.label]
+
+    @property
+    def contents(self) -> dict[str, Any]:
+        return {"base": digests(self.base.files), "adapters": [], "options": {"dtype": self.recipe.dtype}}
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        base, dtype = self.base, self.recipe.dtype
+        config = base.config if dtype == "auto" else configs.with_dtype(base.config, dtype)
+        changed = {} if config == base.stored_config else {CONFIG: json_bytes(config)}
+        return Plan(
+            {name: PlannedTensor(name, source, output_dtype(source, dtype)) for name, source in base.tensors.items()},
+            {name: loadable(name, file) for name, file in base.side_files.items()} | changed,
+        )
+
+    def describe(self) -> MergeManifest:
+        return MergeManifest(
+            base_model=self.base.label, base_commit=self.base.location.commit, options=self.recipe.recorded_options()
+        )
+
+
+def open_for_vllm(options: Mapping[str, Any], progress: Progress) -> Operation:
+    """Without an adapter or a model, it is the base. Its inputs are hashed, so it has a key."""
+    given = parse_options(OPTIONS, options)
+    if found := [name for name in _NEED_A_FOLDER if given.get(name)]:
+        raise MaterializeError(
+            f"a merge inside vLLM writes nothing, so {found[0]} does not apply",
+            "drop it; materialize verify --url checks a server" if found[0] == "verify" else "drop it",
+        )
+    with os_errors():
+        is_base = not (given.get("adapter") or given.get("model"))
+        operation = BaseAlone(Recipe(**given), progress) if is_base else open_merge(make_recipe(options), progress)
+        operation.hash_inputs()
+    return operation
+
+
+def refuse_options_without_merge(options: Options) -> None:
+    if not (options.get("adapter") or options.get("model")) and (found := [n for n in OF_ONE_MERGE if n in options]):
+        raise MaterializeError(f"{flag_of(found[0])} does not apply to the base alone", "add --adapter, or drop it")
+
+
+def plain_options(recipe: Recipe) -> Options:
+    """Those that are not at their default, as JSON holds them."""
+    values = {name: value for name, one in OPTIONS.items() if (value := getattr(recipe, name)) != one.default}
+    if all(scale == 1 for scale in recipe.scale):
+        values.pop("scale", None)
+    plain: Options = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
+    return plain
+
+
+def absolute(text: str) -> str:
+    """For a process with another working folder. A name that is no path here stays as it is."""
+    path = os.path.expanduser(text)  # noqa: PTH111 (Path's raises on ~nobody)
+    return str(Path(path).absolute()) if os.path.exists(path) else text  # noqa: PTH110
+
+
+def order_for(operation: Operation) -> Order:
+    """A base from the Hub is named by its downloaded folder, so that no later swap depends on the network."""
+    options = plain_options(operation.recipe)
+    if isinstance(operation, AdapterMerge):
+        base = operation.inputs.base
+        options["adapter"] = [
+            pinned(adapter.label, adapter.commit) if adapter.commit else absolute(text)
+            for adapter, text in zip(operation.inputs.adapters, operation.recipe.adapter, strict=True)
+        ]
+    else:
+        assert isinstance(operation, BaseAlone)
+        base = operation.base
+    return Order(options=options | {"base": str(base.location.path)}, key=operation.key, base_label=base.label)
+
+
+def reopen(order: Order) -> Operation:
+    """The merge that another process has checked. That one has also given its warnings."""
+    operation = open_for_vllm(order["options"], Warnings())
+    if operation.key != order["key"]:
+        raise EnvironmentFailure(f"{operation.labels[-1]} changed after it was checked", "wait until it is saved")
+    return operation
+
+
+class Warnings(Progress):
+    """Keeps them, for whoever asked for the merge."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def on_warning(self, message: str) -> None:
+        self.messages.append(message)

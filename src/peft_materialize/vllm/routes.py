@@ -1,0 +1,82 @@
+"""The endpoint plugin. Its routes lie under /v1, which is what vLLM's --api-key guards."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+import msgspec
+from starlette.datastructures import State
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ..errors import MaterializeError, os_errors
+from ..storage.text import parse_object
+from .confinement import read_request
+from .gate import Gate, GateMiddleware
+from .plugin import NAME
+from .protocol import ANSWERED_HEADER, MANIFEST_PATH, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served, error_answer
+from .refusals import Forbidden, too_old
+from .swapper import Swapper
+
+_BODY_LIMIT = 1 << 20
+_HOOKS = ("collective_rpc", "pause_generation", "resume_generation", "update_weight_version")
+
+
+class Routes:
+    name = NAME
+    required_tasks = None
+
+    def __init__(self) -> None:
+        self._gate = Gate()
+        self._ready: Swapper | None = None
+
+    def attach_router(self, app: Any) -> None:
+        app.add_middleware(GateMiddleware, gate=self._gate)
+        app.add_api_route(STATUS_PATH, self.status, methods=["GET"])
+        app.add_api_route(MANIFEST_PATH, self.manifest, methods=["GET"])
+        app.add_api_route(SWAP_PATH, self.swap, methods=["POST"])
+        app.add_exception_handler(MaterializeError, lambda _, error: _json(*error_answer(error)))
+
+    async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
+        if engine_client is None or engine_client.vllm_config.load_config.load_format != NAME:
+            return
+        if missing := [hook for hook in _HOOKS if not hasattr(engine_client, hook)]:
+            raise too_old(missing[0])
+        first, *_ = await engine_client.collective_rpc("materialize_started_with")
+        self._ready = Swapper(engine_client, self._gate, first, getattr(args, "api_server_count", None) or 1)
+        await engine_client.update_weight_version(self._gate.key)
+
+    @property
+    def _swapper(self) -> Swapper:
+        if self._ready is None:
+            raise MaterializeError(f"this vLLM runs without --load-format {NAME}", "start it with materialize serve")
+        return self._ready
+
+    async def status(self) -> Response:
+        """What is served now."""
+        return self._answer(self._swapper.served, self._swapper.turn)
+
+    async def manifest(self) -> Response:
+        """The manifest of what is served now. It lists no files, since none was written."""
+        return _json(self._swapper.manifest.as_dict())
+
+    async def swap(self, request: Request) -> Response:
+        """Serve `adapter` merged into the base, a whole `model`, or with `to_base` the base."""
+        # A browser names the origin of every POST. Comparing it with the Host would let a rebound name through.
+        if "origin" in request.headers:
+            raise Forbidden("a web page cannot swap", "use materialize swap, or another program")
+        self._swapper.confinement.refuse_if_off()
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _BODY_LIMIT:
+                raise MaterializeError("the request is over 1 MB", 'send {"adapter": "PATH"}')
+        with os_errors():
+            asked = read_request(parse_object(body, "the request"))
+        return self._answer(*await self._swapper.swap(asked))
+
+    def _answer(self, served: Served, turn: str) -> Response:
+        return _json(served, headers={TURN_HEADER: turn, ANSWERED_HEADER: str(self._gate.answered)})
+
+
+def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(msgspec.to_builtins(value)), status, headers, "application/json")

@@ -1,0 +1,37 @@
+"""`--model-loader-extra-config`: the options of a merge, and the few that belong to the server."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.location import pinned
+from ..errors import MaterializeError
+from ..options.declaration import declared, option, option_name, parse_options
+from ..options.parsers import Several, parse_path, parse_text
+from .merges import Options
+
+
+def parse_folder(value: Any, flag: str) -> Path:
+    if not (path := parse_path(value, flag)).is_dir():
+        raise MaterializeError(f"{flag}: {path} is not a folder", "give the folder that holds the checkpoints")
+    return path
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    allow_adapters: tuple[Path, ...] = option(
+        (), Several(parse_folder), "turn swapping on, for checkpoints below this folder; can be repeated", "DIR"
+    )
+    base_label: str | None = option(None, parse_text, None)  # what the user called a base that is given as a folder
+
+
+def read_settings(extra_config: Any, model_config: Any) -> tuple[Options, ServerSettings]:
+    """The base, and whether its code may run, default to what vLLM was told."""
+    if not isinstance(extra_config, dict):
+        raise MaterializeError("--model-loader-extra-config is not a JSON object", 'write {"adapter": "CHECKPOINT"}')
+    options = {option_name(name): value for name, value in extra_config.items() if value is not None}
+    known = declared(ServerSettings)
+    own = parse_options(known, {name: options.pop(name) for name in known if name in options})
+    revision = None if Path(model_config.model).is_dir() else model_config.revision
+    defaults = {"base": pinned(model_config.model, revision), "trust_remote_code": model_config.trust_remote_code}
+    return defaults | options, ServerSettings(**own)
