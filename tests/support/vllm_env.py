@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -60,4 +61,5 @@ def vllm_environ(**more):
 
 
 def as_flags(options):
-    return [f"--{name}" + ("" if value is True else f"={value}") for name, value in options.items()]
+    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in options.items()}
+    return [f"--{name}" + ("" if value is True else f"={value}") for name, value in texts.items()]

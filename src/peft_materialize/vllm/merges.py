@@ -43,18 +43,18 @@ class BaseAlone(Operation):
     """The base with no adapter, in the form that a merge gives it, so that one can be swapped for the other."""
 
     def __init__(self, recipe: Recipe, progress: Progress) -> None:
-        super().__init__(recipe, progress)
         if recipe.base is None:
             raise MaterializeError("there is nothing to serve", "pass --base, --adapter or both")
         self.base = open_base(locate(recipe.base, recipe, progress))
+        super().__init__(recipe, progress, self.base)
         self.files, self.labels = list(self.base.files.values()), [self.base.label]
 
     @property
     def contents(self) -> dict[str, Any]:
-        return {"base": digests(self.base.files), "adapters": [], "options": {"dtype": self.recipe.dtype}}
+        return {"base": digests(self.base.files), "adapters": [], "options": self.recipe.content_options()}
 
     @functools.cached_property
-    def plan(self) -> Plan:
+    def float_plan(self) -> Plan:
         base, dtype = self.base, self.recipe.dtype
         config = base.config if dtype == "auto" else configs.with_dtype(base.config, dtype)
         changed = {} if config == base.stored_config else {CONFIG: json_bytes(config)}
@@ -94,6 +94,8 @@ def plain_options(recipe: Recipe) -> Options:
     values = {name: value for name, one in OPTIONS.items() if (value := getattr(recipe, name)) != one.default}
     if all(scale == 1 for scale in recipe.scale):
         values.pop("scale", None)
+    if recipe.quantize != "none":  # where rounding has another default
+        values["rounding"] = recipe.rounding
     plain: Options = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
     return plain
 

@@ -1,15 +1,15 @@
 """What runs in each of vLLM's workers: reloading the model in place, and bringing the last good one back."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..errors import EnvironmentFailure, MaterializeError, os_errors
+from ..errors import MaterializeError, os_errors
 from .merges import Order, Warnings, open_for_vllm, order_for, reopen
-from .weights import Origins, Weights, names_to_reload, origins_of, torch_defaults
+from .reloading import reload_all, reload_changes
+from .weights import Origins, Weights, origins_of, torch_defaults
 
 _log = logging.getLogger("vllm.materialize")
 
@@ -90,61 +90,7 @@ def _load(worker: Any, order: Order | None, only_changes: bool) -> None:
         weights = Weights(reopen(order)) if order else None
     before, held.origins, held.damaged = held.origins, {}, True
     if weights is None:
-        _reload(worker, None)
-    elif not (only_changes and before and _reload_changes(worker, weights, before)):
-        _reload(worker, weights.named(weights.plan.tensors))
+        reload_all(worker, None)
+    elif not (only_changes and before and reload_changes(worker, weights, before)):
+        reload_all(worker, weights.named(weights.plan.tensors))
     held.order, held.origins, held.damaged = order, origins_of(weights.plan) if weights else {}, False
-
-
-def _reload(worker: Any, tensors: Iterator[tuple[str, Any]] | None) -> None:
-    if _has_unfinished_layer(worker.get_model()):
-        raise EnvironmentFailure("vLLM still holds parts of a reload that failed")
-    try:
-        worker.reload_weights(weights_iterator=tensors)
-    except BaseException:
-        # vLLM keeps the parts of a fused layer that it has seen, and would join them with those of the next reload.
-        from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
-
-        with set_current_vllm_config(worker.vllm_config):
-            finalize_layerwise_reload(worker.get_model(), worker.vllm_config.model_config)
-        raise
-
-
-def _reload_changes(worker: Any, weights: Weights, before: Origins) -> bool:
-    """A layer that gets no tensor keeps its weights. False if that does not work for this model."""
-    names = names_to_reload(weights.plan, before)
-
-    def tensors() -> Iterator[tuple[str, Any]]:
-        yield from weights.named(names)
-        if _has_unfinished_layer(worker.get_model()):  # vLLM would fill the rest of it with whatever is in memory
-            yield from weights.named(weights.plan.tensors.keys() - names)
-
-    try:
-        with _without_warnings_of_omitted_layers():
-            _reload(worker, tensors())
-    except (MaterializeError, OSError, MemoryError):
-        raise
-    except Exception as error:
-        _log.info("this model takes no part of its weights alone (%r), so all are reloaded", error)
-        return False
-    return True
-
-
-def _has_unfinished_layer(model: Any) -> bool:
-    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
-
-    return any(get_layerwise_info(layer).loaded_weights for layer in model.modules())
-
-
-@contextmanager
-def _without_warnings_of_omitted_layers() -> Iterator[None]:
-    def keep(record: logging.LogRecord) -> bool:
-        return not any(words in str(record.msg) for words in ("Failed to load weights", "were not loaded"))
-
-    with ExitStack() as undo:
-        for module in ("layerwise", "inplace"):
-            logger = logging.getLogger(f"vllm.model_executor.model_loader.reload.{module}")
-            logger.addFilter(keep)
-            undo.callback(logger.removeFilter, keep)
-        yield
