@@ -20,6 +20,7 @@ COMMANDS = {
     "verify": "re-hash a merged folder, and compare its logits with the live PEFT model",
     "run": "merge into the cache, and run a command on the result",
     "sweep": "run a command on each checkpoint of a training run",
+    "compare": "say which checkpoint of a sweep to take",
     "cache": "list, remove and prune cached merges",
     "report": "write an HTML page for a merge or a sweep",
     "blend": "interpolate two models",
