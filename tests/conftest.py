@@ -18,7 +18,7 @@ with using_peft():  # imports bitsandbytes without its request to the Hub
 
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no core is left waiting for one at the end."""
-    items.sort(key=lambda item: item.path.name != "test_vllm.py")
+    items.sort(key=lambda item: item.path.parent.name != "vllm_serving")
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,8 @@ COMMANDS = {
     "run": "merge into the cache, and run a command on the result",
     "sweep": "run a command on each checkpoint of a training run",
     "compare": "say which checkpoint of a sweep to take",
+    "serve": "start vLLM's server on a merge that is never written",
+    "swap": "make that server hold another checkpoint",
     "cache": "list, remove and prune cached merges",
     "report": "write an HTML page for a merge or a sweep",
     "blend": "interpolate two models",
