@@ -1,14 +1,15 @@
 """A real Ray cluster of two nodes on loopback."""
 
+import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 
+import psutil
 import pytest
-from support.cases import PROGRAM
-from support.runs import Run, until
+from support.cases import PROGRAM, read_json
+from support.runs import Run, is_gone, until
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +22,8 @@ for number, cache in enumerate(sys.argv[1:]):
     head = {} if number else {"include_dashboard": False}
     cluster.add_node(node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0, object_store_memory=80_000_000, **head)
 print(cluster.address, flush=True)
-sys.stdin.read()
+for line in sys.stdin:  # stands in for an autoscaler
+    cluster.add_node(node_ip_address="127.0.0.1", num_cpus=1, num_gpus=1, object_store_memory=80_000_000)
 cluster.shutdown()
 """
 
@@ -39,11 +41,11 @@ def cluster(tmp_path):
         )  # fmt: skip
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         with subprocess.Popen([sys.executable, "-c", CLUSTER, *caches], env=env, **pipes) as process:
-            yield process.stdout.readline().strip(), env, caches
+            yield process.stdout.readline().strip(), env, caches, lambda: print(file=process.stdin, flush=True)
 
 
 def test_each_node_merges_for_itself_and_a_lost_worker_is_retried(trained, cluster, cache):
-    address, env, caches = cluster
+    address, env, caches, _ = cluster
     run = Run(trained).save(1, 2, 3, 4)
     holds = [run.hook("hold-checkpoint-1"), run.hook("hold-checkpoint-2")]
     failing = run.hook("fail-checkpoint-4")
@@ -53,7 +55,8 @@ def test_each_node_merges_for_itself_and_a_lost_worker_is_retried(trained, clust
             until(lambda: len(run.seen()) == 2)
             assert {next(c for c in caches if entry["model"].startswith(str(c))) for entry in run.seen()} == set(caches)
             victim = run.seen()[0]
-            os.kill(victim["worker"], signal.SIGKILL)
+            psutil.Process(victim["keeper"]).parent().kill()
+            until(lambda: is_gone(victim["pid"]))
             until(lambda: run.names().count(victim["name"]) == 2)
         finally:
             for hold in holds:
@@ -62,7 +65,24 @@ def test_each_node_merges_for_itself_and_a_lost_worker_is_retried(trained, clust
     assert not [path for folder in (*caches, cache) for path in folder.rglob("*.safetensors")]
     failing.unlink(), run.log.unlink()
     assert subprocess.run(arguments, env=env).returncode == 0 and run.names() == ["checkpoint-4"]
-    asking_too_much = subprocess.run(
-        [*arguments[:4], "--num-gpus", "1", *arguments[4:]], env=env, capture_output=True, text=True
-    )
-    assert asking_too_much.returncode == 2 and "no node has that many" in asking_too_much.stderr
+
+
+def test_a_worker_that_keeps_dying_gets_four_tries_and_a_gpu_node_is_waited_for(warm, cluster):
+    address, env, _, add_gpu_node = cluster
+    kinds = {"head": {"resources": {}, "max_workers": 0}, "gpu": {"resources": {"GPU": 1}, "max_workers": 2}}
+    (warm.root / "home" / "ray_bootstrap_config.yaml").write_text(json.dumps({"available_node_types": kinds}))
+    run = Run(warm).save(1)
+    hold = run.hook("hold-checkpoint-1")
+    arguments = [*PROGRAM, *run.arguments("--executor", "ray", "--ray-address", address)]
+    with subprocess.Popen(arguments, env=env, stderr=subprocess.PIPE, text=True) as sweep:
+        try:
+            assert any("waits for the autoscaler" in line for line in sweep.stderr) and not run.seen()
+            add_gpu_node()
+            for tries in range(4):
+                psutil.Process(until(lambda tries=tries: run.seen()[tries:])[0]["keeper"]).parent().kill()
+            sweep.communicate(timeout=120)
+        finally:
+            hold.unlink()
+            sweep.terminate()
+    assert sweep.returncode == 1 and [entry["gpu"] for entry in run.seen()] == ["0"] * 4
+    assert "after try 4" in read_json(run.results / "checkpoint-1" / "outcome.json")["error"]

@@ -4,30 +4,16 @@ import shutil
 import signal
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
-from support.cases import PROGRAM, edit_json, read_json
-from support.runs import Run, until
+import torch
+from support.cases import PROGRAM, edit_json, lora, read_json, weights
+from support.runs import is_gone, until
+from support.tiny_models import save_adapter
 
 from peft_materialize import materialize
 from peft_materialize.cache.entries import list_entries
-from peft_materialize.cli.main import main
-from peft_materialize.evaluate.metrics import read_metrics
-
-
-@pytest.fixture
-def run(warm):
-    return Run(warm)
-
-
-@pytest.fixture
-def background(run):
-    with ThreadPoolExecutor(1) as pool:
-        yield lambda *flags: pool.submit(main, run.arguments(*flags))
-        for hold in run.case.root.glob("hold-*"):
-            hold.unlink()
+from peft_materialize.evaluate import records
 
 
 def named(*steps):
@@ -93,6 +79,8 @@ def test_selection(run, command, flags, steps):
     "flags, words",
     [(["--steps", "7"], "no step 7"), (["--every", "0"], "at least 1"), (["--base", "/gone"], "no such file"),
      (["--watch", "--last"], "no meaning"), (["--jobs", "3"], "lists 2"), (["--num-gpus", "1"], "--executor ray"),
+     (["--scale", "1", "--scales", "2"], "one of them"), (["--adapter", "/gone"], "no such file"),
+     (["--report-to", "mlflow"], "tensorboard, wandb"),
      (["--verify", "--prompts", "/gone"], "/gone"), (["--dry-run", "--base", "/gone"], "no such file")],
 )  # fmt: skip
 def test_bad_flags_are_refused_before_any_work(run, command, monkeypatch, flags, words):
@@ -180,65 +168,9 @@ def test_an_interrupted_sweep_ends_its_command_and_resumes_without_leaking(run, 
         process.send_signal(number)
     assert process.returncode == (130 if number == signal.SIGINT else -9)
     pid = run.seen()[1]["pid"]
-    until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
+    until(lambda: is_gone(pid))
     hold.unlink()
     assert command(*run.arguments())[0] == 0 and run.names() == named(1, 2, 2, 3) and not list_entries()
-
-
-@pytest.mark.slow
-def test_watch_takes_only_finished_checkpoints_and_skips_deleted_ones(run, background):
-    def finish(step):
-        (run.folder / f"checkpoint-{step}" / "trainer_state.json").write_text(json.dumps({"max_steps": 5}))
-
-    hold = run.hook("hold-checkpoint-1")
-    sweep = background("--watch")
-    run.save(1)
-    time.sleep(2.5)
-    assert run.names() == []  # its tokenizer and trainer state are still to come
-    (run.folder / "checkpoint-1" / "chat_template.jinja").write_text("late")
-    for step in (1, 2, 3, 4):
-        finish(step if step == 1 else run.save(step) and step)
-    until(lambda: len(list_entries()) == 2)
-    shutil.rmtree(run.folder / "checkpoint-3")
-    hold.unlink()
-    run.save(5), finish(5)
-    assert sweep.result(60) == 0 and run.names() == named(1, 2, 4, 5)
-    assert "chat_template.jinja" in run.seen()[0]["files"]
-
-
-@pytest.mark.slow
-def test_watch_follows_verls_marker_and_stops_when_idle(run, background):
-    run.save(1, 2, prefix="global_step_")
-    (run.folder / "latest_checkpointed_iteration.txt").write_text("1")
-    assert background("--watch", "--idle-timeout", "2s").result(60) == 0 and run.names() == ["global_step_1"]
-
-
-def test_lm_evals_latest_file_gives_the_metrics_and_their_direction(tmp_path):
-    (tmp_path / "model").mkdir()
-    for day, score in (("02", 0.7), ("01", 0.1)):
-        task = {
-            "alias": "t",
-            "sample_len": 9,
-            "acc,none": score,
-            "acc_stderr,none": 0.01,
-            "cost,strict": 2,
-            "f1,none": "N/A",
-        }
-        content = {"results": {"t": task}, "higher_is_better": {"t": {"acc": True, "cost": False}}}
-        (tmp_path / "model" / f"results_2026-01-{day}T00-00-00.json").write_text(json.dumps(content))
-    (tmp_path / "metrics.json").write_text('{"loss": 1.5, "bad": NaN, "done": true}')
-    assert read_metrics(tmp_path) == (
-        {"loss": 1.5, "t/acc": 0.7, "t/cost,strict": 2},
-        ["loss", "t/cost,strict"],
-        ["bad is nan, and was left out"],
-    )
-
-
-def test_a_number_in_quotes_is_named(tmp_path):
-    (tmp_path / "metrics.json").write_text('{"acc": "0.75", "f1": "75%", "model": "7b", "loss": 2}')
-    metrics, _, warnings = read_metrics(tmp_path)
-    assert metrics == {"loss": 2} and len(warnings) == 2
-    assert "acc is the text '0.75'" in warnings[0] and "f1 is the text '75%'" in warnings[1]
 
 
 def test_no_metric_is_lost_in_silence(run, command):
@@ -250,3 +182,92 @@ def test_no_metric_is_lost_in_silence(run, command):
     _, out, err = command(*run.save(1).arguments())
     assert [line.split()[4:] for line in out.splitlines()] == [["a/acc", "b/acc", "metrics/step"], ["0.1", "0.9", "7"]]
     assert "c/metrics.json is not valid JSON" in err
+
+
+def test_a_first_stage_keeps_scale_1_and_is_in_the_base_row(run, command):
+    one, stage = run.save(1).case, run.case.root / "sft"
+    save_adapter(one.load(), lora(target_modules=["q_proj", "down_proj"]), stage)
+    run.command = ["cp", "-R", "{model}", "{results}/model"]
+    assert command(*run.arguments("--adapter", stage, "--scale", "0.5", "--include-base"))[0] == 0
+    expected = {
+        "base": materialize(one.base, stage),
+        "checkpoint-1": materialize(one.base, [stage, run.folder / "checkpoint-1"], scale=[1, 0.5]),
+    }
+    for name, merge in expected.items():
+        torch.testing.assert_close(weights(run.results / name / "model"), weights(merge.path), rtol=0, atol=0)
+    edit_json(stage / "adapter_config.json", lora_alpha=3)
+    assert "done earlier" not in command(*run.arguments("--adapter", stage, "--scale", "0.5", "--include-base"))[2]
+
+
+def test_several_runs_at_several_scales_share_a_table(run, command):
+    other = shutil.copytree(run.save(1, 2).folder, run.case.root / "other")
+    code, _, err = command(*run.arguments("--checkpoints", other, "--scales", "1,0.5", "--include-base"))
+    rows = [f"{name}--{step}@{scale}" for name in ("other", "run") for step in named(1, 2) for scale in ("0.5", "1")]
+    assert code == 0 and list(run.statuses()) == ["base", *rows] and "mixes" not in err and not list_entries()
+    assert all(entry["scale"] == [float(entry["name"].partition("@")[2] or 0)] for entry in run.seen())
+    assert "run--checkpoint-2@0.5: ok, eval/loss 4.98, score 0.02" in err
+
+
+def test_runs_of_one_name_are_told_apart_by_their_parents(run, command):
+    other = shutil.copytree(run.save(1).folder, run.case.root / "lr2" / "run")
+    command(*run.arguments("--checkpoints", other))
+    assert run.names() == [f"{run.case.root.name}-run--checkpoint-1", "lr2-run--checkpoint-1"]
+
+
+def test_torchtunes_epochs_are_swept(run, command):
+    assert command(*run.save(0, 1, 10, prefix="epoch_").arguments())[0] == 0
+    assert run.names() == ["epoch_0", "epoch_1", "epoch_10"]
+
+
+def test_a_command_that_leaves_no_scores_is_warned_of(run, command):
+    run.command = ["true"]
+    code, _, err = command(*run.save(1).arguments())
+    assert code == 0 and "warning: checkpoint-1: the command left no scores" in err
+
+
+@pytest.mark.parametrize("again", ["true", 'mkdir "$0"; echo "{\\"acc\\": 1}" > "$0/metrics.json"'])
+def test_the_command_may_remove_its_results_folder(run, command, again):
+    run.command = ["sh", "-c", f'echo before; rm -r "$0"; {again}; echo after', "{results}"]
+    assert command(*run.save(1, 2).arguments())[0] == 0 and run.statuses() == dict.fromkeys(named(1, 2), "ok")
+    assert (run.results / "checkpoint-1" / "command.log").read_text() == "before\nafter\n"
+    assert (run.results / "checkpoint-1" / "merge_manifest.json").exists()
+
+
+@pytest.mark.parametrize("edit", [lambda data: b"\xef\xbb\xbf" + data.replace(b",", b";"), lambda data: data + b"mine"])
+def test_a_table_that_was_saved_again_is_kept_and_the_sweep_goes_on(run, background, command, edit):
+    hold = run.save(1, 2).hook("hold-checkpoint-2")
+    sweep, table = background(), run.results / "sweep.csv"
+    until((run.results / "sweep.json").exists)
+    table.write_bytes(first := edit(table.read_bytes()))
+    hold.unlink()
+    assert sweep.result() == 0 and len(table.read_text().splitlines()) == 3
+    table.write_bytes(second := edit(table.read_bytes()))
+    code, _, err = command(*run.arguments())
+    assert code == 0 and "kept as sweep-edited-" in err
+    assert [path.read_bytes() for path in sorted(run.results.glob("sweep-edited-*"))] == [first, second]
+
+
+def test_two_sweeps_share_the_work_and_each_reports_all_of_it(run, background):
+    holds = [run.save(1, 2, 3, 4, 5).hook(f"hold-{name}") for name in named(1, 3)]
+    run.hook("fail-checkpoint-1")
+    first = background()
+    until((run.results / "checkpoint-2" / "merge_manifest.json").exists)
+    second = background()
+    until(lambda: len(run.seen()) == 2)
+    assert run.names() == named(1, 3)
+    for hold in holds:
+        hold.unlink()
+    assert (first.result(), second.result()) == (1, 1) and sorted(run.names()) == named(1, 2, 3, 4, 5)
+    assert list(run.statuses().values()) == ["failed", *["ok"] * 4] and not list(run.results.glob("sweep-edited-*"))
+
+
+def test_a_rerun_reads_each_record_a_fixed_number_of_times(run, command, monkeypatch):
+    read, reads = records.read_object, []
+    monkeypatch.setattr(records, "read_object", lambda path: reads.append(path.parent.name) or read(path))
+    run.command, counts = ["true"], []
+    for steps in (range(1, 3), range(3, 9)):
+        command(*run.save(*steps).arguments())
+        reads.clear()
+        command(*run.arguments())
+        counts.append(reads.count("checkpoint-1"))
+    assert counts[0] == counts[1] > 0

@@ -1,10 +1,11 @@
 import csv
 import json
+import shutil
 import sys
 
 import pytest
 from support.cases import lora
-from support.runs import Run
+from support.runs import Run, answers
 
 HOSTILE = '=<img src=x onerror="document.title=1">'
 
@@ -15,11 +16,16 @@ def texts(browser, selector):
     )
 
 
-def open_report(browser, command, folder, page):
-    assert command("report", folder, "--output", page)[:2] == (0, f"{page}\n")
+def open_report(browser, command, folder, page, *more):
+    assert command("report", folder, *more, "--output", page)[:2] == (0, f"{page}\n")
     browser.get(page.as_uri())
     assert not texts(browser, "img, script, link, iframe, [src], [href]")
-    browser.save_screenshot(page.with_suffix(".png"))
+    browser.execute_script("document.querySelectorAll('details').forEach(e => e.open = true)")
+    for width in (1200, 390):
+        size = dict(width=width, height=1800, deviceScaleFactor=1, mobile=False)
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+        browser.save_screenshot(page.with_suffix(f".{width}.png"))
 
 
 @pytest.mark.slow
@@ -42,13 +48,10 @@ def test_a_sweeps_page_and_csv(trained, command, browser):
     metrics = json.dumps({name: {HOSTILE: score, "loss": score} for name, score in scores.items()})
     script = "import json, sys; json.dump(json.loads(sys.argv[1])[sys.argv[2]], open(sys.argv[3], 'w'))"
     run.command = [sys.executable, "-c", script, metrics, "{name}", "{results}/metrics.json"]
-    command(*run.arguments("--include-base"))
+    command(*run.arguments("--include-base", "--higher-is-better", HOSTILE))
     open_report(browser, command, run.results, trained.root / "sweep.html")
     assert texts(browser, "section h2") == [HOSTILE, "loss"] and len(texts(browser, "line.base, circle.best")) == 4
-    assert [note.split(",")[0] for note in texts(browser, "section .note")] == [
-        "Best: checkpoint-20",
-        "Best: checkpoint-40",
-    ]
+    assert [note.split()[0] for note in texts(browser, ".verdict")] == ["checkpoint-20", "checkpoint-40"]
     assert f"'{HOSTILE}" in next(csv.reader((run.results / "sweep.csv").read_text().splitlines()))
 
 
@@ -58,3 +61,42 @@ def test_only_an_earlier_report_is_replaced(trained, command):
     page.write_text("mine")
     assert command("report", trained.output, "--output", page)[0] == 2 and page.read_text() == "mine"
     assert "neither a merge nor" in command("report", trained.base, "--output", trained.root / "other.html")[2]
+
+
+@pytest.mark.slow
+def test_a_page_of_several_sweeps_shows_noise_gaps_losses_and_changed_answers(warm, command, browser):
+    run = Run(warm)
+    for step in (100, 200, 300, 400):
+        history = [{"step": at, "loss": 2 * 0.99**at + 0.4} for at in range(10, step + 1, 10)]
+        run.finish(step, log_history=[*history, {"step": 100, "eval_loss": 1.3}, {"step": step, "train_loss": 9}])
+
+    def scores(right, kl):
+        files = answers(right, prompt=HOSTILE + "x" * 200, target="yes")
+        for line in files["samples.jsonl"]:
+            line["output"] = "yes" if line["acc"] else "no"
+        return files | {"metrics.json": {"kl": kl, "length": 7}}
+
+    rights = {100: range(520), 200: range(3, 603), 400: range(9, 604)}  # checkpoint-300's command fails
+    run.leaving({f"checkpoint-{step}": scores(right, 0.12345 + step / 1e8) for step, right in rights.items()})
+    run.leaving({"base": scores(range(500), 0.123455)})
+    command(*run.arguments("--include-base"))
+    first, run.results = run.results, warm.root / "tiny"
+    run.leaving({f"checkpoint-{step}": scores(range(450 + step // 10), 0.12346) for step in rights})
+    command(*run.arguments("--scale", "1e-4", "--steps", "100,200,400"))
+    shutil.rmtree(run.folder)
+    open_report(browser, command, first, warm.root / "sweep.html", run.results)
+    verdicts = texts(browser, ".metric .verdict")
+    assert verdicts[0].startswith("results--checkpoint-200 is best (0.6 ± 0.015; higher is better), tied with")
+    assert "It beats the base" in verdicts[0] and "lower is better" in verdicts[1] and "No best" in verdicts[2]
+    acc = ".metric:first-child "
+    assert len(texts(browser, acc + ".band")) == len(texts(browser, acc + "polyline")) == 3
+    assert texts(browser, acc + ".gap") == ["results--checkpoint-300: failed"]
+    assert [name.strip() for name in texts(browser, acc + ".legend span")] == ["results", "tiny"]
+    assert [line.split(" from")[0] for line in texts(browser, acc + "summary")] == [
+        "103 of 1000 answers got better",
+        "3 of 1000 answers got worse",
+    ]
+    assert texts(browser, ".worse dd")[:5] == ["0", HOSTILE + "x" * 200, "yes", "yes 1", "no 0"]
+    assert texts(browser, ".loss h2") == ["The trainer's loss", "The trainer's eval_loss"]
+    assert any("tiny--checkpoint-100" in one and "lost most of the change" in one for one in texts(browser, ".warning"))
+    assert {"0.123451", "0.123452", "0.123454"} <= set(texts(browser, ".scores td"))

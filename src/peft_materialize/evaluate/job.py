@@ -1,22 +1,23 @@
-"""One checkpoint of a sweep: merge it, run the command, record the outcome, and only then free the model."""
+"""One row of a sweep: prepare its model, run the command, record the outcome, and only then free the model."""
 
+import dataclasses
 import os
-import signal
+import shutil
 import subprocess
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from ..cache.entries import entry_path, remove_entry
 from ..checks.prompts import read_prompts
 from ..errors import Cancelled, MaterializeError, os_errors
-from ..execute import Result, held_in_cache, open_merge
+from ..execute import open_merge
 from ..operations.adapter_merge import AdapterMerge
 from ..options.recipe import Recipe
 from ..progress import Progress
@@ -25,33 +26,54 @@ from ..storage.files import list_files, replace_file, sync_folder
 from ..storage.hashing import digests
 from ..storage.publish import MANIFEST
 from ..storage.text import json_bytes
-from .command import exit_code, start
-from .metrics import read_metrics
-from .records import BASE, LOG, Record, read_record, restore, set_aside, write_record
-
-_GRACE_SECONDS = 10
+from .checkpoints import Checkpoint
+from .command import start
+from .losses import keep_losses
+from .provider import Prepared, Provider
+from .records import BASE, LOG, Record, read_record, restore, set_aside, with_noise, write_record
+from .scores.metrics import read_scores
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
-    step: int
+    checkpoint: Checkpoint
+    source: Path  # what is read: the checkpoint, or the copy that --watch secured
     recipe: Recipe
     command: tuple[str, ...]
     folder: Path  # for its results
     directory: Path  # where the command runs
+    run: str | None = None  # with several --checkpoints
+    scale: float | None = None  # with --scales
+    why_lost: str = "the checkpoint was deleted"
+    was_claimed: bool = False  # another sweep was at it, whose failure then stands too
 
 
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _identity(job: Job, merge: AdapterMerge) -> str:
-    """The base is merged at scale 0 with some checkpoint's tokenizer, and does not depend on which."""
-    if job.name != BASE:
-        return merge.key
-    inputs = merge.inputs
-    return digest_of([digests(inputs.base.files), digests(inputs.adapters[0].side_files), job.recipe.content_options()])
+def new_record(job: Job) -> Record:
+    return Record(
+        name=job.name,
+        step=0 if job.name == BASE else job.checkpoint.step,
+        run=UNSET if job.run is None else job.run,
+        scale=UNSET if job.scale is None else job.scale,
+        checkpoint=str(job.checkpoint.path),
+        command=list(job.command),
+        host=os.uname().nodename,
+        started=_now(),
+    )
+
+
+def _identity_and_setup(job: Job, merge: AdapterMerge) -> tuple[str, str]:
+    base, options = merge.contents["base"], merge.contents["options"]
+    stages = merge.contents["adapters"][:-1]
+    # The base is merged at scale 0 with some checkpoint's tokenizer, and does not depend on which.
+    of_base = digest_of([base, digests(merge.inputs.adapters[-1].side_files), options, *stages])
+    if job.scale is not None:  # the row's name says it
+        options = dataclasses.replace(job.recipe, scale=(1.0,) * len(job.recipe.scale)).content_options()
+    return of_base if job.name == BASE else merge.key, digest_of([base, options, *stages])
 
 
 def _logit_check(recipe: Recipe) -> str | None:
@@ -59,48 +81,41 @@ def _logit_check(recipe: Recipe) -> str | None:
 
 
 class Attempt:
-    """`made` holds the keys of the cache entries that this sweep has built and not freed yet."""
+    """Call `prepare`, then `evaluate` if it says so, and `finish` in any case."""
 
-    def __init__(self, job: Job, made: set[str], progress: Progress) -> None:
-        self._job, self._made, self._progress = job, made, progress
+    def __init__(self, job: Job, provider: Provider, progress: Progress) -> None:
+        self.job, self._provider, self._progress = job, provider, progress
+        self.record = new_record(job)
         self._held = ExitStack()
-        self._model = ""
+        self._prepared: Prepared | None = None
         self._started = False
-        self.record = Record(
-            name=job.name,
-            step=job.step,
-            checkpoint=job.recipe.adapter[0],
-            command=list(job.command),
-            host=os.uname().nodename,
-            started=_now(),
-        )
 
     def _update(self, **changes: Any) -> None:
         self.record = replace(self.record, **changes)
 
-    def merge(self) -> bool:
+    def prepare(self) -> bool:
         """Whether the command is to run. If not, `record` is final."""
-        job, earlier = self._job, read_record(self._job.folder)
-        if earlier and earlier.unfreed:  # an interrupted sweep built it
-            self._made.add(earlier.unfreed)
+        job, earlier = self.job, read_record(self.job.folder)
+        if earlier and earlier.unfreed:
+            self._provider.adopt(earlier.unfreed)
         try:
             with os_errors(job.folder):
                 merge = open_merge(job.recipe, self._progress)
                 merge.hash_inputs()
-                key = merge.key
-                setup = digest_of([digests(merge.inputs.base.files), job.recipe.content_options()])
-                self._update(key=key, identity=_identity(job, merge), setup=setup)
+                identity, setup = _identity_and_setup(job, merge)
+                self._update(key=merge.key, identity=identity, setup=setup)
                 if earlier and earlier.status != "ok":  # a mistyped flag must not cost a finished evaluation
                     earlier = restore(job.folder, self._is_done) or earlier
                 if earlier and self._is_done(earlier):
                     self._resume(earlier, merge)
                     return False
-                is_ours = key in self._made or not (entry_path(key) / MANIFEST).exists()
-                self._start(key if is_ours else None)
-                result = self._hold(merge)
-                self.record.verified = _logit_check(job.recipe)
-                self._model, self.record.delta_kept = str(result.path), result.manifest["delta_kept"]
-                replace_file(job.folder / MANIFEST, json_bytes(result.manifest))
+                if earlier and job.was_claimed and earlier.status == "failed" and self._is_same(earlier):
+                    self.record = replace(earlier, resumed=True)
+                    return False
+                self._start(merge.key if self._provider.will_own(merge.key) else None)
+                self._prepared = self._held.enter_context(self._provider.prepare(merge))
+                self._update(verified=_logit_check(job.recipe), delta_kept=self._prepared.manifest["delta_kept"])
+                self._describe_model(self._prepared)
             return True
         except Cancelled:
             raise
@@ -108,26 +123,31 @@ class Attempt:
             self._fail(error, earlier)
             return False
 
-    def _hold(self, merge: AdapterMerge) -> Result:
-        result = self._held.enter_context(held_in_cache(merge))
-        if not result.cached:
-            self._made.add(merge.key)
-        return result
+    def _describe_model(self, prepared: Prepared) -> None:
+        job = self.job
+        replace_file(job.folder / MANIFEST, json_bytes(_renamed(prepared.manifest, job)))
+        if job.name != BASE:
+            keep_losses(job.source, job.folder)
 
     def _resume(self, earlier: Record, merge: AdapterMerge) -> None:
         """The evaluation stands, but a logit check that it has not had is made now."""
-        if (check := _logit_check(self._job.recipe)) and check != earlier.verified:
-            self._hold(merge)
-            write_record(self._job.folder, earlier := replace(earlier, verified=check))
-        self.record = replace(earlier, resumed=True)
+        record = with_noise(earlier, self.job.folder)
+        if (check := _logit_check(self.job.recipe)) and check != earlier.verified:
+            self._held.enter_context(self._provider.prepare(merge))
+            record = replace(record, verified=check)
+        if record != earlier:
+            write_record(self.job.folder, record)
+        self.record = replace(record, resumed=True)
+
+    def _is_same(self, earlier: Record) -> bool:
+        return (earlier.identity, earlier.command) == (self.record.identity, self.record.command)
 
     def _is_done(self, earlier: Record) -> bool:
-        same = (earlier.identity, earlier.command) == (self.record.identity, self.record.command)
-        least, kept = self._job.recipe.min_delta_kept, earlier.delta_kept
-        return same and earlier.status == "ok" and (least is None or kept is None or kept >= least)
+        least, kept = self.job.recipe.min_delta_kept, earlier.delta_kept
+        return self._is_same(earlier) and earlier.status == "ok" and (least is None or kept is None or kept >= least)
 
     def _start(self, unfreed: str | None) -> None:
-        folder = self._job.folder
+        folder = self.job.folder
         if list_files(folder):
             if not read_record(folder) and not all(name.endswith(".tmp") for name in list_files(folder)):
                 raise MaterializeError(f"{folder} holds files that no sweep wrote", "choose another --results folder")
@@ -139,56 +159,62 @@ class Attempt:
         self._started = True
 
     def _fail(self, error: MaterializeError, earlier: Record | None) -> None:
-        time.sleep(0.5)  # a trainer that is deleting the checkpoint takes a moment over it
-        if not Path(self._job.recipe.adapter[0]).exists():
+        if self.job.source.exists():
+            time.sleep(0.5)  # a trainer that is deleting the checkpoint takes a moment over it
+        if not self.job.source.exists():
             if earlier and earlier.status == "ok" and not self._started:
                 self.record = replace(earlier, resumed=True)
                 return
-            self._update(status="skipped", error="the checkpoint was deleted")
+            self._update(status="skipped", error=self.job.why_lost)
         else:
-            self._update(status="failed", error=str(error))
+            self._update(status="failed", error=_renamed(str(error), self.job))
         with suppress(MaterializeError), os_errors():
             if not self._started:
                 self._start(None)
-            write_record(self._job.folder, replace(self.record, finished=_now()))
+            write_record(self.job.folder, replace(self.record, finished=_now()))
 
-    def evaluate(self, env: Mapping[str, str]) -> None:
-        job, began = self._job, time.monotonic()
-        values = {"model": self._model, "name": job.name, "results": str(job.folder)}
+    def evaluate(self, slot: Mapping[str, str]) -> None:
+        """`slot` is added to the command's environment."""
+        assert self._prepared
+        job, began = self.job, time.monotonic()
         try:
-            with os_errors(job.command[0]), (job.folder / LOG).open("wb") as log:
+            with os_errors(job.command[0]), self._log(self._prepared) as log, self._prepared.in_use(slot) as model:
+                values = {**model, "name": job.name, "results": str(job.folder)}
                 options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
-                code = self._wait(start(job.command, values, env, cwd=job.directory, **options))
+                with start(job.command, values, slot, cwd=job.directory, **options) as tree:
+                    code = tree.wait(self._progress)
             self._update(status="failed" if code else "ok", exit_code=code)
             if code:
                 self.record.error = f"the command exited with {code}; see {job.folder / LOG}"
             else:
-                self._update(**read_metrics(job.folder)._asdict())
+                self._update(**read_scores(job.folder).for_record())
         except Cancelled:
             self.record.status = "interrupted"
         except MaterializeError as error:
             self._update(status="failed", error=str(error))
         self._update(finished=_now(), seconds=round(time.monotonic() - began, 3))
 
-    def _wait(self, process: "subprocess.Popen[bytes]") -> int:
-        """The command leads a process group, so that ending it ends the workers that hold the GPU too."""
-        try:
-            while True:
-                with suppress(subprocess.TimeoutExpired):
-                    return exit_code(process.wait(0.1))
-                self._progress.advance()
-        except BaseException:
-            for number in (signal.SIGTERM, signal.SIGKILL):
-                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                    os.killpg(process.pid, number)
-                    process.wait(_GRACE_SECONDS)
-            raise
+    @contextmanager
+    def _log(self, prepared: Prepared) -> Iterator[IO[bytes]]:
+        """Many commands begin by clearing their output folder. What was ours in it is put back."""
+        path = self.job.folder / LOG
+        with path.open("w+b") as log:
+            try:
+                yield log
+            finally:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if not path.exists():
+                    log.seek(0)
+                    with path.open("wb") as restored:
+                        shutil.copyfileobj(log, restored)
+                if not (path.parent / MANIFEST).exists():
+                    self._describe_model(prepared)
 
     def finish(self) -> None:
-        """Make the outcome durable, then free the model if this sweep made it."""
-        folder = self._job.folder
+        """Make the outcome durable, then free the model."""
+        folder = self.job.folder
         with self._held, os_errors(folder):
-            if self._model:
+            if self._prepared and folder.is_dir():
                 if self.record.status == "running":
                     self.record.status = "interrupted"
                 for path in filter(Path.is_file, (folder / name for name in list_files(folder))):
@@ -196,9 +222,19 @@ class Attempt:
                         os.fsync(file.fileno())
                 write_record(folder, self.record)
         with os_errors(folder):
-            key = self.record.key
-            if key and key in self._made and remove_entry(key):
-                self._made.discard(key)
+            if self.record.key:
+                self._provider.free(self.record.key)
             stored = read_record(folder)
-            if stored and stored.unfreed and not (entry_path(stored.unfreed) / MANIFEST).exists():
+            if stored and stored.unfreed and self._provider.free(stored.unfreed):
                 write_record(folder, replace(stored, unfreed=None))
+
+
+def _renamed(value: Any, job: Job) -> Any:
+    """Text or JSON that names the checkpoint itself, and not its secured copy, which is soon gone."""
+    if job.source == job.checkpoint.path:
+        return value
+    if isinstance(value, dict):
+        return {key: _renamed(item, job) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_renamed(item, job) for item in value]
+    return value.replace(str(job.source.parent), str(job.checkpoint.path.parent)) if isinstance(value, str) else value

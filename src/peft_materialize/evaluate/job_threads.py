@@ -1,9 +1,14 @@
 """The threads that wait for a sweep's evaluations."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ..progress import Progress
+from .job import Job
+from .process_tree import hurry_all
+
+Jobs = Iterable[Job | None]  # None: no job is ready, but more may come
 
 
 class JobThreads:
@@ -11,26 +16,47 @@ class JobThreads:
 
     def __init__(self, count: int, progress: Progress) -> None:
         self._pool, self._progress = ThreadPoolExecutor(count), progress
-        self._running: dict[str, Future[None]] = {}
+        self._room = threading.Semaphore(count)
+        self._running: set[Future[None]] = set()
 
     def __enter__(self) -> "JobThreads":
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        finished = False
         try:
-            for name in self._running if error_type is None else ():
-                self.wait_for(name)
-            finished = error_type is None
+            while error_type is None and self._running:
+                wait(self._running, 0.1)
+                self._raise_errors()
         finally:
-            if not finished:
+            if error_type or self._running:
                 self._progress.cancelled.set()
-            self._pool.shutdown()
+            try:
+                wait(self._running)
+            except KeyboardInterrupt:
+                hurry_all()
+                raise
+            finally:
+                self._pool.shutdown()
 
-    def wait_for(self, name: str) -> None:
-        """A watched checkpoint can be saved again while its first version is being evaluated."""
-        if name in self._running:
-            self._running[name].result()
+    def _raise_errors(self) -> None:
+        for future in [future for future in self._running if future.done()]:
+            self._running.remove(future)
+            future.result()
 
-    def start(self, name: str, work: Callable[[], None]) -> None:
-        self._running[name] = self._pool.submit(work)
+    def when_there_is_room(self, jobs: Jobs) -> Iterator[Job]:
+        """A job is asked for only once a thread is free, since asking claims it from other sweeps."""
+        waiting = iter(jobs)
+        while True:
+            with self._room:
+                self._raise_errors()
+            try:
+                job = next(waiting)
+            except StopIteration:
+                return
+            if job:
+                yield job
+
+    def start(self, work: Callable[[], None]) -> None:
+        self._room.acquire()
+        self._running.add(future := self._pool.submit(work))
+        future.add_done_callback(lambda _: self._room.release())

@@ -1,21 +1,20 @@
-"""Evaluating on this machine. The next checkpoint is merged while the command runs, so the GPU never waits."""
+"""Evaluating on this machine. The next checkpoint is prepared while the command runs, so the GPU never waits."""
 
 import os
 import queue
-import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
-from ..cache.entries import remove_entry
 from ..errors import MaterializeError
 from ..progress import Progress
 from .job import Attempt, Job
-from .job_threads import JobThreads
+from .job_threads import Jobs, JobThreads
+from .provider import Provider
 from .records import Record
 
 
-def _slots(jobs: int) -> list[dict[str, str]]:
+def gpu_slots(jobs: int) -> list[dict[str, str]]:
     """The environment of each evaluation that may run at once. A lone one keeps all the GPUs."""
     gpus = [gpu.strip() for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.strip()]
     if jobs == 1 or not gpus:
@@ -27,19 +26,16 @@ def _slots(jobs: int) -> list[dict[str, str]]:
     return [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:jobs]]
 
 
-def run_locally(jobs: Iterable[Job], at_once: int, done: Callable[[Record], None], progress: Progress) -> None:
+def run_locally(
+    jobs: Jobs, at_once: int, provider: Provider, done: Callable[[Job, Record], None], progress: Progress
+) -> None:
     free: queue.Queue[dict[str, str]] = queue.Queue()
-    for slot in _slots(at_once):
+    for slot in gpu_slots(at_once):
         free.put(slot)
-    disk = threading.Semaphore(at_once + 1)
-    made: set[str] = set()
 
     def finish(attempt: Attempt) -> None:
-        try:
-            attempt.finish()
-            done(attempt.record)
-        finally:
-            disk.release()
+        attempt.finish()
+        done(attempt.job, attempt.record)
 
     def evaluate(attempt: Attempt, slot: dict[str, str]) -> None:
         try:
@@ -48,22 +44,15 @@ def run_locally(jobs: Iterable[Job], at_once: int, done: Callable[[Record], None
             free.put(slot)
             finish(attempt)
 
-    try:
-        with JobThreads(at_once + 1, progress) as threads:
-            for job in jobs:
-                threads.wait_for(job.name)
-                disk.acquire()
-                attempt = Attempt(job, made, progress)
-                try:
-                    turn = free.get() if attempt.merge() else None
-                except BaseException:
-                    attempt.finish()
-                    raise
-                if turn is None:
-                    finish(attempt)
-                else:
-                    threads.start(job.name, partial(evaluate, attempt, turn))
-    finally:
-        for key in made:  # shared by two checkpoints, or left by an earlier run
-            with suppress(OSError):
-                remove_entry(key)
+    with closing(provider), JobThreads(at_once + 1, progress) as threads:
+        for job in threads.when_there_is_room(jobs):
+            attempt = Attempt(job, provider, progress)
+            try:
+                turn = free.get() if attempt.prepare() else None
+            except BaseException:
+                attempt.finish()
+                raise
+            if turn is None:
+                finish(attempt)
+            else:
+                threads.start(partial(evaluate, attempt, turn))

@@ -1,19 +1,21 @@
 """Evaluating on a Ray cluster. Each task merges into its own node's cache, so merged weights stay off the network."""
 
 import logging
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from ..cache.entries import remove_entry
-from ..errors import EnvironmentFailure, MaterializeError, require
+from ..errors import EnvironmentFailure, library_errors, require
 from ..progress import Progress
-from .job import Attempt, Job
-from .job_threads import JobThreads
+from .job import Attempt, Job, new_record
+from .job_threads import Jobs, JobThreads
+from .provider import CacheProvider
 from .records import Record, write_record
 
-_RETRIES = 3
+_TRIES = 4
+_LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node
 
 
 class _Collected(Progress):
@@ -26,15 +28,13 @@ class _Collected(Progress):
 
 
 def _on_node(job: Job) -> tuple[Record, list[str]]:
-    made: set[str] = set()
-    attempt = Attempt(job, made, progress := _Collected())
-    try:
-        if attempt.merge():
-            attempt.evaluate({})  # Ray has set CUDA_VISIBLE_DEVICES
-    finally:
-        attempt.finish()
-        for key in made:
-            remove_entry(key)
+    with closing(CacheProvider()) as provider:
+        attempt = Attempt(job, provider, progress := _Collected())
+        try:
+            if attempt.prepare():
+                attempt.evaluate({})  # Ray has set CUDA_VISIBLE_DEVICES
+        finally:
+            attempt.finish()
     return attempt.record, progress.warnings
 
 
@@ -51,51 +51,83 @@ def _connect(ray: Any, address: str | None, stack: ExitStack) -> None:
     stack.callback(ray.shutdown)
 
 
+def _autoscaled_nodes() -> list[float]:
+    """The GPUs of each node that the autoscaler may start. Ray has no call for this, so only `ray up` tells."""
+    import yaml
+
+    if not (path := Path(_LAUNCHER_CONFIG).expanduser()).is_file():
+        return []
+    with library_errors(f"cannot read {path}", "restore it with ray up"):
+        kinds = yaml.safe_load(path.read_bytes()).get("available_node_types", {}).values()
+        return [kind.get("resources", {}).get("GPU", 0) for kind in kinds for _ in range(kind.get("max_workers", 1))]
+
+
+def _resources(ray: Any, gpus: float | None, progress: Progress) -> tuple[float, int]:
+    """The GPUs to ask for each evaluation, and how many evaluations the cluster can hold."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    present, possible = [node.get("GPU", 0) for node in nodes], _autoscaled_nodes()
+    if gpus is None:
+        gpus = min(1, max(present + possible, default=0))
+        if not gpus:
+            progress.on_note("the cluster shows no GPU, so none is used. To wait for an autoscaler's, add --num-gpus 1")
+
+    def room(nodes: list[float]) -> int:
+        return sum(int(node / gpus) for node in nodes) if gpus else len(nodes)
+
+    if not room(present):
+        progress.on_warning(
+            f"no node has {f'{gpus:g} GPU and ' if gpus else ''}a CPU now, so the sweep waits for the autoscaler. "
+            "If the cluster has none, press Ctrl-C and lower --num-gpus"
+        )
+    return gpus, max(1, room(present), room(possible))
+
+
 def run_on_ray(
-    jobs: Iterable[Job],
+    jobs: Jobs,
     at_once: int | None,
     address: str | None,
     gpus: float | None,
-    done: Callable[[Record], None],
+    done: Callable[[Job, Record], None],
     progress: Progress,
 ) -> None:
     ray = require("ray", "ray")
     with ExitStack() as stack:
         _connect(ray, address, stack)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        largest = max((node.get("GPU", 0) for node in nodes), default=0)
-        gpus = min(1, largest) if gpus is None else gpus
-        if gpus > largest:
-            raise MaterializeError(f"--num-gpus {gpus:g}: no node has that many (the most is {largest:g})", "lower it")
-        fitting = sum(int(node.get("GPU", 0) / gpus) for node in nodes) if gpus else len(nodes)
-        task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_on_node)
+        gpus, fitting = _resources(ray, gpus, progress)
+        # The tries are counted here: with any retries of its own, Ray repeats a task that ran out of memory for ever.
+        task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=0, scheduling_strategy="SPREAD")(_on_node)
 
         def follow(job: Job) -> None:
-            progress.advance()
-            pending = task.remote(job)
-            while not ray.wait([pending], timeout=0.2)[0]:
-                if progress.cancelled.is_set():
-                    ray.cancel(pending)
-                    ray.wait([pending], timeout=30)  # it ends its command and frees its model
-                    return
-            try:
-                record, warnings = ray.get(pending)
-            except ray.exceptions.RayError as error:
-                record, warnings = _lost(job, error, progress), []
-            for warning in warnings:
-                progress.on_warning(warning)
-            done(record)
+            for tries in range(1, _TRIES + 1):
+                progress.advance()
+                pending = task.remote(job)
+                while not ray.wait([pending], timeout=0.2)[0]:
+                    if progress.cancelled.is_set():
+                        ray.cancel(pending)
+                        ray.wait([pending], timeout=30)  # it ends its command and frees its model
+                        return
+                try:
+                    record, warnings = ray.get(pending)
+                except ray.exceptions.RayError as error:
+                    if tries < _TRIES and not isinstance(error, ray.exceptions.RayTaskError):
+                        continue
+                    record, warnings = _given_up(job, ray, error, tries), []
+                for warning in warnings:
+                    progress.on_warning(warning)
+                done(job, record)
+                return
 
-        with JobThreads(at_once or max(1, fitting), progress) as threads:
-            for job in jobs:
-                threads.wait_for(job.name)
-                threads.start(job.name, partial(follow, job))
+        with JobThreads(at_once or fitting, progress) as threads:
+            for job in threads.when_there_is_room(jobs):
+                threads.start(partial(follow, job))
 
 
-def _lost(job: Job, error: Exception, progress: Progress) -> Record:
-    cause = str(error).strip().splitlines()[-1]
-    record = Attempt(job, set(), progress).record
-    record.status, record.error = "failed", f"Ray gave up on it: {cause}"
+def _given_up(job: Job, ray: Any, error: Exception, tries: int) -> Record:
+    out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+    cause = "its node ran out of memory" if out_of_memory else str(error).strip().splitlines()[-1]
+    record = new_record(job)
+    record.status, record.error = "failed", f"Ray gave up on it after try {tries}: {cause}"
     with suppress(OSError):
+        job.folder.mkdir(exist_ok=True)
         write_record(job.folder, record)
     return record

@@ -1,26 +1,25 @@
-"""Each checkpoint's durable outcome, and the table made of them."""
+"""Each checkpoint's durable outcome."""
 
-import csv
 import glob
-import io
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
-from ..errors import MaterializeError, library_errors
+from ..errors import library_errors
 from ..storage.files import replace_file
 from ..storage.text import json_bytes, read_object
+from .scores.directions import Directions, read_directions
+from .scores.metrics import read_scores
 
 SCHEMA = "materialize_sweep_v1"
 OUTCOME, LOG = "outcome.json", "command.log"
 BASE = "base"
-_CSV, _JSON, _PREVIOUS = "sweep.csv", "sweep.json", ".previous"
-_COLUMNS = ("step", "name", "status", "delta_kept")
+_PREVIOUS = ".previous"
 
 
 class Record(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
@@ -28,6 +27,8 @@ class Record(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
 
     name: str
     step: int
+    run: str | UnsetType = UNSET  # with several --checkpoints
+    scale: float | UnsetType = UNSET  # with --scales
     checkpoint: str
     command: list[str]
     status: Literal["running", "ok", "failed", "skipped", "interrupted"] = "running"
@@ -36,7 +37,10 @@ class Record(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     error: str | None = None
     delta_kept: float | None = None
     metrics: dict[str, int | float] = {}
+    stderr: dict[str, float] | UnsetType = UNSET  # of the metrics that have one
+    n: dict[str, int] | UnsetType = UNSET  # their sample counts
     lower_is_better: list[str] = []
+    higher_is_better: list[str] | UnsetType = UNSET
     host: str
     started: str
     unfreed: str | None = None  # the key of a cache entry that a sweep built for it, and has yet to free
@@ -47,6 +51,11 @@ class Record(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     finished: str | UnsetType = UNSET
     seconds: float | UnsetType = UNSET
     resumed: bool | UnsetType = UNSET
+
+    @property
+    def series(self) -> str:
+        """The line of a chart that it lies on. Empty for a sweep of one run at one scale."""
+        return (self.run or "") + ("" if self.scale is UNSET else f"@{self.scale:.15g}")
 
 
 def read_record(folder: Path) -> Record | None:
@@ -72,58 +81,47 @@ def set_aside(folder: Path) -> None:
 def restore(folder: Path, fits: Callable[[Record], bool]) -> Record | None:
     """Bring back the latest attempt that was set aside and fits, in place of the present one."""
     for old in sorted((folder.parent / _PREVIOUS).glob(f"{glob.escape(folder.name)}-*"), reverse=True):
-        if (record := read_record(old)) and fits(record):
+        if (record := read_record(old)) and record.name == folder.name and fits(record):
             set_aside(folder)
             old.rename(folder)
             return record
     return None
 
 
+def with_noise(record: Record, folder: Path) -> Record:
+    """An older release kept no standard errors, but the command's own files may still hold them."""
+    if record.stderr is not UNSET or record.status != "ok":
+        return record
+    found = read_scores(folder).for_record()
+    unread = [name for name in record.lower_is_better if name not in found["metrics"]]
+    agreeing = {name for name, value in found["metrics"].items() if record.metrics.get(name, value) == value}
+    return replace(
+        record,
+        metrics=found["metrics"] | record.metrics,
+        stderr={name: error for name, error in found["stderr"].items() if name in agreeing},
+        n={name: count for name, count in found["n"].items() if name in agreeing},
+        lower_is_better=found["lower_is_better"] + unread,
+        higher_is_better=found["higher_is_better"],
+    )
+
+
 def read_records(results: Path) -> list[Record]:
-    """In step order, the base first. Those of earlier runs, and of checkpoints since deleted, are among them."""
+    """The base, then by run and step. Those of earlier sweeps, and of checkpoints since deleted, are among them."""
     records = filter(None, (read_record(folder) for folder in results.glob("*") if folder.is_dir()))
-    return sorted(records, key=lambda record: (record.name != BASE, record.step, record.name))
+    stated = read_directions(results)
+    return sorted(
+        (with_directions(record, stated) for record in records),
+        key=lambda record: (record.name != BASE, record.run or "", record.step, record.scale or 0, record.name),
+    )
 
 
-def table(records: list[Record]) -> list[list[Any]]:
-    """A header, and a row for each record."""
-    metrics = sorted({name for record in records for name in record.metrics})
-    rows = [[*(getattr(record, name) for name in _COLUMNS), *map(record.metrics.get, metrics)] for record in records]
-    return [[*_COLUMNS, *(f"metrics/{name}" if name in _COLUMNS else name for name in metrics)], *rows]
-
-
-def sweep_warnings(records: list[Record]) -> list[str]:
-    """Rows of earlier runs stay in the table, where they could be taken for comparable."""
-    scored = [record for record in records if record.status == "ok" and record.name != BASE]
-    traits: dict[str, Callable[[Record], object]] = {
-        "training runs": lambda record: Path(record.checkpoint).parent,
-        "commands": lambda record: record.command,
-        "bases or merge options": lambda record: record.setup,
-    }
-    return [
-        f"the table mixes {what}: {other.name} and {scored[0].name} differ"
-        for what, trait in traits.items()
-        if (other := next((record for record in scored if trait(record) != trait(scored[0])), None))
-    ]
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
-def refuse_foreign_table(results: Path) -> None:
-    """Each of our two files can be told by how it starts."""
-    for name, start in ((_CSV, ",".join(_COLUMNS)), (_JSON, f'{{\n  "schema": "{SCHEMA}"')):
-        with suppress(FileNotFoundError), (results / name).open("rb") as file:
-            if not file.read(100).startswith(start.encode()):
-                raise MaterializeError(f"{results / name} is not a sweep's table", "move it, or choose other --results")
-
-
-def save_table(results: Path) -> None:
-    refuse_foreign_table(results)
-    records = read_records(results)
-    text = io.StringIO()
-    csv.writer(text).writerows([map(_as_text, row) for row in table(records)])
-    replace_file(results / _CSV, text.getvalue().encode(errors="replace"))
-    replace_file(results / _JSON, json_bytes({"schema": SCHEMA, "checkpoints": msgspec.to_builtins(records)}))
+def with_directions(record: Record, stated: Directions) -> Record:
+    said = {name: lower for name in record.metrics if (lower := stated.is_lower(name)) is not None}
+    if not said:
+        return record
+    known = dict.fromkeys(record.higher_is_better or (), False) | dict.fromkeys(record.lower_is_better, True) | said
+    return replace(
+        record,
+        lower_is_better=[name for name, lower in known.items() if lower],
+        higher_is_better=[name for name, lower in known.items() if not lower],
+    )

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from ..errors import os_errors
-from .command import exit_code, start
+from ..progress import Progress
+from .command import start
+from .keeper import PASSED_ON
 
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def _in_foreground() -> bool:
@@ -23,16 +24,23 @@ def _in_foreground() -> bool:
 def run_command(command: Sequence[str], model: str, stdout: IO[Any] | None) -> int:
     """Call it on the main thread, which receives the signals."""
     with os_errors(command[0]):
-        process = start(command, {"model": model}, {}, stdout=stdout)
+        tree = start(command, {"model": model}, {}, spare_after_success=True, stdout=stdout)
+    received: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            tree.hurry()
+        elif number == signal.SIGTERM:
+            tree.ask_to_end()
         # The terminal sends Ctrl-C to the command too, and a second one makes many programs skip their clean-up.
-        if number not in _FROM_KEYBOARD or not _in_foreground():
-            process.send_signal(number)
+        elif number not in _FROM_KEYBOARD or not _in_foreground():
+            tree.send_signal(number)
+        received.append(number)
 
-    previous = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    previous = {number: signal.signal(number, pass_on) for number in PASSED_ON}
     try:
-        return exit_code(process.wait())
+        with tree:
+            return tree.wait(Progress())
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -1,13 +1,11 @@
-"""`sweep`: a command over the checkpoints of a training run."""
+"""`sweep`: a command over the checkpoints of training runs."""
 
 import dataclasses
 import os
-import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 
-from ..adapters.files import find_weights
+from ..adapters.files import open_adapter
 from ..cache.entries import budget
 from ..checkpoints.base import open_base
 from ..checkpoints.hub import locate
@@ -15,52 +13,27 @@ from ..checkpoints.location import LocalFolder, pinned
 from ..checks.prompts import read_prompts
 from ..errors import MaterializeError, os_errors
 from ..kernels.kernel import Kernel
-from ..options.declaration import option, switch
-from ..options.parsers import OneOf, parse_amount, parse_count, parse_path, parse_text
 from ..options.recipe import Recipe
 from ..progress import Progress
-from ..units import parse_duration
-from .checkpoints import Checkpoint, Selection, choose, parse_steps, watch
+from .checkpoints import Checkpoint, choose
+from .claims import Claims
 from .command import check_command
 from .job import Job
-from .local_executor import run_locally
+from .local_executor import gpu_slots, run_locally
+from .outcomes import Outcomes
+from .provider import CacheProvider
 from .ray_executor import run_on_ray
-from .records import BASE, Record, read_records, refuse_foreign_table, save_table, sweep_warnings
+from .records import BASE, Record
+from .rows import Rows
+from .scores.directions import store_directions
+from .secured import Secured, Store
+from .settings import Sweep
+from .table import refuse_foreign_table
+from .trackers import Trackers
+from .watch import watching
 
 
-@dataclass(frozen=True)
-class WhatToSweep:
-    checkpoints: Path = option(None, parse_path, "the training run's folder", "DIR")
-    results: Path = option(None, parse_path, "gets a folder for each checkpoint, and the table", "DIR")
-    steps: tuple[range, ...] = option((), parse_steps, "only these steps, such as 100,200,500-900 or 0-9000:1000")
-    every: int = option(1, parse_count, "only the Nth, 2Nth, ... checkpoint", "N")
-    last: int | None = option(None, parse_count, "only the last N checkpoints", "N", bare="1")
-    include_base: bool = switch("evaluate the base too, with the checkpoints' tokenizer and template")
-    watch: bool = switch("follow a run that is still training")
-    idle_timeout: float | None = option(
-        None, parse_duration, "stop watching after this long with no new checkpoint, such as 2h", "TIME"
-    )
-    jobs: int | None = option(
-        None, parse_count, "evaluations at once; locally, each gets one GPU of CUDA_VISIBLE_DEVICES", "N"
-    )
-    executor: str = option("local", OneOf(("local", "ray")), "where to run")
-    ray_address: str | None = option(None, parse_text, "default: the cluster that this machine is part of", "ADDRESS")
-    num_gpus: float | None = option(
-        None, parse_amount, "for each evaluation on Ray; default: 1 if the cluster has any", "N"
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sweep(WhatToSweep):
-    recipe: Recipe  # each checkpoint takes the place of its adapter
-    command: tuple[str, ...]
-
-    @property
-    def selection(self) -> Selection:
-        return Selection(self.steps, self.every, self.last)
-
-
-def _checked_recipe(sweep: Sweep, progress: Progress) -> Recipe:
+def _check_flags(sweep: Sweep) -> None:
     """What would fail for every checkpoint is refused once, before any of them."""
     if sweep.command or not sweep.recipe.dry_run:
         check_command(sweep.command, here=sweep.executor == "local")
@@ -71,74 +44,81 @@ def _checked_recipe(sweep: Sweep, progress: Progress) -> Recipe:
         raise MaterializeError("--last has no meaning while --watch waits for more", "drop one of them")
     if sweep.executor == "local" and (sweep.ray_address or sweep.num_gpus is not None):
         raise MaterializeError("--ray-address and --num-gpus belong to Ray", "add --executor ray")
-    if sweep.results == sweep.checkpoints or sweep.checkpoints.is_relative_to(sweep.results / BASE):
+    if any(sweep.results == run or run.is_relative_to(sweep.results / BASE) for run in sweep.checkpoints):
         raise MaterializeError("--results would write into the checkpoints' own folders", "choose another folder")
     if sweep.executor == "local":
+        gpu_slots(sweep.jobs or 1)
         Kernel(sweep.recipe.device).check()
-    if sweep.recipe.base is None:
-        return sweep.recipe
-    location = open_base(locate(sweep.recipe.base, sweep.recipe, progress, by_range=sweep.recipe.dry_run)).location
+
+
+def _pinned_recipe(sweep: Sweep, progress: Progress) -> Recipe:
+    """Its inputs mean the same files for every checkpoint, and on every machine."""
+    recipe = sweep.recipe
+    stages = {text: open_adapter(text, recipe, progress) for text in recipe.adapter}
+    adapters = [
+        pinned(stages[text].label, commit)
+        if (commit := stages[text].commit)
+        else os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+        for text in recipe.adapter
+    ]
+    recipe = dataclasses.replace(recipe, adapter=tuple(adapters))
+    if recipe.base is None:
+        return recipe
+    location = open_base(locate(recipe.base, recipe, progress, by_range=recipe.dry_run)).location
     if isinstance(location, LocalFolder) and location.path.resolve() == sweep.results:
         raise MaterializeError("--results is the base's folder, which the table would change", "choose another folder")
-    return dataclasses.replace(sweep.recipe, base=pinned(location.label, location.commit))
+    return dataclasses.replace(recipe, base=pinned(location.label, location.commit))
 
 
-def _jobs(sweep: Sweep, recipe: Recipe, checkpoints: Iterable[Checkpoint]) -> Iterator[Job]:
-    def job(name: str, step: int, checkpoint: Checkpoint, scale: tuple[float, ...]) -> Job:
-        own = dataclasses.replace(recipe, adapter=(str(checkpoint.path),), scale=scale)
-        return Job(name, step, own, sweep.command, sweep.results / name, Path.cwd())
-
-    base_is_due = sweep.include_base
-    for checkpoint in checkpoints:
-        if base_is_due and find_weights(LocalFolder(checkpoint.path)):
-            base_is_due = False
-            yield job(BASE, 0, checkpoint, (0.0,))  # the base's weights, with the checkpoint's tokenizer and template
-        yield job(checkpoint.path.name, checkpoint.step, checkpoint, recipe.scale)
+def _chosen(sweep: Sweep) -> list[Checkpoint]:
+    return [checkpoint for run in dict.fromkeys(sweep.checkpoints) for checkpoint in choose(run, sweep.selection)]
 
 
 def plan_sweep(sweep: Sweep, progress: Progress) -> list[Checkpoint]:
     """The checkpoints that it would take now."""
     with os_errors(sweep.results):
-        chosen = choose(sweep.checkpoints, sweep.selection)
-        _checked_recipe(sweep, progress)
+        chosen = _chosen(sweep)
+        _check_flags(sweep)
+        _pinned_recipe(sweep, progress)
     return chosen
 
 
+def _checkpoints(sweep: Sweep, store: Store, stack: ExitStack, progress: Progress) -> Iterable[Secured | None]:
+    if not sweep.watch:
+        return [Secured(checkpoint) for checkpoint in _chosen(sweep)]
+    runs = list(dict.fromkeys(sweep.checkpoints))
+    for run in runs:
+        progress.on_note(f"watching {run}" + ("" if os.path.lexists(run) else ", which is not there yet"))
+    return stack.enter_context(watching(runs, sweep.selection, sweep.recipe, sweep.idle_timeout, store, progress))
+
+
 def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
-    """The outcomes of this run. The table in the results folder is rewritten after each."""
-    outcomes: dict[str, Record] = {}
-    lock = threading.Lock()
+    """The outcomes of this run. The table in the results folder is rewritten after each evaluation."""
+    with os_errors(sweep.results), ExitStack() as stack:
+        _check_flags(sweep)
+        store = stack.enter_context(closing(Store(sweep.results, progress)))
+        checkpoints = _checkpoints(sweep, store, stack, progress)  # watching starts before the base is downloaded
+        rows = Rows(sweep, _pinned_recipe(sweep, progress), store)
+        sweep.results.mkdir(parents=True, exist_ok=True)
+        store_directions(sweep.results, sweep.directions)
+        trackers = stack.enter_context(closing(Trackers(sweep.report_to, sweep.results, progress)))
+        claims = stack.enter_context(closing(Claims(sweep.results)))
+        outcomes = Outcomes(sweep.results, claims, trackers, progress)
+        stack.callback(outcomes.save)
 
-    def done(record: Record) -> None:
-        with lock, os_errors(sweep.results):
-            outcomes[record.name] = record
-            sweep.results.mkdir(parents=True, exist_ok=True)
-            save_table(sweep.results)
-            for warning in record.warnings:
-                progress.on_warning(f"{record.name}: {warning}")
-            if record.error:
-                progress.on_warning(f"{record.name} {record.status}: {record.error}")
-            else:
-                progress.on_note(f"{record.name}: {'done earlier' if record.resumed else record.status}")
+        def done(job: Job, record: Record) -> None:
+            if record.status != "interrupted":
+                rows.done(job)
+            outcomes.add(record)
+            claims.release(job.name)
 
-    with os_errors(sweep.results):
-        checkpoints: Iterable[Checkpoint]
-        if sweep.watch:
-            progress.on_note(
-                f"watching {sweep.checkpoints}"
-                + ("" if os.path.lexists(sweep.checkpoints) else ", which is not there yet")
-            )
-            checkpoints = watch(sweep.checkpoints, sweep.selection, sweep.idle_timeout, progress)
-        else:
-            checkpoints = choose(sweep.checkpoints, sweep.selection)
-        jobs = _jobs(sweep, _checked_recipe(sweep, progress), checkpoints)
+        jobs = claims.share(rows.jobs(checkpoints), progress)
         if sweep.executor == "ray":
             run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, done, progress)
         else:
-            run_locally(jobs, sweep.jobs or 1, done, progress)
-        if not outcomes:
-            choose(sweep.checkpoints, sweep.selection)  # names the cause, if it is the folder or the steps
-            raise MaterializeError(f"no checkpoint of {sweep.checkpoints} was complete in time", "raise --idle-timeout")
-        for warning in sweep_warnings(read_records(sweep.results)):
-            progress.on_warning(warning)
-    return list(outcomes.values())
+            run_locally(jobs, sweep.jobs or 1, CacheProvider(), done, progress)
+        if not outcomes.records:
+            _chosen(sweep)  # names the cause, if it is the folder or the steps
+            runs = ", ".join(map(str, sweep.checkpoints))
+            raise MaterializeError(f"no checkpoint of {runs} was complete in time", "raise --idle-timeout")
+    return list(outcomes.records.values())

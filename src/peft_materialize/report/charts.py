@@ -1,28 +1,50 @@
-"""A sweep's metrics against step, as coordinates for SVG."""
+"""Values against step, as coordinates for SVG."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..evaluate.records import BASE, Record
+from ..evaluate.scores.digits import distinct_format
 
-LEFT, RIGHT, TOP, BOTTOM = 64, 500, 16, 210
+WIDTH, HEIGHT, RIGHT, TOP, BOTTOM = 380, 230, 372, 12, 192
+# Okabe and Ito's, which stay apart with colour blindness. Further lines repeat them, dashed.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_DASHES = ("none", "7 3", "2 3")
+
+
+@dataclass(frozen=True)
+class Datum:
+    step: int
+    value: float | None  # None: a gap
+    stderr: float | None = None
+    title: str = ""
+    standing: str = ""  # "best" or "tied"
 
 
 @dataclass(frozen=True)
 class Point:
-    name: str
-    value: float
+    datum: Datum
     x: float
     y: float
+    top: float  # of its band
+    bottom: float
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    colour: str
+    dashes: str
+    stretches: list[list[Point]]  # a gap lies between each two
+    gaps: list[tuple[float, str]]
 
 
 @dataclass(frozen=True)
 class Chart:
-    metric: str
-    lower_is_better: bool
-    points: list[Point]
-    best: Point
-    base: Point | None
+    lines: list[Line]
+    bases: list[Point]
+    left: float
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -35,39 +57,37 @@ def _round_values(low: float, high: float) -> list[float]:
     return [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
-def _chart(metric: str, scored: list[Record], base: float | None) -> Chart:
-    values: list[float] = [record.metrics[metric] for record in scored]
-    shown = values + ([] if base is None else [base])
-    margin = (
-        max(0.1 * (max(shown) - min(shown)), 1e-6 * abs(shown[0])) if len(set(shown)) > 1 else 0.1 * abs(shown[0]) or 1
-    )
-    low, high = min(shown) - margin, max(shown) + margin
-    first, last = int(scored[0].step), int(scored[-1].step)
+def _value_range(data: list[Datum]) -> tuple[float, float]:
+    ends = [one.value + side * (one.stderr or 0) for one in data if one.value is not None for side in (-1, 1)]
+    low, high = min(ends), max(ends)
+    margin = max(0.1 * (high - low), 1e-6 * abs(low), 1e-300) if high > low else max(0.1 * abs(low), 1e-3)
+    return low - margin, high + margin
+
+
+def chart(series: dict[str, list[Datum]], bases: Sequence[Datum] = ()) -> Chart:
+    data = [datum for line in series.values() for datum in line]
+    low, high = _value_range([*data, *bases])
+    first, last = min(one.step for one in data), max(one.step for one in data)
+    show = distinct_format(values := _round_values(low, high))
+    left = 10 + 7 * max(len(show(value)) for value in values)
 
     def x(step: float) -> float:
-        return round(LEFT + 16 + (RIGHT - LEFT - 32) * ((step - first) / (last - first) if last > first else 0.5), 1)
+        return round(left + 14 + (RIGHT - left - 32) * ((step - first) / (last - first) if last > first else 0.5), 1)
 
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
-    points = [Point(record.name, value, x(record.step), y(value)) for record, value in zip(scored, values, strict=True)]
-    lower = any(metric in record.lower_is_better for record in scored)
+    def point(datum: Datum) -> Point:
+        value, error = datum.value or 0, datum.stderr or 0
+        return Point(datum, x(datum.step), y(value), y(value + error), y(value - error))
+
+    lines = []
+    for index, (name, line) in enumerate(series.items()):
+        parts = itertools.groupby(line, key=lambda datum: datum.value is not None)
+        stretches = [list(map(point, part)) for has_value, part in parts if has_value]
+        gaps = [(x(datum.step), datum.title) for datum in line if datum.value is None]
+        repeat, colour = divmod(index, len(_COLOURS))
+        lines.append(Line(name, _COLOURS[colour], _DASHES[repeat % len(_DASHES)], stretches, gaps))
     steps = [step for step in _round_values(first, last) if step == int(step)] if last > first else [first]
-    return Chart(
-        metric,
-        lower,
-        points,
-        (min if lower else max)(points, key=lambda point: point.value),
-        None if base is None else Point(BASE, base, LEFT, y(base)),
-        [(x(step), f"{step:.0f}") for step in steps],
-        [(y(value), f"{value:.6g}") for value in _round_values(low, high)],
-    )
-
-
-def charts(records: list[Record]) -> list[Chart]:
-    base: dict[str, float] = next((record.metrics for record in records if record.name == BASE), {})
-    checkpoints = [record for record in records if record.name != BASE]
-    return [
-        _chart(metric, [record for record in checkpoints if metric in record.metrics], base.get(metric))
-        for metric in sorted({name for record in checkpoints for name in record.metrics})
-    ]
+    x_ticks, y_ticks = [(x(step), f"{step:.0f}") for step in steps], [(y(value), show(value)) for value in values]
+    return Chart(lines, list(map(point, bases)), left, x_ticks, y_ticks)

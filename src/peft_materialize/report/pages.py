@@ -1,5 +1,6 @@
 """`report`: one HTML page with no script and no link to anything outside it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +9,19 @@ import msgspec
 
 from ..checks.publishing import warnings_of
 from ..errors import MaterializeError, library_errors
-from ..evaluate.records import read_records, sweep_warnings, table
+from ..evaluate.records import read_records
+from ..evaluate.scores.directions import Directions
 from ..manifest import BlendManifest, Manifest, MergeManifest, read_manifest
 from ..storage.publish import new_file
 from ..units import format_size
-from . import charts
 from .heat_maps import heat_maps
+from .sweep_page import sweep_page
 
 _MARK = b'<meta name="generator" content="peft-materialize">'
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("peft_materialize.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 _TEMPLATES.filters["size"] = format_size
-_TEMPLATES.filters["cell"] = lambda value: (
-    "–" if value is None else f"{value:.4g}" if isinstance(value, float) else value
-)
 
 
 def heat_maps_html(manifest: dict[str, Any]) -> str:
@@ -65,21 +64,17 @@ def _is_ours(path: Path) -> bool:
         return _MARK in file.read(1024)
 
 
-def write_report(folder: Path, target: Path) -> None:
-    with library_errors(f"the records in {folder} are damaged", "merge or sweep it again"):
-        if manifest := read_manifest(folder):
+def write_report(folders: Sequence[Path], target: Path, directions: Directions) -> None:
+    with library_errors(f"the records in {', '.join(map(str, folders))} are damaged", "merge or sweep it again"):
+        manifest = read_manifest(folders[0]) if len(folders) == 1 else None
+        if manifest:
             page = _merge_page(manifest)
-        elif records := read_records(folder):
-            page = _TEMPLATES.get_template("sweep.html").render(
-                folder=folder,
-                records=records,
-                warnings=sweep_warnings(records),
-                table=table(records),
-                charts=charts.charts(records),
-                frame=charts,
+        elif len(folders) == 1 and folders[0].is_dir() and not read_records(folders[0]):
+            raise MaterializeError(
+                f"{folders[0]} is neither a merge nor a sweep's results",
+                "pass a merge's --output, or a sweep's --results",
             )
         else:
-            state = "is neither a merge nor a sweep's results" if folder.is_dir() else "is not a folder"
-            raise MaterializeError(f"{folder} {state}", "pass a merge's --output, or a sweep's --results")
+            page = _TEMPLATES.get_template("sweep.html").render(sweep_page(folders, directions))
     with new_file(target, _is_ours, "choose another name; only an earlier report is replaced") as staged:
         staged.write_text(page, encoding="utf-8", errors="replace")

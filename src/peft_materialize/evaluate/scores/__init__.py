@@ -1,0 +1,1 @@
+"""What an evaluation measured, and what can be concluded from it."""
