@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..evaluate.scores.digits import distinct_format
-
 WIDTH, HEIGHT, RIGHT, TOP, BOTTOM = 380, 230, 372, 12, 192
 # Okabe and Ito's, which stay apart with colour blindness. Further lines repeat them, dashed.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -68,8 +66,8 @@ def chart(series: dict[str, list[Datum]], bases: Sequence[Datum] = ()) -> Chart:
     data = [datum for line in series.values() for datum in line]
     low, high = _value_range([*data, *bases])
     first, last = min(one.step for one in data), max(one.step for one in data)
-    show = distinct_format(values := _round_values(low, high))
-    left = 10 + 7 * max(len(show(value)) for value in values)
+    labels = {value: f"{value:.10g}" for value in _round_values(low, high)}
+    left = 10 + 7 * max(map(len, labels.values()))
 
     def x(step: float) -> float:
         return round(left + 14 + (RIGHT - left - 32) * ((step - first) / (last - first) if last > first else 0.5), 1)
@@ -89,5 +87,5 @@ def chart(series: dict[str, list[Datum]], bases: Sequence[Datum] = ()) -> Chart:
         repeat, colour = divmod(index, len(_COLOURS))
         lines.append(Line(name, _COLOURS[colour], _DASHES[repeat % len(_DASHES)], stretches, gaps))
     steps = [step for step in _round_values(first, last) if step == int(step)] if last > first else [first]
-    x_ticks, y_ticks = [(x(step), f"{step:.0f}") for step in steps], [(y(value), show(value)) for value in values]
+    x_ticks, y_ticks = [(x(step), f"{step:.0f}") for step in steps], [(y(at), labels[at]) for at in labels]
     return Chart(lines, list(map(point, bases)), left, x_ticks, y_ticks)
