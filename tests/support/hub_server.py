@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 TOKEN, READER = "hf_writerSecret123", "hf_readerSecret456"
+NARROW = "hf_fineGrainedSecret789"  # may write nowhere, which whoami does not show
+ROLES = {TOKEN: "write", READER: "read", NARROW: "fineGrained"}
 REPO = r"(?P<repo>[\w.-]+/[\w.-]+)"
 
 
@@ -21,6 +23,7 @@ def sha256(data):
 class Repo:
     private: bool = False
     gated: bool = False
+    pull_requests: int = 0
     commits: dict = field(default_factory=dict)  # id -> {name: bytes}, oldest first
 
     def commit(self, files):
@@ -45,7 +48,10 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.log = {}, {}, []
         # Takes "METHOD path". May return a status, "drop", or "drop after" for a request that takes effect unanswered.
+        # A pair is a status and its headers.
         self.fault = lambda request: None
+        # Takes "METHOD path", halfway through a body of 1 MB or more in either direction. It may wait.
+        self.halfway = lambda request: None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def handle_error(self, request, address):
@@ -68,14 +74,20 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def serve(self):
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         request = f"{self.command} {unquote(urlsplit(self.path).path)}"
+        length = int(self.headers.get("Content-Length", 0))
+        self.body = self.rfile.read(length // 2)
+        if length >= 10**6:
+            self.server.halfway(request)
+        self.body += self.rfile.read(length - length // 2)
+        self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         self.server.log.append((request, self.token))
         fault = self.server.fault(request)
         try:
             if isinstance(fault, int):
                 raise Refusal(fault, {"Retry-After": "0"})
+            if isinstance(fault, tuple):
+                raise Refusal(*fault)
             answer = fault == "drop" or self.route(request)
         except Refusal as refusal:
             answer = refusal.args[0], {"error": f"refused, for {self.token}"}, refusal.args[1]
@@ -88,14 +100,21 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(data)}).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else data)
+        if self.command != "HEAD":
+            self.wfile.write(data[: len(data) // 2])
+            if len(data) >= 10**6:
+                self.wfile.flush()
+                self.server.halfway(request)
+            self.wfile.write(data[len(data) // 2 :])
 
-    do_GET = do_HEAD = do_POST = do_PUT = serve
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
 
     def route(self, request):
         routes = {
             "GET /api/whoami-v2": self.whoami,
             "POST /api/repos/create": self.create,
+            "DELETE /api/repos/delete": self.delete,
+            rf"GET /api/models/{REPO}/refs": self.refs,
             "POST /api/validate-yaml": lambda: {},
             rf"GET /api/models/{REPO}/revision/(?P<revision>.+)": self.info,
             rf"GET /api/models/{REPO}/tree/(?P<revision>\w+)": self.tree,
@@ -121,12 +140,22 @@ class Handler(BaseHTTPRequestHandler):
 
     def require_writer(self):
         if self.token != TOKEN:
-            raise Refusal(403 if self.token == READER else 401, {})
+            raise Refusal(403 if self.token in ROLES else 401, {})
 
     def whoami(self):
-        if self.token not in (TOKEN, READER):
+        if self.token not in ROLES:
             raise Refusal(401, {})
-        return {"name": "me"}
+        return {"name": "me", "orgs": [{"name": "org"}], "auth": {"accessToken": {"role": ROLES[self.token]}}}
+
+    def delete(self):
+        self.require_writer()
+        del self.server.repos["{organization}/{name}".format(**json.loads(self.body))]
+        return {}
+
+    def refs(self, repo):
+        main = {"name": "main", "ref": "refs/heads/main", "targetCommit": self.readable(repo)[0]}
+        proposed = [main | {"name": "1", "ref": "refs/pr/1"}] * self.server.repos[repo].pull_requests
+        return {"branches": [main], "converts": [], "tags": [], "pullRequests": proposed}
 
     def create(self):
         self.require_writer()

@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 from support.cases import EXACT, cli, edit_json, edit_tensors, read_json
-from support.hub_server import READER, TOKEN
+from support.hub_server import NARROW, READER, TOKEN
 from support.smol import SMOL, load, smol_adapter
 from support.tiny_models import logits
 
@@ -60,7 +60,7 @@ def test_a_subfolder_at_a_revision_and_only_the_files_needed(hub, warm):
     assert not hub.requests(r"optimizer|\.bin")
     hub.log.clear()
     offline = run(hub, "--adapter", f"org/run/checkpoint-5@{commit}", "--output", warm.output, HF_HUB_OFFLINE="1")
-    assert offline.stdout == done.stdout and not hub.log
+    assert offline.stdout == done.stdout and not hub.log and "warning" not in offline.stderr
 
 
 @pytest.mark.parametrize(
@@ -103,10 +103,11 @@ def test_a_model_is_replaced_only_on_request_and_its_stale_shards_go(hub, warm):
 
 
 @pytest.mark.parametrize(
-    "token, exists, downloads", [("hf_unknown", False, False), (READER, True, False), (READER, False, True)]
+    "token, exists, downloads",
+    [("hf_unknown", False, False), (READER, True, False), (READER, False, False), (NARROW, False, True)],
 )
 def test_write_access_is_checked_before_any_upload(hub, warm, token, exists, downloads):
-    """Only creating a repo shows that this valid token may not, and a repo is created after the plan."""
+    """Only creating a repo shows that a fine-grained token may not, and a repo is created after the plan."""
     if exists:
         hub.add("me/merged", warm.adapter)
     done = run(hub, *PUSH, HF_TOKEN=token)
@@ -149,7 +150,8 @@ def test_passing_faults_are_ridden_out(hub, warm):
 @pytest.mark.parametrize("status, code", [(401, 2), (500, 3)])
 def test_a_failed_push_leaves_no_model_and_a_rerun_sends_only_the_rest(hub, warm, status, code):
     hub.fault = lambda request: status if "preupload" in request and len(hub.blobs) == 2 else None
-    assert run(hub, *PUSH).returncode == code
+    failed = run(hub, *PUSH)
+    assert failed.returncode == code and "the new repo me/merged stays" in failed.stderr
     assert list(hub.repos["me/merged"].files) == [".gitattributes"]
     hub.fault = lambda request: None
     assert run(hub, *PUSH).returncode == 0

@@ -1,59 +1,92 @@
 """The page, in Chromium."""
 
 import os
+import shlex
+import signal
 import socket
 import subprocess
 import threading
 
 import pytest
-from support.cases import PROGRAM
-from support.hub_server import READER, TOKEN
+import torch
+from support.cases import PROGRAM, cli, edit_tensors, read_json
+from support.hub_server import READER, TOKEN, Repo
 from support.runs import until
 
 from peft_materialize import MaterializeError, verify
-from peft_materialize.web.form import FOLDER, HUB, Form
+from peft_materialize.storage.staging import Staging
+from peft_materialize.web.form import ADVANCED, FOLDER, HUB, Form
 from peft_materialize.web.server import is_loopback
+
+LAPTOP, PHONE = (1366, 650), (390, 700)
 
 
 class Page:
-    def __init__(self, browser, folder):
-        self.browser, self.folder = browser, folder
+    def __init__(self, browser, url, server, folder):
+        self.browser, self.url, self.server, self.folder = browser, url, server, folder
+
+    def open_tab(self):
+        self.browser.switch_to.new_window("tab")
+        self.browser.get(self.url)
+        return self.browser.current_window_handle
+
+    def resize(self, width, height):
+        screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
 
     def find(self, selector):
         return until(lambda: self.browser.find_elements("css selector", selector))[0]
 
+    def field(self, name):
+        return self.find(f"#{name} input, #{name} textarea")
+
     def status(self):
         """In one step, since the page replaces its elements as it updates."""
-        return self.browser.execute_script("return document.querySelector('#status').innerText")
+        return self.browser.execute_script("return document.querySelector('#status')?.innerText ?? ''")
+
+    def share_done(self):
+        return self.browser.execute_script("return document.querySelector('#status progress')?.position ?? -1")
+
+    def is_in_view(self, selector):
+        script = """const box = document.querySelector(arguments[0]).getBoundingClientRect();
+            return box.top >= 0 && box.left >= 0 && box.bottom <= innerHeight && box.right <= innerWidth"""
+        return self.browser.execute_script(script, selector)
 
     def fill(self, **fields):
         for name, text in fields.items():
-            field = self.find(f"#{name} input, #{name} textarea")
-            field.clear()
-            field.send_keys(str(text))
+            self.field(name).send_keys("\ue009a\ue000\ue003", str(text))  # Ctrl-A, Backspace
+
+    def choose(self, kind):
+        self.find(f"#kind input[value='{kind}']").click()
+
+    def shows(self, awaited):
+        try:
+            until(lambda: awaited in self.status())
+        except AssertionError:
+            pytest.fail(f"the page shows {self.status()!r}, not {awaited!r}")
+        finally:
+            self.browser.save_screenshot(self.folder / f"{len(list(self.folder.iterdir())):02}.png")
+        return self.status()
 
     def press(self, button, awaited):
         self.find(f"#{button}").click()
-        try:
-            until(lambda: awaited in self.status(), 60)
-        finally:
-            self.browser.save_screenshot(self.folder / f"{button}-{awaited.split()[0].strip(':.')}.png")
-        return self.status()
+        return self.shows(awaited)
 
 
 @pytest.fixture
-def serve(browser, hub, tmp_path_factory):
+def serve(browser, hub, warm, tmp_path_factory):
+    """Starting a server and a browser is costly, so each test walks through several cases."""
     servers = []
 
     def start(*flags):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = [*PROGRAM, "ui", "--port", str(port), *flags]
-        servers.append(subprocess.Popen(command, env=os.environ | hub.env, stdout=subprocess.PIPE, text=True))
+        command, env = [*PROGRAM, "ui", "--port", str(port), *flags], os.environ | hub.env
+        servers.append(subprocess.Popen(command, env=env, cwd=warm.root, stdout=subprocess.PIPE, text=True))
         url = servers[0].stdout.readline().strip()
         assert url == f"http://127.0.0.1:{port}/"
         browser.get(url)
-        return Page(browser, tmp_path_factory.mktemp("screenshots"))
+        return Page(browser, url, servers[0], tmp_path_factory.mktemp("screenshots"))
 
     yield start
     for server in servers:
@@ -61,43 +94,141 @@ def serve(browser, hub, tmp_path_factory):
         server.communicate(timeout=60)
 
 
+@pytest.fixture
+def gate():
+    """Holds the Hub's answers back until it is set."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+def enlarge(hub, warm):
+    """Adds org/large, whose weights fill several of the client's 10 MB chunks and any socket's buffers."""
+    edit_tensors(warm.base / "model.safetensors", lambda tensors: tensors | {"extra.weight": torch.ones(16_000_000)})
+    hub.add("org/large", warm.base)
+
+
 @pytest.mark.slow
-def test_a_preview_a_success_and_a_refusal(serve, warm):
+def test_the_form_changes_nothing_silently_and_keeps_its_result_in_view(serve, hub, warm):
     page = serve()
-    assert page.find("#token input").get_attribute("type") == "password"
-    assert page.find("#scale input, #scale textarea").get_attribute("value") == "1"
-    page.fill(base=warm.base, adapter=warm.adapter, destination=warm.output)
-    assert "4 of 21 tensors" in page.press("preview", "Preview:") and not warm.output.exists()
+    page.resize(*LAPTOP)
+    assert page.field("token").get_attribute("type") == "password" and page.field("scale").get_attribute("value") == "1"
+    page.fill(base=warm.base, adapter=warm.adapter, destination="me/merged")
+    assert "./me/merged" in page.press("merge", "is me/merged a Hub repo") and not (warm.root / "me").exists()
+    page.fill(destination=warm.output, scale="")
+    page.press("merge", "the scale is empty")
+    page.fill(scale="5")
+    shown = page.press("preview", "Preview:")
+    assert "4 of 21 tensors" in shown and "the scale is 5, as typed" in shown and "--scale 5" in shown
+    command = shlex.split(page.find("#status code").text)
+    assert command[-1] == "--dry-run" and cli(*command[1:]).returncode == 0 and not warm.output.exists()
+
+    page.fill(scale="1")
     shown = page.press("merge", "Done:")
-    assert f"materialize --base {warm.base} --adapter {warm.adapter} --output {warm.output}" in shown
+    assert f"materialize --base {warm.base} --adapter {warm.adapter} --output {warm.output}\n" in shown
     assert "self_attn.q_proj" in shown and verify(warm.output) and warm.error() < 0.04
+    assert all(map(page.is_in_view, ["#status .notice", "#status code", "#cancel", "#adapter", "#advanced"]))
+
+    edit_tensors(warm.adapter_file, lambda tensors: {k: v for k, v in tensors.items() if "layers.1." not in k})
+    page.fill(destination="./partial")
+    assert "--allow-partial" in page.press("merge", "Not merged:")
+    page.find("#advanced button").click()
+    until(page.field("allow_partial").is_displayed)
+    assert {"dtype", "rounding", "allow_partial"} <= {*ADVANCED}
+    assert all(f"--{name.replace('_', '-')}" in page.find(f"#advanced #{name}").text for name in ADVANCED)
+    page.field("allow_partial").click()
+    page.field("dtype").click()
+    page.find("[role=option][aria-label=float32]").click()
+    page.resize(*PHONE)
+    assert "--dtype float32" in page.press("merge", "Done:")
+    options = read_json(warm.root / "partial" / "merge_manifest.json")["options"]
+    assert options["dtype"] == "float32" and options["allow_partial"]
+    assert all(map(page.is_in_view, ["#status .notice", "#status code", "#cancel"]))
+    assert page.browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
     page.fill(base=warm.adapter, adapter=warm.base)
-    assert "swapped" in page.press("merge", "Not merged:")
+    assert "swapped" in page.press("merge", "Not merged:") and page.is_in_view("#status .notice")
+
+    page.choose(HUB)
+    page.fill(base="", adapter="org/adapter", destination="me/merged", token="hf_unknown")
+    page.press("preview", "no write access to me/merged")
 
 
 @pytest.mark.slow
-def test_hub_only_with_a_cancel_and_the_visitors_token_alone(serve, hub, warm):
+def test_jobs_wait_their_turn_outlast_a_reload_and_end_with_the_server(serve, hub, warm, gate):
+    hub.fault = lambda request: None if not request.startswith("PUT") or gate.wait(300) else 500
+    page = serve()
+    tabs = [page.browser.current_window_handle]
+    for name in ("first", "second", "third"):
+        page.choose(HUB)
+        page.fill(adapter="org/adapter", destination=f"me/{name}")
+        page.press("merge", "waiting for other merges" if name == "third" else "merging and uploading")
+        if name != "third":
+            until(lambda name=name: f"me/{name}" in hub.repos)
+            tabs.append(page.open_tab())
+    page.press("cancel", "Cancelled.")
+
+    page.browser.switch_to.window(tabs[1])
+    page.browser.refresh()
+    page.shows("merging and uploading")
+    assert "me/second was removed again" in page.press("cancel", "Cancelled.")
+    page.browser.switch_to.window(tabs[0])
+    page.browser.refresh()
+    page.shows("merging and uploading")
+    until(lambda: page.field("destination").get_attribute("value") == "me/first")
+    gate.set()
+    page.shows("Done:")
+    assert sorted(hub.repos) == ["me/first", "org/adapter", "org/base"] and len(hub.repos["me/first"].commits) == 2
+
+    page.choose(FOLDER)
+    page.fill(base=warm.base, destination=warm.output)
+    # An earlier builder keeps this merge waiting, with its own hidden folder made.
+    with Staging(warm.output) as earlier:
+        page.press("merge", "waiting for another process")
+        assert len(list(warm.root.glob(".materialize-*"))) == 2
+        page.server.send_signal(signal.SIGINT)
+        assert page.server.wait(60) == 0
+        assert list(warm.root.glob(".materialize-*")) == [earlier.path] and not warm.output.exists()
+
+
+@pytest.mark.slow
+def test_hub_only_with_true_progress_a_prompt_cancel_and_the_visitors_token_alone(serve, hub, warm, gate):
     hub.repos["org/base"].gated = True
     page = serve("--hub-only")
     page.fill(token=TOKEN, adapter=warm.adapter, destination="me/merged")
     assert "is not a Hub id" in page.press("merge", "Not merged:")
-    resume = threading.Event()
-    hub.fault = lambda request: None if not request.startswith("PUT") or resume.wait(60) else 500
-    page.fill(adapter="org/adapter")
-    page.press("merge", "merging and uploading")
-    page.press("cancel", "cancelling")
-    resume.set()
-    until(lambda: "Cancelled." in page.status())
-    assert list(hub.repos["me/merged"].files) == [".gitattributes"]
+
+    # Each transfer stalls halfway, and stays stalled while Cancel takes effect.
+    enlarge(hub, warm)
+    hub.repos["org/heavy"] = Repo()
+    hub.repos["org/heavy"].commit(hub.repos["org/adapter"].files | {warm.adapter_file.name: bytes(64_000_000)})
+    hub.halfway = lambda request: gate.wait(300) if "heavy" in request or request.startswith("PUT") else None
+    for base, adapter, stage in (
+        ("", "org/heavy", "downloading adapter_model"),
+        ("org/large", "org/adapter", "uploading"),
+    ):
+        page.fill(base=base, adapter=adapter)
+        page.press("merge", stage)
+        until(lambda: page.share_done() > 0.4)
+        assert page.share_done() < 0.9
+        page.press("cancel", "Cancelled.")
+        assert "me/merged" not in hub.repos
+    gate.set()
+
+    page.fill(base="")
     shown = page.press("merge", "Done:")
     assert page.find("#status a").get_attribute("href") == f"{hub.url}/me/merged" and TOKEN not in shown
     # The server's own HF_TOKEN could read the gated base, and its files are now in the server's cache.
+    page.fill(destination="")
     for token in (READER, " "):
         hub.log.clear()
         page.fill(token=token)
         page.find("#preview").click()
         until(lambda: hub.requests("org/base/resolve") and "is gated" in page.status())
         assert {sent for _, sent in hub.log} == {token.strip()}
+    # Nor does that cache stand in when the Hub is down.
+    hub.fault = lambda request: 503
+    page.fill(token=TOKEN, adapter=f"org/adapter@{hub.repos['org/adapter'].head}")
+    page.press("preview", "the Hub answered HTTP 503 for org/adapter")
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,7 @@ def publish(staging: Staging, replacing: Collection[str], keep_folder: bool = Fa
     if taken := [name for name in names if name not in replacing and os.path.lexists(target / name)]:
         raise MaterializeError(f"{target / taken[0]} is in the way, and materialize did not write it", "move it away")
     _write_journal(staging.path / "arriving.json", names)
+    target.mkdir(exist_ok=True)
     _delete(target, replacing)
     sync_folder(target)
     _move(new, target, [name for name in names if name != MANIFEST])

@@ -1,152 +1,143 @@
-"""The Gradio page."""
+"""The Gradio page: its layout, and what its buttons do."""
 
-import html
-import threading
-import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Any
 
 import gradio
 
-from ..errors import Cancelled, MaterializeError
-from ..execute import Result, run_recipe
+from ..errors import MaterializeError
+from ..options.declaration import flag_of
 from ..options.parsers import OneOf, parse_switch
-from ..progress import Progress
-from ..report.pages import heat_maps_html
-from ..report.words import summary
-from ..units import format_size
-from .form import FIELDS, FOLDER, HUB, Form, shown_default
+from .form import ADVANCED, FIELDS, FOLDER, HUB, Form, shown_default
+from .jobs import Job, Jobs
+from .status import Watched, failure_html
 
+# API clients pass these by position, so new ones go at the end.
+_INPUTS = ("token", "base", "adapter", "kind", "destination", "scale", "public", "overwrite", *ADVANCED)
+_SHORT_HELP = {
+    "adapter": "A checkpoint's folder or Hub id",
+    "base": "Empty: the one that the adapter names",
+    "scale": "1 is the model as trained, and 0 the base",
+}
 
-class _Watched(Progress):
-    def __init__(self) -> None:
-        super().__init__()
-        self.stage, self.total, self.done = "starting", 0, 0
-        self.warnings: list[str] = []
-
-    def on_stage(self, name: str, total_bytes: int) -> None:
-        self.stage, self.total, self.done = name, total_bytes, 0
-
-    def on_bytes(self, count: int) -> None:
-        self.done += count
-
-    def on_warning(self, message: str) -> None:
-        self.warnings.append(message)
-
-    def as_html(self) -> str:
-        stage = "cancelling" if self.cancelled.is_set() else html.escape(self.stage)
-        if not self.total:
-            return f'<p>{stage} …</p><progress style="width:100%"></progress>'
-        amount = f"{format_size(min(self.done, self.total))} of {format_size(self.total)}"
-        return (
-            f'<p>{stage}: {amount}</p><progress style="width:100%" max="{self.total}" value="{self.done}"></progress>'
-        )
-
-
-def _notice(title: str, text: str, colour: str) -> str:
-    style = f"border-left:4px solid {colour};padding:.4rem .8rem;white-space:pre-wrap;overflow-wrap:anywhere"
-    return f'<p style="{style}"><b>{title}</b> {html.escape(text)}</p>'
-
-
-def _outcome(result: Result, form: Form, progress: _Watched, seconds: float) -> str:
-    parts = [_notice("Preview:" if result.plan else "Done:", summary(result, seconds), "#2563eb")]
-    parts += [_notice("Warning:", warning, "#d97706") for warning in progress.warnings]
-    if result.url:
-        parts.append(f'<p><a href="{html.escape(result.url)}" target="_blank">{html.escape(result.url)}</a></p>')
-    elif not result.plan:
-        parts.append(f"<p>The model is in <code>{html.escape(str(result.path))}</code></p>")
-    parts.append(f"<p>The same from a terminal: <code>{html.escape(form.command())}</code></p>")
-    if not result.plan:
-        return "".join([*parts, heat_maps_html(result.manifest)])
-    merged = [name for name, tensor in result.plan["tensors"].items() if tensor["merged"]]
-    heading = f"{len(merged)} of {len(result.plan['tensors'])} tensors of {html.escape(result.base)} change"
-    names = html.escape("\n".join(merged))
-    return "".join([*parts, f"<details><summary>{heading}</summary><pre>{names}</pre></details>"])
-
-
-class _Jobs:
-    """The running job of each browser tab."""
-
-    def __init__(self, hub_only: bool) -> None:
-        self._hub_only = hub_only
-        self._running: dict[str | None, _Watched] = {}
-        self._lock = threading.Lock()
-
-    def run(self, form: Form, tab: str | None, preview: bool) -> Iterator[str]:
-        began, progress = time.monotonic(), _Watched()
-        with self._lock:
-            is_first = self._running.setdefault(tab, progress) is progress
-        if not is_first:
-            return
-        pool = ThreadPoolExecutor(1)
-        try:
-            job = pool.submit(run_recipe, form.recipe(self._hub_only, preview), progress)
-            while wait([job], 0.25).not_done:
-                yield form.without_token(progress.as_html())
-            page = _outcome(job.result(), form, progress, time.monotonic() - began)
-        except Cancelled:
-            page = _notice("Cancelled.", "Nothing was published.", "#6b7280")
-        except MaterializeError as error:
-            page = _notice("Not merged:", error.message, "#b91c1c")
-            page += _notice("What to do:", error.hint, "#b91c1c") if error.hint else ""
-        finally:
-            progress.cancelled.set()  # also when the tab was closed
-            pool.shutdown(wait=False)
-            del self._running[tab]
-        yield form.without_token(page)
-
-    def cancel(self, tab: str | None) -> None:
-        if progress := self._running.get(tab):
-            progress.cancelled.set()
+CSS = """
+.gradio-container .app { padding: 8px 16px !important; }
+#outcome { position: sticky; top: 8px; align-self: flex-start; max-width: 100%; scroll-margin-top: 8px; }
+#status .html-container { padding: 0; }
+#status p, #status summary, #status code { overflow-wrap: anywhere; white-space: pre-wrap; }
+#status h2 { font-size: 1rem; }
+#status pre { overflow-x: auto; }
+#status progress { width: 100%; }
+#status .notice { border-left: 4px solid; padding: .4rem .8rem; }
+@media (max-width: 720px) { #outcome { min-height: 95vh; } }
+"""
+# Gradio's session ends with a reload. This name lasts as long as the tab, and replaces the last input.
+_NAME_THE_TAB = """
+sessionStorage.materializeTab ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+return [...values.slice(0, -1), sessionStorage.materializeTab];
+"""
+_WITH_TAB = f"(...values) => {{ {_NAME_THE_TAB} }}"
+_SCROLL = """
+const outcome = document.querySelector("#outcome");
+if (outcome.getBoundingClientRect().top > innerHeight / 4) outcome.scrollIntoView();
+"""
+_WITH_TAB_IN_VIEW = f"(...values) => {{ {_SCROLL} {_NAME_THE_TAB} }}"
 
 
 def _control(name: str) -> Any:
+    """Hints name flags, so each control shows its own."""
     one = FIELDS[name]
-    shown = {"value": shown_default(one), "label": one.label, "elem_id": name}
+    shown = {"value": shown_default(one), "label": f"{one.label} ({flag_of(name)})", "elem_id": name}
     if isinstance(one.parse, OneOf):
-        return gradio.Dropdown(one.parse.choices, info=one.help, **shown)
-    return gradio.Checkbox(**shown) if one.parse is parse_switch else gradio.Textbox(info=one.help, **shown)
+        left_out = [("left out", "")] if one.default is None else []
+        return gradio.Dropdown([*left_out, *one.parse.choices], info=one.help, filterable=False, **shown)
+    if one.parse is parse_switch:
+        return gradio.Checkbox(info=flag_of(name), **shown | {"label": one.label})
+    return gradio.Textbox(info=one.help if name in ADVANCED else _SHORT_HELP[name], max_lines=1, **shown)
 
 
-def _form(token: str, kind: str, destination: str, *values: Any) -> Form:
-    return Form(token, kind, destination, dict(zip(FIELDS, values, strict=True)))
+def _lay_out_form(hub_only: bool) -> dict[str, Any]:
+    with gradio.Row():
+        controls = {name: _control(name) for name in ("adapter", "base")}
+    with gradio.Row():
+        kinds = [HUB] if hub_only else [FOLDER, HUB]
+        controls["kind"] = gradio.Radio(kinds, value=kinds[0], label="Write to", visible=not hub_only, elem_id="kind")
+        target = "owner/name" if hub_only else "A new folder, or owner/name"
+        controls["destination"] = gradio.Textbox(label="Destination", info=target, max_lines=1, elem_id="destination")
+    with gradio.Row():
+        note = "Used for this merge alone" if hub_only else "Empty: this machine's login"
+        controls["token"] = gradio.Textbox(label="Hub token", type="password", info=note, elem_id="token")
+        controls["scale"] = _control("scale")
+    with gradio.Row():
+        controls |= {name: _control(name) for name in ("public", "overwrite")}
+    with gradio.Accordion("Advanced", open=False, elem_id="advanced"):
+        controls |= {name: _control(name) for name in ADVANCED}
+    return controls
 
 
-def build_page(hub_only: bool) -> Any:
-    jobs = _Jobs(hub_only)
+async def _watch(job: Job) -> AsyncIterator[str]:
+    while not job.done:
+        yield job.as_html()
+        await asyncio.sleep(0.25)
+    yield job.as_html()
 
-    def preview(request: gradio.Request, *values: Any) -> Iterator[str]:
-        yield from jobs.run(_form(*values), request.session_hash, preview=True)
 
-    def merge(request: gradio.Request, *values: Any) -> Iterator[str]:
-        yield from jobs.run(_form(*values), request.session_hash, preview=False)
+def build_page(jobs: Jobs) -> Any:
+    """Each handler's last input is the tab's name. An API client has none, and its session stands in."""
 
-    def cancel(request: gradio.Request) -> None:
-        jobs.cancel(request.session_hash)
+    async def run(request: gradio.Request, values: tuple[Any, ...], preview: bool) -> AsyncIterator[str]:
+        given = dict(zip(_INPUTS, values[:-1], strict=True))
+        form = Form(given.pop("token"), given["kind"], given["destination"], given)
+        try:
+            job = jobs.start(values[-1] or request.session_hash, form, preview)
+        except MaterializeError as error:
+            yield form.hide_token(failure_html(error, Watched()))
+            return
+        async for page in _watch(job):
+            yield page
 
-    with gradio.Blocks(title="materialize", analytics_enabled=False) as page:
-        gradio.Markdown("# materialize\nMerge a PEFT adapter into its base model.")
-        note = "Used for this request alone" if hub_only else "Leave it empty to use this machine's login"
-        token = gradio.Textbox(label="Hub token", type="password", info=note, elem_id="token")
+    async def preview(request: gradio.Request, *values: Any) -> AsyncIterator[str]:
+        async for page in run(request, values, preview=True):
+            yield page
+
+    async def merge(request: gradio.Request, *values: Any) -> AsyncIterator[str]:
+        async for page in run(request, values, preview=False):
+            yield page
+
+    def cancel(request: gradio.Request, tab: str) -> None:
+        if job := jobs.of(tab or request.session_hash):
+            job.cancel()
+
+    def fill_again(tab: str) -> Any:
+        return [job.values[name] for name in _INPUTS[1:]] if (job := jobs.of(tab)) else gradio.skip()
+
+    async def show_again(tab: str) -> AsyncIterator[str]:
+        if not (job := jobs.of(tab)):
+            yield ""
+            return
+        async for page in _watch(job):
+            yield page
+
+    with gradio.Blocks(title="materialize", analytics_enabled=False, fill_width=True) as page:
+        gradio.Markdown("**materialize** merges a PEFT adapter into its base model.")
         with gradio.Row():
-            controls = {name: _control(name) for name, one in FIELDS.items() if one.parse is not parse_switch}
-        with gradio.Row():
-            kinds = [HUB] if hub_only else [FOLDER, HUB]
-            kind = gradio.Radio(kinds, value=kinds[0], label="Write to", visible=not hub_only, elem_id="kind")
-            target = "owner/name" if hub_only else "A new folder, or owner/name"
-            destination = gradio.Textbox(label="Destination", info=target, elem_id="destination")
-        with gradio.Row():
-            controls |= {name: _control(name) for name in FIELDS if name not in controls}
-        with gradio.Row():
-            buttons = {
-                name: gradio.Button(name.capitalize(), elem_id=name, variant=variant)
-                for name, variant in (("preview", "secondary"), ("merge", "primary"), ("cancel", "stop"))
-            }
-        status = gradio.HTML(elem_id="status")
-        fields = [token, kind, destination, *(controls[name] for name in FIELDS)]
-        buttons["preview"].click(preview, fields, status, show_progress="hidden", concurrency_limit=4)
-        buttons["merge"].click(merge, fields, status, show_progress="minimal", concurrency_limit=2)
-        buttons["cancel"].click(cancel, queue=False)
-        page.unload(cancel)
+            with gradio.Column(min_width=320):
+                controls = _lay_out_form(jobs.hub_only)
+            with gradio.Column(min_width=320, elem_id="outcome"):
+                with gradio.Row():
+                    buttons = {
+                        name: gradio.Button(name.capitalize(), elem_id=name, variant=variant, min_width=80)
+                        for name, variant in (("preview", "secondary"), ("merge", "primary"), ("cancel", "stop"))
+                    }
+                status = gradio.HTML(elem_id="status")
+        tab = gradio.Textbox("", visible=False)
+        fields = [controls[name] for name in _INPUTS]
+        # `jobs` does the queueing, since Gradio's queue neither says that a job waits nor lets Cancel reach it.
+        at_once = {"show_progress": "hidden", "concurrency_limit": None}
+        buttons["preview"].click(preview, [*fields, tab], status, js=_WITH_TAB_IN_VIEW, **at_once)
+        buttons["merge"].click(merge, [*fields, tab], status, js=_WITH_TAB_IN_VIEW, **at_once)
+        buttons["cancel"].click(cancel, tab, js=_WITH_TAB, queue=False)
+        page.load(fill_again, tab, fields[1:], js=_WITH_TAB, api_visibility="undocumented", **at_once)
+        page.load(show_again, tab, status, js=_WITH_TAB, api_visibility="undocumented", **at_once)
     return page

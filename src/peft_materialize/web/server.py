@@ -2,7 +2,9 @@
 
 import ipaddress
 import os
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..errors import EnvironmentFailure, MaterializeError, require
 
@@ -15,23 +17,27 @@ def is_loopback(host: str) -> bool:
 
 
 def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], None]) -> None:
-    """Runs until it is interrupted."""
+    """Runs until it is interrupted. Running jobs are then cancelled, and clean up."""
     if port > 65535:
         raise MaterializeError(f"--port: {port} is not valid", "give a number up to 65535")
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     gradio = require("gradio", "web")
-    from .page import build_page
+    from .jobs import Jobs
+    from .page import CSS, build_page
 
     hub_only = hub_only or not is_loopback(host)
-    page = build_page(hub_only)
+    jobs = Jobs(hub_only)
+    page = build_page(jobs)
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # no fonts are fetched
     address = f"[{host}]" if ":" in host and "[" not in host else host
     try:
         page.launch(
             server_name=address, server_port=port, share=False, ssr_mode=False, mcp_server=False, quiet=True,
-            enable_monitoring=False, footer_links=[], theme=theme, prevent_thread_lock=True, max_file_size=1,
+            enable_monitoring=False, footer_links=[], theme=theme, prevent_thread_lock=True, max_file_size=1, css=CSS,
         )  # fmt: skip
     except OSError as error:
         raise EnvironmentFailure(f"cannot listen on {address}:{port}", "choose another --port or --host") from error
-    announce(f"http://{address}:{port}/", "serving Hub ids only" if hub_only else "serving local folders and Hub ids")
-    page.block_thread()
+    with suppress(KeyboardInterrupt):
+        announce(f"http://{address}:{port}/", f"serving {'Hub ids only' if hub_only else 'local folders and Hub ids'}")
+        threading.Event().wait()
+    jobs.stop()
