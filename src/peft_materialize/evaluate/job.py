@@ -1,6 +1,5 @@
 """One row of a sweep: prepare its model, run the command, record the outcome, and only then free the model."""
 
-import dataclasses
 import os
 import shutil
 import subprocess
@@ -18,16 +17,16 @@ from msgspec.structs import replace
 from ..checks.prompts import read_prompts
 from ..errors import Cancelled, MaterializeError, os_errors
 from ..execute import open_merge
-from ..operations.adapter_merge import AdapterMerge
+from ..operations.operation import Operation
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import digest_of
 from ..storage.files import list_files, replace_file, sync_folder
-from ..storage.hashing import digests
 from ..storage.publish import MANIFEST
 from ..storage.text import json_bytes
 from .checkpoints import Checkpoint
 from .command import start
+from .contents import base_identity, setup_of
 from .losses import keep_losses
 from .provider import Prepared, Provider
 from .records import BASE, LOG, Record, read_record, restore, set_aside, with_noise, write_record
@@ -66,16 +65,6 @@ def new_record(job: Job) -> Record:
     )
 
 
-def _identity_and_setup(job: Job, merge: AdapterMerge) -> tuple[str, str]:
-    base, options = merge.contents["base"], merge.contents["options"]
-    stages = merge.contents["adapters"][:-1]
-    # The base is merged at scale 0 with some checkpoint's tokenizer, and does not depend on which.
-    of_base = digest_of([base, digests(merge.inputs.adapters[-1].side_files), options, *stages])
-    if job.scale is not None:  # the row's name says it
-        options = dataclasses.replace(job.recipe, scale=(1.0,) * len(job.recipe.scale)).content_options()
-    return of_base if job.name == BASE else merge.key, digest_of([base, options, *stages])
-
-
 def _logit_check(recipe: Recipe) -> str | None:
     return digest_of([recipe.tolerance, read_prompts(recipe.prompts)]) if recipe.verify else None
 
@@ -102,7 +91,8 @@ class Attempt:
             with os_errors(job.folder):
                 merge = open_merge(job.recipe, self._progress)
                 merge.hash_inputs()
-                identity, setup = _identity_and_setup(job, merge)
+                identity = base_identity(merge) if job.name == BASE else merge.key
+                setup = setup_of(merge, ignoring_scale=job.scale is not None)
                 self._update(key=merge.key, identity=identity, setup=setup)
                 if earlier and earlier.status != "ok":  # a mistyped flag must not cost a finished evaluation
                     earlier = restore(job.folder, self._is_done) or earlier
@@ -129,7 +119,7 @@ class Attempt:
         if job.name != BASE:
             keep_losses(job.source, job.folder)
 
-    def _resume(self, earlier: Record, merge: AdapterMerge) -> None:
+    def _resume(self, earlier: Record, merge: Operation) -> None:
         """The evaluation stands, but a logit check that it has not had is made now."""
         record = with_noise(earlier, self.job.folder)
         if (check := _logit_check(self.job.recipe)) and check != earlier.verified:
