@@ -45,10 +45,14 @@ class Server:
         return reply["tokens"], reply["content"]
 
 
+def llama_program(name):
+    kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "peft-materialize-dev", "llama.cpp", "bin")
+    return Path(need(shutil.which(name, path=kept), "llama.cpp (run scripts/llama-cpp-env)"))
+
+
 @contextmanager
 def llama_cpp(file):
-    kept = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "peft-materialize-dev", "llama.cpp", "bin")
-    program = need(shutil.which("llama-server", path=kept), "llama.cpp (run scripts/llama-cpp-env)")
+    program = llama_program("llama-server")
     with tempfile.TemporaryDirectory() as short:  # a socket's path has a length limit
         server = Server(f"{short}/llama.sock")
         with subprocess.Popen([program, "-m", file, "--host", server.address, *FLAGS]) as process:

@@ -2,18 +2,23 @@
 
 import itertools
 import json
+import os
+import resource
 
 import gguf
 import pytest
 import torch
 import transformers as tf
-from support.cases import edit_json, lora, read_json, weights
-from support.llama_cpp import llama_cpp
+from support.cases import cli, edit_json, lora, read_json, weights
+from support.llama_cpp import llama_cpp, llama_program
 from support.smol import load, smol_adapter, smol_folder
 from support.tiny_models import save_adapter
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from peft_materialize import materialize
+from peft_materialize.errors import EnvironmentFailure, os_errors
+from peft_materialize.progress import Progress
+from peft_materialize.targets.gguf.k_quants import K_QUANTS, quantize_file
 
 pytestmark = pytest.mark.slow
 TEXT = "It's 2026: the café's 1,234 cats naïvely ate 99% of THE fish!\n\n\tdef f(x): return x**2 🙂"
@@ -83,7 +88,7 @@ def save_model(folder, model_type, tokenizer="qwen2", **options):
         num_attention_heads=4,
         num_key_value_heads=2,
     )
-    config = tf.AutoConfig.for_model(model_type, **sizes, max_position_embeddings=256, initializer_range=0.3, **options)
+    config = tf.AutoConfig.for_model(model_type, **sizes | options, max_position_embeddings=256, initializer_range=0.3)
     model = tf.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
@@ -160,3 +165,80 @@ def test_what_is_not_covered_is_refused_by_name(tmp_path, bases, command):
         code, _, err = command("gguf", model, "--output", tmp_path / "model.gguf")
         assert code == 2 and words in err and "convert_hf_to_gguf.py" in err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.gguf", "model"]
+
+
+@pytest.fixture
+def quantizer(monkeypatch):
+    program = llama_program("llama-quantize")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{program.parent}")
+    return program
+
+
+def stored_tensors(file):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+
+
+def test_each_k_quant_holds_the_merge_and_its_provenance(tmp_path, command, quantizer):
+    base = save_model(tmp_path / "base", "qwen3", hidden_size=256, intermediate_size=256, head_dim=64)
+    save_adapter(load(base), lora(target_modules=["up_proj"]), tmp_path / "adapter", std=0.3)
+    merge, file = materialize(base, tmp_path / "adapter"), tmp_path / "out" / "model.gguf"
+    expected = weights(merge.path)["model.layers.1.mlp.up_proj.weight"]
+    for outtype in K_QUANTS:
+        code, _, err = command("gguf", merge.path, "--output", file, "--outtype", outtype, "--overwrite")
+        assert code == 0 and "warning" not in err and list(file.parent.iterdir()) == [file]
+        up = stored_tensors(file)["blk.1.ffn_up.weight"]
+        assert up.tensor_type.name == outtype[:4].upper()
+        error = (torch.tensor(gguf.dequantize(up.data, up.tensor_type)) - expected).norm() / expected.norm()
+        assert error < 1.5 / 2 ** int(outtype[1])
+    assert gguf.GGUFReader(file).fields["materialize.key"].contents() == merge.manifest["key"]
+    with llama_cpp(file) as server:
+        assert len(server.greedy(PROMPT, 2)[0]) == 2
+
+
+def test_rows_that_a_k_quant_cannot_hold_are_named(tmp_path, command, quantizer):
+    folder = save_model(tmp_path / "model", "llama")
+    code, _, err = command("gguf", folder, "--output", tmp_path / "model.gguf", "--outtype", "Q4_K_M")
+    assert code == 0 and "wider type than q4_k_m" in err
+    with llama_cpp(tmp_path / "model.gguf") as server:
+        assert len(server.greedy(PROMPT, 2)[0]) == 2
+
+
+def test_a_k_quant_without_llama_quantize_says_how_to_get_it(tmp_path, bases, command, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    code, _, err = command("gguf", bases("llama"), "--output", tmp_path / "model.gguf", "--outtype", "q4_k_m")
+    assert code == 2 and "llama-quantize" in err and "hint: install llama.cpp" in err and not list(tmp_path.iterdir())
+
+
+def test_a_failure_of_llama_quantize_names_its_cause(tmp_path, command, quantizer):
+    floats = tmp_path / "floats.gguf"
+    command("gguf", save_model(tmp_path / "model", "llama"), "--output", floats)
+    (tmp_path / "full").symlink_to("/dev/full")
+    with pytest.raises(EnvironmentFailure, match=r"No space left on device\nhint: free some space"), os_errors():
+        quantize_file(str(quantizer), floats, tmp_path / "full", "q4_k_m", Progress())
+    floats.write_bytes(floats.read_bytes()[:100])
+    with pytest.raises(EnvironmentFailure, match=r"llama-quantize failed with status 1: .*failed to load model"):
+        quantize_file(str(quantizer), floats, tmp_path / "out.gguf", "q4_k_m", Progress())
+
+
+def test_a_write_that_fails_among_the_tensors_gets_the_usual_error(tmp_path):
+    folder = save_model(tmp_path / "model", "llama")
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))  # noqa: E731
+    done = cli("gguf", folder, "--output", tmp_path / "model.gguf", preexec_fn=limit)
+    assert done.returncode == 3 and "model.gguf: File too large\nhint: free some space" in done.stderr
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_backbone_is_exported_as_the_model_that_transformers_makes_of_it(tmp_path, command, model_type):
+    whole, bare = save_model(tmp_path / "whole", model_type, tie_word_embeddings=True), tmp_path / "bare"
+    load(whole).model.save_pretrained(bare)
+    tf.AutoTokenizer.from_pretrained(whole).save_pretrained(bare)
+    assert "embed_tokens.weight" in weights(bare)
+    exports = []
+    for folder in (whole, bare):
+        assert command("gguf", folder, "--output", f"{folder}.gguf")[0] == 0
+        exports.append({name: tensor.data.tobytes() for name, tensor in stored_tensors(f"{folder}.gguf").items()})
+    assert exports[0] == exports[1]
+    edit_json(bare / "config.json", tie_word_embeddings=False)
+    code, _, err = command("gguf", bare, "--output", tmp_path / "headless.gguf")
+    assert code == 2 and "a backbone with no lm_head.weight" in err

@@ -3,6 +3,7 @@
 from ...errors import require
 from ...options.parsers import parse_path
 from ...options.recipe import Recipe
+from ...targets.gguf.k_quants import K_QUANTS
 from ...units import format_size
 from ..parser import CommandParser, Options
 from ..terminal import Terminal
@@ -11,7 +12,13 @@ from ..terminal import Terminal
 def declare(parser: CommandParser) -> None:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("--output", metavar="FILE.gguf", required=True)
-    parser.add_argument("--outtype", choices=("f32", "f16", "bf16", "q8_0"), help="default: the model's own dtype")
+    parser.add_argument(
+        "--outtype",
+        type=str.lower,
+        choices=("f32", "f16", "bf16", "q8_0", *K_QUANTS),
+        metavar="TYPE",
+        help="f32, f16, bf16, q8_0, or a k-quant such as q4_k_m, which needs llama-quantize; default: the model's own",
+    )
     parser.add_options(Recipe, "overwrite")
 
 

@@ -18,9 +18,16 @@ _ARCHITECTURES = {
 }
 
 
-def architecture_of(config: dict[str, Any], label: str) -> str:
+def as_language_model(config: dict[str, Any]) -> dict[str, Any]:
+    """A backbone's config, such as LlamaModel's, as transformers reads it when it is asked for a language model."""
     guess = f"{str(config.get('model_type')).capitalize()}ForCausalLM"
     name = str((config.get("architectures") or [guess])[0])
+    whole = name.removesuffix("Model") + "ForCausalLM"
+    return config | {"architectures": [whole if whole in _ARCHITECTURES else name]}
+
+
+def architecture_of(config: dict[str, Any], label: str) -> str:
+    [name] = as_language_model(config)["architectures"]
     if name not in _ARCHITECTURES:
         raise MaterializeError(
             f"{label}: GGUF export does not cover {name} ({config.get('model_type')}), "

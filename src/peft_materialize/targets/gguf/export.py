@@ -1,6 +1,8 @@
 """Writing the GGUF file, a tensor at a time."""
 
 import math
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,11 @@ from ...plan.plan import output_dtype
 from ...progress import Progress
 from ...storage.files import require_space
 from ...storage.publish import new_file
-from ...tensors.sources import Source
+from ...tensors.sources import InMemory, Source
 from ...version import __version__
 from ..single_file import NAME_TAKEN
-from .architecture import CONVERTER, add_hyperparameters, architecture_of, head_size
+from .architecture import CONVERTER, add_hyperparameters, architecture_of, as_language_model, head_size
+from .k_quants import K_QUANTS, find_quantizer, least_size, quantize_file
 from .vocabulary import add_vocabulary
 
 Type = gguf.GGMLQuantizationType
@@ -37,38 +40,44 @@ def export_gguf(folder: Path, target: Path, outtype: str | None, overwrite: bool
     with os_errors(target), building():
         if not folder.is_dir():
             raise MaterializeError(f"{folder}: no such folder", "pass a model folder")
+        quantizer = find_quantizer(outtype) if outtype in K_QUANTS else None
         base = open_base(LocalFolder(folder))
         architecture = architecture_of(base.config, base.label)
         with library_errors(f"cannot read the config.json of {folder}", "check that file"):
             config = AutoConfig.from_pretrained(folder)
         tensors = _tensors(base, architecture, config)
         largest = max(tensors.values(), key=lambda source: source.numel)
-        outtype = outtype or {"BF16": "bf16", "F16": "f16"}.get(output_dtype(largest, "auto"), "f32")
+        own = {"BF16": "bf16", "F16": "f16"}.get(output_dtype(largest, "auto"), "f32")
+        outtype = outtype or own
+        written = own if quantizer else outtype  # by us. llama-quantize starts from a file of floats
         writer = gguf.GGUFWriter(None, architecture)
-        _add_provenance(writer, folder, outtype, progress)
+        _add_provenance(writer, folder, written, progress)
         extra = add_hyperparameters(writer, config, progress.on_warning)
+        tensors = {name: InMemory(torch.from_numpy(values)) for name, values in extra.items()} | tensors
         add_vocabulary(writer, base, config.vocab_size)
-        types = {name: _stored_type(source, outtype) for name, source in tensors.items()}
+        types = {name: _stored_type(source, written) for name, source in tensors.items()}
         sizes = {name: math.prod(gguf.quant_shape_to_byte_shape(tensors[name].shape, types[name])) for name in tensors}
-        for name, values in extra.items():
-            writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
         for name, source in tensors.items():
             writer.add_tensor_info(name, source.shape, numpy.dtype(numpy.float32), sizes[name], raw_dtype=types[name])
+        second_file = least_size(outtype, sum(source.numel for source in tensors.values())) if quantizer else 0
         with new_file(target, lambda path: overwrite and _is_ours(path), NAME_TAKEN) as staged:
-            require_space(target.parent, sum(sizes.values()))
+            require_space(target.parent, sum(sizes.values()) + second_file)
             progress.on_stage("writing", sum(sizes.values()))
-            try:
-                writer.write_header_to_file(staged)
+            path = staged.with_name("floats.gguf") if quantizer else staged
+            with closing(writer):
+                writer.write_header_to_file(path)
                 writer.write_kv_data_to_file()
                 writer.write_ti_data_to_file()
-                for values in extra.values():
-                    writer.write_tensor_data(values)
+            # The library would write the data through numpy, whose error for a full disk has no errno.
+            with path.open("ab") as file:
                 for name, source in tensors.items():
                     interleaved = architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k")
-                    writer.write_tensor_data(_encoded(name, source, types[name], head_size(config) * interleaved))
-                    progress.advance(sizes[name])
-            finally:
-                writer.close()
+                    writer.write_padding(file, file.tell())
+                    for data in _encoded(name, source, types[name], head_size(config) * interleaved):
+                        progress.advance(file.write(data))
+                writer.write_padding(file, file.tell())
+            if quantizer:
+                quantize_file(quantizer, path, staged, outtype, progress)
     return outtype
 
 
@@ -100,7 +109,7 @@ def _add_provenance(writer: Any, folder: Path, outtype: str, progress: Progress)
 
 def _tensors(base: Base, architecture: str, config: Any) -> dict[str, Source]:
     """By GGUF name. Each of the model's parameters must be there, and nothing else."""
-    layout = BaseLayouts(base, trust_remote_code=False).of(base.config)
+    layout = BaseLayouts(base, trust_remote_code=False).of(as_language_model(base.config))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     if unknown := [name for name in base.tensors if name not in layout.placements and not name.endswith("inv_freq")]:
         raise MaterializeError(f"{base.label}: {unknown[0]} has no place in a GGUF {architecture} model", CONVERTER)
@@ -108,6 +117,11 @@ def _tensors(base: Base, architecture: str, config: Any) -> dict[str, Source]:
     for parameter, shape in layout.shapes.items():
         group = layout.tied_with(parameter)
         stored = [base.tensors[name] for tied in group for name in layout.stored_as.get(tied, [])]
+        if not stored and parameter == f"{layout.output_embedding}.weight":
+            raise MaterializeError(
+                f"{base.label} is a backbone with no {parameter}, and its config does not tie that to the embedding",
+                "export the model that has the head",
+            )
         if not stored or stored[0].shape != shape:
             raise MaterializeError(f"{base.label}: {parameter} is missing, or does not fit config.json", "check it")
         if parameter.endswith(".bias") and architecture == "qwen3":
@@ -124,12 +138,10 @@ def _stored_type(source: Source, outtype: str) -> Any:
     return Type.F16 if outtype == "q8_0" and source.shape[-1] % 32 else Type[outtype.upper()]
 
 
-def _encoded(name: str, source: Source, kind: Any, head: int) -> Any:
+def _encoded(name: str, source: Source, kind: Any, head: int) -> Iterator[memoryview]:
     """With `head`, the two halves of each head's rows are interleaved, as llama.cpp's rotary embedding pairs them."""
     width = source.numel // source.shape[0]
     step = (head or 1) * max(1, (1 << 21) // (width * (head or 1))) * width
-    result = numpy.empty(math.prod(gguf.quant_shape_to_byte_shape(source.shape, kind)), numpy.uint8)
-    filled = 0
     for start in range(0, source.numel, step):
         rows = source.read(start, min(start + step, source.numel)).float().view(-1, width)
         if head:
@@ -137,7 +149,4 @@ def _encoded(name: str, source: Source, kind: Any, head: int) -> Any:
         limit = {Type.F16: 65504.0, Type.Q8_0: 65504.0 * 127}.get(kind, torch.finfo(torch.float32).max)
         if not rows.abs().max() <= limit:
             raise MaterializeError(f"overflow: {name} is not finite in {kind.name}", "use --outtype bf16 or f32")
-        data = gguf.quantize(rows.numpy(), kind).reshape(-1).view(numpy.uint8)
-        result[filled : filled + len(data)] = data
-        filled += len(data)
-    return result
+        yield gguf.quantize(rows.numpy(), kind).reshape(-1).view(numpy.uint8).data
