@@ -59,12 +59,15 @@ def read(parts: Parts, name: str, settings: Settings) -> None:
             zeros = transposed(PackedInts(transposed(zeros), bits, scales.shape[-2], offset))
     global_scale = parts.take_if_there(f"{weight}_global_scale")
     expect(bool(global_scale) or scales.dtype != "F8_E4M3", "no weight_global_scale")
+    order = parts.take_if_there(f"{weight}_g_idx")
+    is_ordered = all(scheme.get("actorder") in ("group", "dynamic", True) for scheme in schemes)
+    expect(bool(order) or not is_ordered, "group order without weight_g_idx")
     floats = Scaled(
         codes,
         scales,
         find_block(codes.shape, scales, _declared_blocks(schemes)),
         zeros,
-        column_blocks=parts.take_if_there(f"{weight}_g_idx"),
+        column_blocks=order,
         over=global_scale,
         rounded_to="BF16" if scales.itemsize == 1 else scales.dtype,
     )

@@ -86,4 +86,4 @@ def _is_packed(name: str, tensors: Tensors, in_quantized_model: bool) -> bool:
         return in_quantized_model or f"{name}_scale" in tensors or f"{name}_scale_inv" in tensors
     is_matrix = len(source.shape) > 1 and not name.endswith("bias")  # old checkpoints' attention masks are not
     is_bytes = source.dtype in ("U8", "I8", "U32") and is_matrix and (in_quantized_model or name.endswith(".weight"))
-    return is_bytes or name.endswith((".qweight", ".weight_packed"))
+    return is_bytes or name.endswith((".qweight", ".qzeros", ".weight_packed"))

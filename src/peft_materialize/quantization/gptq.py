@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..tensors.sources import Computed, Source, transposed
 from .codes import PackedInts, unpack_fields
 from .dequantized import expect
-from .format import Format, Parts, Settings, Unsupported
+from .format import FloatLayers, Format, Parts, Settings, Unsupported
 from .scaled import Scaled
 
 if TYPE_CHECKING:
@@ -89,4 +89,17 @@ def read(parts: Parts, name: str, settings: Settings) -> None:
     parts.put(f"{module}.weight", floats)
 
 
-FORMAT = Format(read, check)
+def leave_out(settings: Settings, floats: FloatLayers) -> Settings | None:
+    """GPTQModel skips the layers that match a pattern after "-:". vLLM looks at each layer's dtype, if no list names
+    the quantized ones. It has no such way for experts on every one of its kernels.
+    """
+    if any(name.endswith(".experts") for name in floats.new):
+        return None
+    if not floats.new:
+        return settings
+    rest = {key: value for key, value in settings.items() if key != "modules_in_block_to_quantize"}
+    skipped: Settings = {f"-:{re.escape(name)}$": {} for name in floats.new + floats.old}
+    return rest | {"dynamic": skipped | (settings.get("dynamic") or {})}
+
+
+FORMAT = Format(read, check, leave_out=leave_out)

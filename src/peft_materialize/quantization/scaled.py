@@ -49,8 +49,6 @@ class Scaled(Dequantized):
         return dataclasses.replace(self, rounded_to="F32")
 
     def decode(self, first: int, last: int) -> torch.Tensor:
-        import torch
-
         values = self.codes.decode(first, last).view(last - first, -1)
         width, wide = self.shape[-1], self.block[1]
         columns = self._column_blocks()
@@ -64,10 +62,12 @@ class Scaled(Dequantized):
             blocks.sub_(spread(self._for_rows(self.zeros, first, last)))
         blocks.mul_(spread(self.scales_of_rows(first, last)))
         if self.biases:
-            blocks.add_(spread(self._for_rows(self.biases, first, last)))
-        if (dtype := torch_dtype(self.rounded_to)) in (torch.bfloat16, torch.float16):
-            values.copy_(values.to(dtype))
-        return values
+            self._round(blocks).add_(spread(self._for_rows(self.biases, first, last)))
+        return self._round(values)
+
+    def _round(self, values: torch.Tensor) -> torch.Tensor:
+        is_narrow = self.rounded_to in ("BF16", "F16")
+        return values.copy_(values.to(torch_dtype(self.rounded_to))) if is_narrow else values
 
     def scales_of_rows(self, first: int, last: int) -> torch.Tensor:
         """(rows, blocks across)"""

@@ -1,5 +1,4 @@
 """`--quantize keep`: the layers that did not change stay the base's own bytes, and the others become floats."""
-# mypy: disable-error-code="attr-defined"
 
 import dataclasses
 
@@ -7,10 +6,12 @@ from ...architecture.layout import Layout
 from ...checkpoints.base import Base
 from ...errors import MaterializeError
 from ...plan.plan import Plan, PlannedTensor
+from ...quantization import modelopt
 from ...quantization.dequantized import Dequantized
 from ...quantization.format import FloatLayers, Settings
 from ...quantization.formats import FORMATS
 from ...quantization.settings import method_of
+from ...storage.text import json_bytes
 from .layers import float_layer_names, layer_names, module_of, with_fused_siblings
 
 
@@ -33,12 +34,16 @@ def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]
     kept = quantized.keys() - floated
     # A new head, or one that was untied, is floats that the base's settings do not know of.
     added = {name for name in plan.tensors.keys() - base.tensors.keys() if len(plan.tensors[name].shape) > 1}
-    floats = FloatLayers(layer_names(floated, layout), float_layer_names(plan, set(quantized), layout))
-    settings = leave_out(base.quantization, floats._replace(new=floats.new + layer_names(added, layout)))
+    floats = FloatLayers(layer_names(floated | added, layout), float_layer_names(plan, set(quantized), layout))
+    settings = leave_out(base.quantization, floats)
     if settings is None and not floated:
         settings = base.quantization
     if settings is None or not kept:
-        why = f"vLLM cannot load {method} with only some layers as floats" if kept else "every one of them changes"
+        why = (
+            f"vLLM cannot load {method} with these layers as floats and others not"
+            if kept
+            else "every one of them changes"
+        )
         warning = f"--quantize keep kept no quantized layer, as {why}: the output is floats. Try --quantize fp8"
         return dataclasses.replace(plan, warnings=(*plan.warnings, warning)), None
 
@@ -49,7 +54,10 @@ def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]
     for name, tensor in plan.tensors.items():
         tensors |= {part: copy(part) for part in quantized[name]} if name in kept else {name: tensor}
     tensors |= {name: copy(name) for name in _run_time_scales(base, quantized, floated)}
-    return dataclasses.replace(plan, tensors=tensors, as_floats=plan), settings
+    files = dict(plan.side_files)
+    if method == "modelopt" and (file := base.side_files.get(modelopt.SIDE_FILE)):  # NVIDIA's own servers read it
+        files[modelopt.SIDE_FILE] = json_bytes(modelopt.leave_out(file.read_object(), floats))
+    return dataclasses.replace(plan, tensors=tensors, side_files=files, as_floats=plan), settings
 
 
 def _changed(plan: Plan, base: Base, layout: Layout) -> set[str]:

@@ -1,5 +1,4 @@
 """The step itself: the tensors, the config that goes with them, and what is lost of how the base was served."""
-# mypy: disable-error-code="attr-defined"
 
 import dataclasses
 
@@ -34,7 +33,8 @@ def quantize_plan(plan: Plan, base: Base | None, recipe: Recipe) -> Plan:
         layout = declared_layout(config, None, sources, base.remote_code(recipe.trust_remote_code))
         plan, settings = keep(plan, base, layout) if recipe.quantize == "keep" else to_fp8(plan, layout, base.label)
         if settings:
-            plan = dataclasses.replace(plan, side_files=files | {CONFIG: json_bytes(with_settings(config, settings))})
+            files = {**plan.side_files, CONFIG: json_bytes(with_settings(config, settings))}
+            plan = dataclasses.replace(plan, side_files=files)
             lost = [] if recipe.quantize == "keep" else [what for what in lost if what != ACTIVATIONS]
     if not lost:
         return plan
