@@ -5,7 +5,8 @@ import torch
 import transformers as tf
 from bitsandbytes import functional
 from safetensors.torch import load_file
-from support.cases import ENGINES, edit_json, edit_tensors, lora, read_json, weights
+from support.cases import ENGINES, edit_tensors, lora, read_json, weights
+from support.quantizers import to_block_fp8, to_mxfp4
 from support.tiny_models import FAMILIES, save_adapter
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -96,29 +97,13 @@ def test_bitsandbytes(case, kind):
     check_against(one, oracle, lora(use_dora=kind == "fp4"))
 
 
-def to_fp8(one, block):
-    def quantize(tensors):
-        for name in [name for name in tensors if "_proj" in name]:
-            rows, columns = tensors[name].shape
-            scales = torch.rand(-(-rows // block), -(-columns // block)) * 1e-3 + 1e-3
-            spread = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[:rows, :columns]
-            tensors[name], tensors[f"{name}_scale_inv"] = (tensors[name] / spread).to(torch.float8_e4m3fn), scales
-            exact[name] = tensors[name].float() * spread
-
-    exact = {}
-    edit_tensors(one.base / "model.safetensors", quantize)
-    settings = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[block, block])
-    edit_json(one.base / "config.json", quantization_config=settings)
-    return exact
-
-
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_block_fp8(case, family, monkeypatch):
     # transformers 5.16.1 fails on its own plan for tensor parallelism, which has no part in dequantizing.
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "update_tp_plan", lambda self, config: config, raising=False)
     one = case(family)
     oracle = one.load()
-    to_fp8(one, 8)
+    to_block_fp8(one, 8)
     settings = tf.FineGrainedFP8Config(weight_block_size=(8, 8), dequantize=True)
     loaded = FAMILIES[family][0].from_pretrained(one.base, quantization_config=settings, dtype=torch.float32)
     oracle.load_state_dict(loaded.state_dict())
@@ -128,24 +113,14 @@ def test_block_fp8(case, family, monkeypatch):
 def test_block_fp8_with_ragged_blocks(case):
     one = case()
     oracle = one.load()
-    oracle.load_state_dict(to_fp8(one, 20), strict=False)
+    oracle.load_state_dict(to_block_fp8(one, 20), strict=False)
     check_against(one, oracle, lora())
 
 
 def test_mxfp4(case):
     one = case("gpt_oss", hidden_size=64, intermediate_size=96)
     oracle = one.load()
-
-    def quantize(tensors):
-        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-            tensors[f"{name}_scales"] = torch.randint(118, 121, (experts, outputs, inputs // 32), dtype=torch.uint8)
-
-    edit_tensors(one.base / "model.safetensors", quantize)
-    edit_json(
-        one.base / "config.json", quantization_config=dict(quant_method="mxfp4", modules_to_not_convert=["lm_head"])
-    )
+    to_mxfp4(one)
     settings = tf.Mxfp4Config(dequantize=True)
     oracle.load_state_dict(tf.AutoModelForCausalLM.from_pretrained(one.base, quantization_config=settings).state_dict())
     check_against(one, oracle, lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"]))
@@ -153,7 +128,7 @@ def test_mxfp4(case):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_packed_values_without_their_scales_are_never_merged_into(trained, engine):
-    to_fp8(trained, 8)
+    to_block_fp8(trained, 8)
     edit_tensors(
         trained.base / "model.safetensors", lambda t: {k: v for k, v in t.items() if "q_proj.weight_scale" not in k}
     )
@@ -161,7 +136,7 @@ def test_packed_values_without_their_scales_are_never_merged_into(trained, engin
 
 
 def test_the_callers_default_dtype_and_device_change_nothing(trained):
-    to_fp8(trained, 8)
+    to_block_fp8(trained, 8)
     model = merged(trained.base, trained.adapter, rounding="stochastic", dtype="float16")
     expected = dict(model)
     torch.set_default_dtype(torch.bfloat16)
