@@ -58,7 +58,9 @@ class CommandParser(argparse.ArgumentParser):
             words, command = words[:cut], {"command": words[cut + 1 :]}
         spelled: list[str] = []
         for word in words:
-            if re.fullmatch(r"--[\w-]+", "".join(spelled[-1:])) and re.match(r"-[\d.]", word):
+            if spelled[-1:] == ["--vllm-args"]:
+                spelled[-1] += f"={word}"  # another program's flags, which are left as they are
+            elif re.fullmatch(r"--[\w-]+", "".join(spelled[-1:])) and re.match(r"-[\d.]", word):
                 spelled[-1] += f"={word}"  # argparse takes -1e-3 for a flag
             else:
                 flag, equals, value = word.partition("=")
