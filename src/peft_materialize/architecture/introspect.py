@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,11 +13,13 @@ import torch
 import transformers
 from transformers import conversion_mapping, core_model_loading
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from ..errors import MaterializeError, library_errors
 from ..tensors.dtypes import Shape
 from .configs import untied
 from .layout import Layout, Placement, is_multimodal
+from .own_forward import unmergeable_modules
 from .quiet import building
 
 _TIED = "tie_word_embeddings"
@@ -112,11 +115,45 @@ def inspect_model(
             text_tower=_name_of(model.get_decoder, names) if is_multimodal(config) else "",
             input_embedding=_name_of(model.get_input_embeddings, names),
             output_embedding=_name_of(model.get_output_embeddings, names),
+            optional=_optional(model),
+            unmergeable=unmergeable_modules(model),
+            plain_linear=[name for module, name in names.items() if type(module) in (torch.nn.Linear, Conv1D)],
+            usually_unquantized=_usually_unquantized(model),
+            kept_in_fp32=sorted(model._keep_in_fp32_modules or ()),
         )
 
 
 def to_disk_names(model: Any, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return dict(core_model_loading.revert_weight_conversion(model, dict(state)))
+
+
+def _optional(model: Any) -> list[str]:
+    excused = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return [name for name in model.state_dict() if name not in parameters or any(re.search(p, name) for p in excused)]
+
+
+def _usually_unquantized(model: Any) -> list[str]:
+    try:
+        return sorted(get_keys_to_not_convert(model))
+    except (NotImplementedError, AttributeError, IndexError):  # transformers cannot quantize such a model either
+        return []
+
+
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A config as this transformers spells it, with every field filled in. One of an unknown type stays as it is."""
+    if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
+        return config
+    with building(), library_errors("transformers cannot read a config.json", "check that file"):
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_with_special_floats(config))
+        return dict(json.loads(settings.to_json_string(use_diff=False)))
+
+
+def renames_twice(model: Any) -> bool:
+    """Whether the renamings from disk also match names that they gave, so that PEFT's loader misplaces LoRAs."""
+    mapping = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [step for step in mapping if isinstance(step, core_model_loading.WeightRenaming)]
+    return any(core_model_loading.rename_source_key(name, renamings, [])[0] != name for name in model.state_dict())
 
 
 def _name_of(getter: Any, names: dict[Any, str]) -> str:

@@ -35,6 +35,11 @@ class Layout:
     text_tower: str = ""
     input_embedding: str = ""
     output_embedding: str = ""
+    optional: list[str] = field(default_factory=list)  # buffers and parameters that a checkpoint need not hold
+    unmergeable: list[str] = field(default_factory=list)  # modules on which a LoRA is more than a change of weights
+    plain_linear: list[str] = field(default_factory=list)  # the modules that bitsandbytes can stand in for
+    usually_unquantized: list[str] = field(default_factory=list)
+    kept_in_fp32: list[str] = field(default_factory=list)
 
     @functools.cached_property
     def stored_as(self) -> dict[str, list[str]]:

@@ -1,6 +1,5 @@
 """A model's layout: remembered, or else asked of transformers."""
 
-import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -22,8 +21,7 @@ def declared_layout(
     """Remembered, because asking transformers takes longer than merging a small model."""
     shapes = {name: source.shape for name, source in tensors.items()}
     parts = [part.name for part in fields(Layout)]
-    versions = [__version__, MERGE_REVISION, importlib.metadata.version("transformers")]
-    note = digest_of([config, task, shapes, parts, versions])
+    note = digest_of([config, task, shapes, parts, _installed()])
     if not remote_code and (layout := _from_json(recall(NOTES, note))):
         return layout
     from .introspect import inspect_model
@@ -49,3 +47,19 @@ def _by_name_alone(shapes: dict[str, Shape]) -> Layout:
     modules = {name.rpartition(".")[0]: "other" for name in shapes}
     modules |= {name[:-7]: "linear" for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 2}
     return Layout(None, shapes, modules, {name: Placement(name) for name in shapes})
+
+
+def completed_config(config: dict[str, Any]) -> dict[str, Any]:
+    """So that two configs can be compared, whichever releases of transformers wrote them. Remembered too."""
+    note = digest_of(["config", config, _installed()])
+    if (found := recall(NOTES, note)) is None:
+        from .introspect import with_defaults
+
+        remember(NOTES, note, found := with_defaults(config))
+    return found
+
+
+def _installed() -> list[Any]:
+    import importlib.metadata  # slow to import
+
+    return [__version__, MERGE_REVISION, importlib.metadata.version("transformers")]
