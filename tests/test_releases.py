@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.cases import read_json, snapshot
 
-from peft_materialize import materialize, verify
+from peft_materialize import MaterializeError, materialize, verify
 from peft_materialize.cache.entries import list_entries
 
 MANIFEST = "merge_manifest.json"
@@ -62,3 +62,33 @@ def test_a_sweep_is_not_evaluated_again(stored, command):
     assert code == 0 and err.count("done earlier") == 3 and not (stored / "results" / ".previous").exists()
     assert all(old.items() <= new.items() for old, new in zip(rows, json.loads(out)["checkpoints"], strict=True))
     assert command("report", "results", "--output", "sweep.html")[0] == 0
+
+
+def test_a_merge_that_is_now_corrected_is_rebuilt_around_a_harnesss_files(stored):
+    (stored / "long-context-merge" / "scores.json").write_text("mine")
+    with pytest.raises(MaterializeError, match="logits differ"):
+        verify("long-context-merge", logits=True, base="base", adapter="long-context", tolerance=1e-5)
+    assert [materialize("base", "long-context", "long-context-merge").cached for _ in range(2)] == [False, True]
+    assert read_json("long-context-merge/config.json")["rope_parameters"]["factor"] == 4
+    assert (stored / "long-context-merge" / "scores.json").read_text() == "mine"
+
+
+def test_the_truncation_in_an_old_merge_is_corrected_under_the_same_key(stored):
+    old = read_json(stored / "truncated-merge" / MANIFEST)
+    assert read_json("truncated-merge/tokenizer.json")["truncation"]
+    assert verify("truncated-merge", logits=True, base="base", adapter="truncated")
+    result = materialize("base", "truncated", "truncated-merge", strict=True)
+    assert not result.cached and result.manifest["key"] == old["key"]
+    assert read_json("truncated-merge/tokenizer.json")["truncation"] is None
+
+
+def test_an_old_merges_warnings_are_worked_out_afresh(stored):
+    assert read_json(stored / "ppo-merge" / MANIFEST)["warnings"] == []
+    with pytest.raises(MaterializeError, match="value_head"):
+        materialize("base", "ppo", "ppo-merge", strict=True)
+    with pytest.raises(MaterializeError, match="value_head"):
+        verify("ppo-merge", logits=True, base="base", adapter="ppo", strict=True)
+    assert (
+        materialize("base", "ppo", "ppo-merge").cached
+        and materialize("base", "run/checkpoint-2", "merge", strict=True).cached
+    )

@@ -1,6 +1,6 @@
 """Merge a PEFT adapter into its base model: right or refused, whole or absent.
 
-The names below and `peft_materialize.vllm` are the public API. Every other module is private.
+The public API is the names below, `peft_materialize.trainer` and `peft_materialize.vllm`. All else is private.
 """
 
 import importlib

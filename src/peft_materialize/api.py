@@ -56,6 +56,7 @@ def verify(
     adapter: Adapters | None = None,
     prompts: PathLike | None = None,
     tolerance: float | None = None,
+    strict: bool = False,
     trust_remote_code: bool = False,
     workers: int | None = None,
     token: str | bool | None = None,
@@ -64,5 +65,5 @@ def verify(
     options = {"base": base, "adapter": adapter, "prompts": prompts, "tolerance": tolerance, "workers": workers}
     with os_errors():
         folder = parse_path(path, "the path")
-        access = {"trust_remote_code": trust_remote_code, "token": token}
+        access = {"strict": strict or None, "trust_remote_code": trust_remote_code, "token": token}
         return verify_folder(folder, logits, options | access, Progress())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .checks.prompts import read_prompts
-from .checks.publishing import run_checks, warnings_of
+from .checks.publishing import check_strictly, run_checks, warnings_of
 from .errors import os_errors
 from .operations.adapter_merge import AdapterMerge
 from .operations.operation import Operation
@@ -39,7 +39,7 @@ def execute(operation: Operation, target: Target) -> Result:
     with os_errors(target.path):
         manifest, cached = target.find_existing(operation), True
         if manifest is None:
-            _ = operation.plan  # most refusals come here, before the target is touched
+            check_strictly(operation.plan.warnings, operation.recipe)  # planning refuses before the target is touched
             try:
                 with target.draft(operation) as draft:
                     checked = run_checks(operation, operation.manifest(draft.files, draft.measures), draft.folder)
@@ -68,6 +68,7 @@ def preview(merge: AdapterMerge, target: Target | None) -> Result:
             for source in binding.adapter.tensors.values():
                 source.load()  # refuses NaN and infinity
         cached = target is not None and target.holds(merge)
+    check_strictly(plan.warnings, merge.recipe)
     for warning in plan.warnings:
         merge.progress.on_warning(warning)
     shown = {

@@ -1,7 +1,7 @@
 """merge_manifest.json. Every field has a default, since an older script's manifest has only a few of them."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -43,6 +43,7 @@ class LogitReport(Struct, frozen=True):
     positions: int
     tolerance: float
     conclusive: bool
+    reference: Literal["trainer", "peft"] | UnsetType = UNSET  # older releases knew only the second
 
 
 class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
@@ -55,6 +56,8 @@ class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
     versions: dict[str, str] = {}
     param_count: int = 0
     warnings: list[str] = []
+    # The digest of what, outside the key, the warnings were worked out from. Older releases left it out.
+    evidence: str | UnsetType = UNSET
     contents: dict[str, Any] = {}  # what the key is the digest of
     files: dict[str, FileRecord] = {}  # empty: the folder cannot be checked
     tensors: dict[str, TensorRecord] = {}

@@ -4,3 +4,6 @@ __version__ = "0.1.0"
 
 # Raise this when a release corrects a result: every older merge is then rebuilt.
 MERGE_REVISION = 1
+
+# Raise this when a release adds a warning: a hit on an older merge then works its warnings out afresh.
+WARNINGS_REVISION = 1

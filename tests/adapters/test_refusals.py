@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 import torch
-import transformers as tf
 from peft import VeraConfig
 from support.cases import ENGINES, edit_json, edit_tensors, lora, weights
 from support.tiny_models import save_base
@@ -36,7 +35,7 @@ DAMAGE = {
     "no A": (without(A), [A, "missing"]),
     "stray magnitude": (lambda t: t | {f"{Q}.lora_magnitude_vector": torch.ones(32)}, ["use_dora is not set"]),
     "one stage": (without("layers.1."), ["model.layers.1.self_attn.q_proj", "--allow-partial"]),
-    "twice": (lambda t: t | {A.replace(".weight", ".other.weight"): t[A]}, ["two values"]),
+    "twice": (lambda t: t | {A.replace(".weight", ".other.weight"): 2 * t[A]}, ["two values"]),
     "ranks": (lambda t: t | {A: t[A][:2]}, ["shapes differ", "[2, 32]", "[32, 4]"]),
     "integers": (lambda t: t | {A: t[A].int()}, [A, "not a float"]),
 }
@@ -147,12 +146,3 @@ def test_trained_biases_that_were_not_saved(case, bias):
 def test_part_of_an_adapter_whose_projections_were_not_saved(case):
     one = case().train(VeraConfig(r=8, target_modules=["q_proj", "down_proj"], save_projection=False))
     one.refused("save_projection", ignore_keys="down_proj")
-
-
-def test_a_new_head_with_no_task_gets_the_hint_that_helps(case):
-    one, auto = case(), tf.AutoModelForSequenceClassification
-    one.train(lora(modules_to_save=["score"]), auto.from_pretrained(one.base, num_labels=3, dtype=torch.float32))
-    edit_json(one.adapter_config, auto_mapping=None)
-    one.refused("score.weight", "task_type")
-    edit_json(one.adapter_config, task_type="SEQ_CLS")
-    one.check(auto=auto)

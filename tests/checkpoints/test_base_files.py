@@ -13,7 +13,7 @@ from support.tiny_models import load_base
 
 from peft_materialize import MaterializeError, merged
 from peft_materialize.cli.recipe_file import read_recipe
-from peft_materialize.options.recipe import Recipe, make_recipe
+from peft_materialize.options.recipe import OPTIONS, Recipe, make_recipe
 from peft_materialize.storage.digests import LocalFile
 from peft_materialize.tensors.files import read_tensors
 
@@ -96,9 +96,9 @@ DAMAGE = {
     "deep": (lambda one: (one.base / "config.json").write_text('{"a":' * 100_000), ["config.json", "too deep"]),
     "not json": (lambda one: one.adapter_config.write_text("{'r': 4}"), ["adapter_config.json", "not valid JSON"]),
     "no config": (lambda one: (one.base / "config.json").unlink(), ["no config.json"]),
-    "gptq": (
-        lambda one: edit_json(one.base / "config.json", quantization_config={"quant_method": "gptq"}),
-        ["gptq", "unquantized base"],
+    "hqq": (
+        lambda one: edit_json(one.base / "config.json", quantization_config={"quant_method": "hqq"}),
+        ["hqq", "unquantized base"],
     ),
 }
 
@@ -246,4 +246,5 @@ VALID_OPTIONS = st.fixed_dictionaries(
 def test_any_valid_recipe_gives_its_values(tmp_path, options):
     (tmp_path / "recipe.yaml").write_text(json.dumps(options | {"adapter": "a"}))
     scale = {"scale": (options.get("scale", 1),)}
-    assert make_recipe(read_recipe(tmp_path / "recipe.yaml")) == Recipe(adapter=("a",), **options | scale)
+    found, expected = make_recipe(read_recipe(tmp_path / "recipe.yaml")), Recipe(adapter=("a",), **options | scale)
+    assert all(getattr(found, name) == getattr(expected, name) for name in OPTIONS)

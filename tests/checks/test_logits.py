@@ -69,6 +69,7 @@ def test_bad_prompts_are_refused_before_merging(trained, name, text):
 def test_a_change_too_small_to_see_is_not_called_ok(trained, command):
     code, out, err = command("verify", trained.merge(scale=1e-6).path, "--logits")
     assert code == 0 and "\ninconclusive: " in out and "proves nothing" in err
+    assert command(*trained.flags, "--scale", "1e-6", "--dtype", "float32", "--verify", "--strict")[0] == 1
 
 
 def test_another_number_of_adapters_is_refused(trained):

@@ -148,3 +148,31 @@ def test_a_change_that_rounding_loses_is_named_and_can_be_kept(blend, trained, c
 def test_models_in_which_every_shape_differs_are_refused(blend):
     code, err = blend({"w": torch.ones(2), "v": torch.ones(2, 2)}, {"w": torch.ones(3), "v": torch.ones(3, 3)})
     assert code == 2 and "every shape differs" in err
+
+
+@pytest.mark.parametrize("prefixed_first", [True, False])
+def test_names_with_and_without_the_models_prefix(case, command, prefixed_first):
+    one = case("llama_tied")
+    backbone = one.load().model
+    backbone.norm.weight.data *= 3
+    backbone.bfloat16().save_pretrained(one.root / "backbone")
+    models = [one.base, one.root / "backbone"][:: 1 if prefixed_first else -1]
+    assert command("blend", *models, one.output, "--strict")[0] == 0
+    assert (
+        weights(one.output).keys() == weights(models[0]).keys() and one.load(one.output).model.norm.weight.eq(2).all()
+    )
+
+
+def test_tokenizers_that_disagree_are_named_on_a_hit_too(case, command):
+    one = case()
+    other = shutil.copytree(one.base, one.root / "other")
+    assert command("blend", one.base, other, one.output, "--strict")[0] == 0
+    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace('"t95"', '"<tool>"'))
+    code, _, err = command("blend", one.base, other, one.output)
+    assert code == 0 and "95 is 't95' in A and '<tool>' in B" in err and "already blended" in err
+
+
+def test_two_loras_get_the_command_that_averages_them(trained, command):
+    _, _, of_files = command("blend", trained.adapter_file, trained.adapter_file, trained.root / "mean.safetensors")
+    _, _, of_folders = command("blend", trained.adapter, trained.adapter, trained.output)
+    assert all("not averaging" in err and "--combine mean" in err for err in (of_files, of_folders))

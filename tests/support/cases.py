@@ -111,6 +111,18 @@ class Case:
         assert (error := self.error(auto=auto)) < TOLERANCE, error
         return result
 
+    def warned(self, *words, **options):
+        """The merge has one warning, with these words, and --strict refuses it: when it is new, and on a hit."""
+        for _ in ("new", "already there"):
+            before = snapshot(self.root)
+            with pytest.raises(MaterializeError, match="--strict") as caught:
+                self.merge(strict=True, **options)
+            assert caught.value.exit_code == 1 and snapshot(self.root) == before
+            result = self.merge(**options)
+            [warning] = result.manifest["warnings"]
+            assert all(word in warning and word in caught.value.message for word in words), warning
+        return result
+
     def refused(self, *words, **options):
         """The merge exits 2 with these words, and leaves nothing behind."""
         before = sorted(self.root.rglob("*")), snapshot(self.root)

@@ -31,6 +31,7 @@ class Binding:
     # Parameters that are new or have another size -> the rows that the base has for them.
     resized: dict[str, int] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)  # targeted, and without weights
+    doubts: list[str] = field(default_factory=list)  # warnings
     verbatim: bool = False  # PEFT can load the adapter's own files
 
     @property

@@ -3,7 +3,7 @@
 import dataclasses
 
 from ..architecture.layout import Layout
-from ..checkpoints.side_files import tokenizer_size
+from ..checkpoints.tokenizer import tokenizer_size
 from ..errors import MaterializeError
 from ..tensors.dtypes import FLOATS
 from ..tensors.sources import Source, same_values, transposed

@@ -9,20 +9,23 @@ from pathlib import Path
 
 from ..checkpoints.base import holds_model
 from ..checkpoints.hub import locate
-from ..checkpoints.location import LocalFolder, Location
+from ..checkpoints.location import LocalFolder, Location, Subfolder
 from ..checkpoints.side_files import adapter_side_files, holds_weights
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import InputFile, LocalFile
+from .run_files import read_run_files
 from .trainers import TRAINERS
+from .trainers.format import RunFacts
+from .trainers.peft import ARGUMENTS
 
 CONFIG = "adapter_config.json"
 WEIGHTS = tuple(name for trainer in TRAINERS for name in trainer.weights)
+_OTHER_WEIGHTS = re.compile("|".join(filter(None, (trainer.other_weights for trainer in TRAINERS))))
 NON_LORA = "non_lora_trainables.bin"
 NEW_EMBEDDINGS = "new_embeddings.safetensors"
 _EXTRAS = (NON_LORA, NEW_EMBEDDINGS)
-_TRAINERS_MARK = "training_args.bin"  # in each folder that Trainer saves
 # Trained weights that other trainers leave beside an adapter, in formats that we cannot prove.
 _UNKNOWN_EXTRAS = (
     "mm_projector.bin", "trainable_params.bin", "vit.safetensors", "new_embeddings.bin", "embedding_weights.pt",
@@ -39,6 +42,8 @@ class AdapterFiles:
     extras: dict[str, InputFile] = field(default_factory=dict)
     side_files: dict[str, InputFile] = field(default_factory=dict)
     commit: str | None = None
+    location: Location | None = None  # None for a bare file
+    run: RunFacts = field(default_factory=RunFacts)
 
     @property
     def files(self) -> dict[str, InputFile]:
@@ -59,8 +64,8 @@ def find_weights(location: Location, prefix: str = "") -> tuple[str, str] | None
 
 
 def _saved_by_trainer(location: Location) -> bool:
-    if found := _TRAINERS_MARK in location.names():
-        location.open(_TRAINERS_MARK)  # fetches it from the Hub, so that an offline run sees it too
+    if found := ARGUMENTS in location.names():
+        location.open(ARGUMENTS)  # fetches it from the Hub, so that an offline run sees it too
     return found
 
 
@@ -70,7 +75,7 @@ def _named_adapter(location: Location) -> Iterator[str]:
         return
     inside = {name: location.names(name) for name in location.subfolders()}
     adapters = [name for name, files in inside.items() if f"{name}/{CONFIG}" in files]
-    is_run = any(f"{name}/{_TRAINERS_MARK}" in inside[name] or re.search(r"[-_]\d+$", name) for name in adapters)
+    is_run = any(f"{name}/{ARGUMENTS}" in inside[name] or re.search(r"[-_]\d+$", name) for name in adapters)
     if len(adapters) == 1 and not is_run:
         yield adapters[0]
 
@@ -78,17 +83,18 @@ def _named_adapter(location: Location) -> Iterator[str]:
 def open_adapter(text: str, recipe: Recipe, progress: Progress) -> AdapterFiles:
     path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111 (a snapshot's link keeps its name)
     if not recipe.hub_only and path.is_file():
-        if path.name not in (*WEIGHTS, CONFIG):
+        is_weights = path.name in WEIGHTS or (_OTHER_WEIGHTS.fullmatch(path.name) and (path.parent / CONFIG).exists())
+        if not is_weights and path.name != CONFIG:
             bare = path.parent.resolve() / path.name
             return AdapterFiles(str(bare), LocalFile(bare))
-        chosen = ("", path.name) if path.name in WEIGHTS else None
-        return _open_folder(LocalFolder(path.parent.resolve()), chosen, progress)
+        chosen = ("", path.name) if is_weights else None
+        return _open_folder(LocalFolder(path.parent.resolve()), chosen)
     if not recipe.hub_only and "/" not in text and not path.exists():
         raise MaterializeError(f"{path}: no such file or folder", "check the path; a Hub id is owner/name")
-    return _open_folder(locate(text, recipe, progress), None, progress)
+    return _open_folder(locate(text, recipe, progress), None)
 
 
-def _open_folder(location: Location, chosen: tuple[str, str] | None, progress: Progress) -> AdapterFiles:
+def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterFiles:
     if not (found := chosen or find_weights(location)):
         raise _not_an_adapter(location)
     home, weights = found
@@ -98,33 +104,41 @@ def _open_folder(location: Location, chosen: tuple[str, str] | None, progress: P
             f"{location.label} also holds {unknown[0]}: trained weights in a format that is not supported",
             "save those modules with PEFT's modules_to_save, or move the file away to merge without it",
         )
+    folders = [Subfolder(location, name) for name in _HOMES.get(home, ("", home))]
+    above, doubts = ([], []) if home or adapter_side_files(location, "") else _checkpoint_above(location)
     side_files: dict[str, InputFile] = {}
-    for folder in _HOMES.get(home, ("", home)):
-        side_files |= adapter_side_files(location, folder)
-    if not home and not side_files:
-        side_files = _side_files_above(location, progress)
+    for folder in above + folders:
+        side_files |= adapter_side_files(folder.location, folder.name)
+    run = read_run_files(above + folders, (*WEIGHTS, CONFIG, *_EXTRAS))
+    run.warnings += doubts
+    if above:  # the user has chosen among that checkpoint's adapters
+        run.unused = [one for one in run.unused if CONFIG not in (above[0] / one[1].rstrip("/")).files]
     return AdapterFiles(
-        location.label,
+        location.label if weights in WEIGHTS else f"{location.label}/{weights}",
         location.open(here[weights]),
         location.open(here[CONFIG]) if CONFIG in here else None,
         {name: location.open(here[name]) for name in _EXTRAS if name in here},
         side_files,
         location.commit,
+        location,
+        run,
     )
 
 
-def _side_files_above(location: Location, progress: Progress) -> dict[str, InputFile]:
-    """The tokenizer of a named adapter lies one folder up. Only Trainer's mark shows that it belongs to it."""
+def _checkpoint_above(location: Location) -> tuple[list[Subfolder], list[str]]:
+    """A named adapter's other files lie one folder up. Only Trainer's mark shows that they belong to it.
+
+    Returns that folder, or else a warning if it has a tokenizer.
+    """
     if (above := location.parent()) is None or holds_model(above):
-        return {}
+        return [], []
     if _saved_by_trainer(above) and not _saved_by_trainer(location):
-        return adapter_side_files(above, "")
-    if "tokenizer_config.json" in above.names():
-        progress.on_warning(
-            f"{location.label} has no tokenizer, so the base's is used. If it was trained with the one in "
-            f"{above.label}, copy that into it"
-        )
-    return {}
+        return [Subfolder(above)], []
+    doubt = (
+        f"{location.label} has no tokenizer, so the base's is used. If it was trained with the one in "
+        f"{above.label}, copy that into it"
+    )
+    return [], [doubt] if "tokenizer_config.json" in above.names() else []
 
 
 def _not_an_adapter(location: Location) -> MaterializeError:
@@ -138,7 +152,7 @@ def _not_an_adapter(location: Location) -> MaterializeError:
         return MaterializeError(
             f"{location.label} is a whole model, not an adapter", "check that --base and --adapter are not swapped"
         )
-    others = [name for name in location.names() if holds_weights(name) and name != CONFIG]
+    others = [name for name in location.names() if holds_weights(name) and name not in (CONFIG, ARGUMENTS)]
     return MaterializeError(
         f"{location.label} holds no adapter: {WEIGHTS[0]} is missing",
         f"if {others[0]} is a bare LoRA file, pass that file" if others else "pass the folder that PEFT saved",

@@ -28,8 +28,15 @@ def normal_key(key: str, names: Iterable[str] = ()) -> str:
     key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
     for name in names:
         key = key.replace(f".modules_to_save.{name}.", ".modules_to_save.")
-    key = _MAGNITUDE.sub(".lora_magnitude_vector", _ADAPTER_NAME.sub(r"\1", _LEADING.sub("", key)))
+    key = _LEADING.sub("", key).replace(f".{PEFT_PREFIX}", ".")
+    key = _MAGNITUDE.sub(".lora_magnitude_vector", _ADAPTER_NAME.sub(r"\1", key))
     return ".".join(part for part in key.split(".") if part != "default")
+
+
+def wrapped_part(keys: Iterable[str]) -> str:
+    """The sub-model that PEFT wrapped, if the keys were saved from a model around it."""
+    parts = {_LEADING.sub("", key).rpartition(f".{PEFT_PREFIX}")[0] for key in keys if ".lora_" in key}
+    return normal_key(parts.pop()) if len(parts) == 1 else ""
 
 
 def parameter_name(key: str) -> str:

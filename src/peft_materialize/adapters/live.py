@@ -2,10 +2,12 @@
 
 import inspect
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from ..architecture.quiet import using_peft
 from ..errors import MaterializeError, library_errors
 from .binding import Binding
 from .config import pattern_value
@@ -43,6 +45,13 @@ def resize(model: Any, binding: Binding) -> None:
         for size in ("num_embeddings", "out_features"):
             if hasattr(module, size):
                 setattr(module, size, shape[0])
+
+
+def peft_fields(method: str) -> Collection[str]:
+    with using_peft():
+        import peft
+
+    return inspect.signature(peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(method)]).parameters
 
 
 def peft_config(values: dict[str, Any]) -> Any:
@@ -108,6 +117,23 @@ def _other_inputs(binding: Binding) -> tuple[dict[str, Any], dict[str, torch.Ten
     return values, {key: source.load() for key, source in binding.peft_tensors.items()}
 
 
+def _load(live: Any, tensors: dict[str, torch.Tensor], binding: Binding) -> list[str]:
+    """Returns the keys that found no place.
+
+    PEFT's loader renames LoRA keys from their form on disk. Ours have today's names already, and where a renaming
+    also matches its own result, it would double a part of them.
+    """
+    import peft
+
+    if not is_plain_lora(binding.adapter.config):
+        return list(peft.set_peft_model_state_dict(live, dict(tensors)).unexpected_keys)
+    named = {}
+    for key, values in tensors.items():
+        key = re.sub(r"\.lora_(embedding_)?[AB]\b", r"\g<0>.default", key)
+        named[key + ".default.weight" * key.endswith(".lora_magnitude_vector")] = values
+    return list(live.load_state_dict(named, strict=False).unexpected_keys)
+
+
 def attach(model: Any, binding: Binding) -> Any:
     """The live PEFT model, or `model` itself if the adapter only replaces values. Tied weights end up apart."""
     import peft
@@ -119,7 +145,7 @@ def attach(model: Any, binding: Binding) -> Any:
         values, tensors = (_lora_inputs if is_plain_lora(binding.adapter.config) else _other_inputs)(binding)
         with library_errors(f"PEFT cannot load {label}", f"check the base ({binding.adapter.config.base_note})"):
             live = peft.PeftModel(model, peft_config(values | {"task_type": None}))
-            unused = peft.set_peft_model_state_dict(live, dict(tensors)).unexpected_keys
+            unused = _load(live, tensors, binding)
             needed = peft.get_peft_model_state_dict(live, save_embedding_layers=False)
         if unused:
             raise MaterializeError(f"{label}: PEFT does not apply {unused[0]}", "skip it with --ignore-keys, if unused")

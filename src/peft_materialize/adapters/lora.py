@@ -233,9 +233,13 @@ class LoraReader:
         saved = fitting[0] if len(fitting) == 1 else self._square_orientation(parameter, today, fused)
         experts, a, b = shape[0], group.a, group.b
         rank = a.shape[0] // experts
+        grouped = self._config.get("grouped_experts", {})
+        if grouped.get(leaf, grouped.get("*")):
+            self.rewritten = True
+            b = Permuted(b.shape, b, (-1, experts, rank), (0, 2, 1))
         if saved != today:  # (B·A)ᵀ = Aᵀ·Bᵀ, with each factor moved into the other's order of experts
             self.rewritten = True
-            a = Permuted((group.a.shape[0], group.b.shape[0]), group.b, (-1, rank, experts), (2, 1, 0))
+            a = Permuted((group.a.shape[0], b.shape[0]), b, (-1, rank, experts), (2, 1, 0))
             b = Permuted(group.a.shape[::-1], group.a, (experts, rank, -1), (2, 1, 0))
         return Lora(a, b, self._scale(group, rank, module, f".{leaf}"), "parameter", today, experts)
 

@@ -1,6 +1,8 @@
 """Sorting an adapter's keys by what they are, and matching them to the base."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +15,15 @@ from . import embeddings
 from .binding import Binding
 from .coverage import check_coverage
 from .files import CONFIG
-from .keys import LORA_KEY, PEFT_PREFIX, TOKENS_KEY, is_shared, module_name, parameter_name
+from .idle import idle_keys
+from .keys import LORA_KEY, PEFT_PREFIX, TOKENS_KEY, is_shared, module_name, parameter_name, wrapped_part
 from .lora import LoraReader, is_split_qkv
 from .methods import is_plain_lora
 from .names import Names
 from .reading import Adapter
 from .unknown_models import refuse_guesses
+
+_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 @dataclass
@@ -34,7 +39,13 @@ class _Sorted:
 def _sort(adapter: Adapter, layout: Layout) -> _Sorted:
     plain = is_plain_lora(adapter.config)
     stems = [module_name(key) for key in adapter.tensors]
-    result = _Sorted(Names(layout, stems + ([] if plain else [stem.rpartition(".")[0] for stem in stems])))
+    result = _Sorted(
+        Names(
+            layout,
+            stems + ([] if plain else [stem.rpartition(".")[0] for stem in stems]),
+            wrapped_part(adapter.saved_as.values()),
+        )
+    )
     names = result.names
     for key in adapter.tensors:
         if parameter := names.parameter(parameter_name(key)):
@@ -63,30 +74,60 @@ def _misfits(adapter: Adapter, layout: Layout, keys: _Sorted) -> list[str]:
 
 def _with_head(
     adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], layout: Layout
-) -> tuple[dict[str, Any], Layout, _Sorted]:
-    """The base's own model, unless the adapter fits better on the model of its task, such as a classifier."""
+) -> tuple[tuple[dict[str, Any], Layout, _Sorted], list[str]]:
+    """The base's own model, unless the adapter fits better on another, such as a classifier. With any warnings.
+
+    The task that the adapter states comes first. If that is missing or does not fit, the head's tensors decide.
+    """
     best = config, layout, _sort(adapter, layout)
     misfits = _misfits(adapter, layout, best[2])
-    if not misfits or not adapter.config.task or layout.architecture is None:
-        return best
+    if not misfits or layout.architecture is None:
+        return best, []
     heads = [adapter.tensors[key].shape for key in misfits if not LORA_KEY.fullmatch(key)]
-    for labels in sorted({shape[0] for shape in heads if len(shape) >= 2})[:3] or [0]:
-        candidate = with_labels(config, labels) if labels else config
-        try:
-            found = layouts.of(candidate, adapter.config.task)
-        except MaterializeError:  # the adapter's class does not go with this config, so the misfits are the cause
-            continue
-        if found.architecture and len(fewer := _misfits(adapter, found, keys := _sort(adapter, found))) < len(misfits):
-            best, misfits = (candidate | {"architectures": [found.architecture]}, found, keys), fewer
-    return best
+    counts = sorted({shape[0] for shape in heads if len(shape) >= 2})[:3]
+
+    def candidates(task: str) -> Iterator[tuple[dict[str, Any], Layout, _Sorted]]:
+        for candidate in [with_labels(config, count) for count in counts] or [config]:
+            with suppress(MaterializeError):  # that class does not go with this config, so the misfits are the cause
+                if (found := layouts.of(candidate, task)).architecture:
+                    yield candidate | {"architectures": [found.architecture]}, found, _sort(adapter, found)
+
+    for one in candidates(adapter.config.task) if adapter.config.task else ():
+        if len(fewer := _misfits(adapter, *one[1:])) < len(misfits):
+            best, misfits = one, fewer
+    if not misfits or not counts or any(map(LORA_KEY.fullmatch, misfits)):
+        return best, []
+    fitting = {
+        one[1].architecture: one
+        for task in (layout.architecture, *_HEADS)
+        for one in candidates(task)
+        if not _misfits(adapter, *one[1:]) and _fills_head(layout, *one[1:])
+    }
+    names = list(fitting)
+    if len(names) < 2 or names[0] == layout.architecture:
+        return next(iter(fitting.values()), best), []
+    doubt = (
+        f"{adapter.files.label} does not name its task, and its head fits {' and '.join(map(str, names))}. "
+        f'The first is taken; to choose, give {CONFIG} a task_type, such as "SEQ_CLS"'
+    )
+    return fitting[names[0]], [doubt]
+
+
+def _fills_head(before: Layout, layout: Layout, keys: _Sorted) -> bool:
+    """Whether the adapter has each parameter of this model that the base lacks."""
+    new = (name for name in layout.shapes if not any(tied in layout.stored_as for tied in layout.tied_with(name)))
+    return set(new) - {*layout.optional, *layout.opaque} <= {*keys.whole.values(), *before.shapes}
 
 
 def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, recipe: Recipe) -> Binding:
     """`config` and `before` describe the model that the adapter is applied to."""
-    config, layout, keys = _with_head(adapter, layouts, config, before)
+    (config, layout, keys), doubts = _with_head(adapter, layouts, config, before)
+    if keys.unmatched:
+        adapter.idle = idle_keys(adapter, keys.unmatched, layouts.base)
+        keys.unmatched = [key for key in keys.unmatched if key not in adapter.idle]
     if keys.unmatched:
         raise _unmatched(adapter, layout, keys)
-    binding = Binding(adapter, config, layout)
+    binding = Binding(adapter, config, layout, doubts=doubts)
     embeddings.bind_saved(binding, keys.whole)
     embeddings.bind_rows(binding, keys.tokens)
     if size := embeddings.new_vocabulary(binding):
@@ -97,6 +138,7 @@ def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before:
     reader.read(keys.lora)
     binding.loras, binding.pieces = reader.loras, set(reader.pieces)
     embeddings.share_tied_lora(binding)
+    _refuse_unmergeable(binding)
     if layout.architecture is None:
         refuse_guesses(binding, layouts.may_have_conv1d)
     _bind_other_method(binding, keys)
@@ -105,9 +147,27 @@ def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before:
     return binding
 
 
+def _refuse_unmergeable(binding: Binding) -> None:
+    on_outputs = [name for name, lora in binding.loras.items() if lora.kind != "parameter"]
+    for parameter in [*on_outputs, *binding.rows]:
+        if (module := parameter.removesuffix(".weight")) in binding.layout.unmergeable:
+            raise MaterializeError(
+                f"{binding.adapter.files.label}: {module} does more than apply its weight, and PEFT's change bypassed "
+                "that in training, so no merged weight computes the same",
+                "evaluate it unmerged, or train that module with modules_to_save",
+            )
+
+
 def _is_as_peft_saved_it(binding: Binding, names: Names) -> bool:
     adapter = binding.adapter
-    if adapter.left_out or adapter.unpacked or binding.missing or adapter.files.extras or not adapter.files.config:
+    if (
+        adapter.left_out
+        or adapter.idle
+        or adapter.unpacked
+        or binding.missing
+        or adapter.files.extras
+        or not adapter.files.config
+    ):
         return False
     if adapter.config.get("ensure_weight_tying"):  # loading can tie other modules than training did
         return False
@@ -147,6 +207,6 @@ def _unmatched(adapter: Adapter, layout: Layout, keys: _Sorted) -> MaterializeEr
         hint += "; transformers does not know this model, so names must match exactly (or add --trust-remote-code)"
     elif re.search(r"lora|delta", first) and keys.names.split(first) and is_plain_lora(adapter.config):
         hint = "this kind of tensor is not one that its config explains; skip it with --ignore-keys if it is unused"
-    elif not adapter.config.task and not any(map(LORA_KEY.fullmatch, keys.unmatched)):
-        hint = f'if it has a head of its own, give {CONFIG} a task_type, such as "SEQ_CLS"; otherwise {hint}'
+    elif not any(map(LORA_KEY.fullmatch, keys.unmatched)):
+        hint = f"a head of the trainer's own class has no place in a transformers model; otherwise {hint}"
     return MaterializeError("\n  ".join(lines), hint)

@@ -5,6 +5,7 @@ A name is rewritten by one of a few whole prefixes, and must then match exactly.
 """
 
 import difflib
+import re
 from collections.abc import Iterable
 
 from ..architecture.layout import Layout, Placement
@@ -15,8 +16,9 @@ _EXPERT_MATRICES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 class Names:
-    def __init__(self, layout: Layout, trained_modules: Iterable[str]) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, trained_modules: Iterable[str], part: str = "") -> None:
+        """`part` is the sub-model that the adapter was put on, and starts each of its names."""
+        self._layout, self._part = layout, f"{part}." if part else ""
         self.pieces: dict[str, Placement] = {}
         self._piece_rows: dict[str, set[int]] = {}
         tables = [{name: name for name in layout.modules}]
@@ -39,6 +41,10 @@ class Names:
             self._rewrites += [("model.", tower), ("", tower)]
         if layout.output_embedding:
             self._rewrites += [("lm_head", layout.output_embedding)]
+        if part and not layout.text_tower:  # the model around it is the trainer's own
+            self._rewrites += [(self._part + old, new) for old, new in self._rewrites]
+        elif re.search(r"language|llm|text", part):
+            self._rewrites += [(f"{self._part}model.", tower), (self._part, tower)]
         trained = set(trained_modules)
         self._spellings = sorted(
             ((old, new, table) for old, new in self._rewrites for table in tables),
@@ -85,7 +91,7 @@ class Names:
         modules = {old + name.removeprefix(new): found for name, found in table.items() if name.startswith(new)}
         if old == "model." and self._layout.output_embedding:
             modules["lm_head"] = self._layout.output_embedding
-        return modules
+        return {then.removeprefix(self._part): now for then, now in modules.items() if then.startswith(self._part)}
 
     def nearest(self, name: str) -> str | None:
         weighted = [then for then, now in self.in_training().items() if f"{now}.weight" in self._layout.shapes]

@@ -12,7 +12,7 @@ from ..quantization.bitsandbytes import is_bitsandbytes_state
 from ..quantization.formats import dequantized
 from ..tensors.dtypes import FLOATS
 from ..tensors.files import read_tensors
-from ..tensors.sources import Source
+from ..tensors.sources import Source, same_values
 from .config import AdapterConfig, ends_with
 from .files import CONFIG, NEW_EMBEDDINGS, NON_LORA, AdapterFiles
 from .keys import LORA_KEY, adapter_names, module_name, normal_key
@@ -49,6 +49,7 @@ class Adapter:
     new_rows: dict[str, Source] = field(default_factory=dict)  # from new_embeddings.safetensors
     left_out: list[str] = field(default_factory=list)  # keys skipped on request
     unpacked: set[str] = field(default_factory=set)  # keys in the file of weights that were saved quantized
+    idle: list[str] = field(default_factory=list)  # keys that match nothing, and provably change nothing
 
     def spelled(self, key: str) -> str:
         return self.saved_as.get(key, key)
@@ -115,7 +116,7 @@ def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
         for trainer in TRAINERS:
             name, tensor = trainer.rewrite_key(name, tensor, stored_config)
         _check_size(key, source, label, adapter.config)
-        if name in adapter.tensors:
+        if name in adapter.tensors and not same_values(adapter.tensors[name], tensor):
             raise MaterializeError(
                 f"{label}: {adapter.saved_as[name]} and {key} are two values for one tensor",
                 "keep one adapter in the file, or skip one of them with --ignore-keys",
@@ -126,8 +127,10 @@ def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
     _check_selection(adapter, recipe)
     for trainer in TRAINERS:
         adapter.tensors = trainer.rewrite_tensors(adapter.tensors, stored_config)
-    if files.config is None:
-        adapter.config = AdapterConfig(adapter.config.values | _implied_options(adapter.tensors), files.label)
+    implied = _implied_options(adapter.tensors) if files.config is None else {}
+    for trainer in TRAINERS:
+        implied |= trainer.implied_config(adapter.tensors, adapter.config.values)
+    adapter.config = AdapterConfig(adapter.config.values | implied, adapter.config.label)
     return adapter
 
 

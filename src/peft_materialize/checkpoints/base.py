@@ -1,20 +1,24 @@
 """A model folder: its config, its weights files and its side files."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..architecture.lookup import declared_layout
+from ..architecture.quantizable import quantized_parameters
 from ..errors import MaterializeError
 from ..quantization.dequantized import Dequantized, Transposed
 from ..quantization.formats import dequantized
+from ..quantization.on_load import OnLoad, as_loaded
 from ..quantization.settings import find_settings, without_settings
 from ..storage.digests import InputFile
 from ..storage.files import is_plain_name
 from ..storage.text import INDEX_LIMIT
+from ..tensors.dtypes import FLOATS
 from ..tensors.files import read_tensors
-from ..tensors.sources import Source
+from ..tensors.sources import Source, transposed
 from .location import Location
 from .side_files import base_side_names
 
@@ -32,6 +36,9 @@ class Base:
     side_files: dict[str, InputFile]
     index: dict[str, InputFile]  # empty, or the one index file
     weight_map: dict[str, str]
+    is_moved: bool = False  # the weights are those that a run saved as its base, and lie with its adapter
+    on_load: OnLoad | None = None  # how the trainer quantized these floats
+    trusts_code: bool = False
 
     @property
     def label(self) -> str:
@@ -76,13 +83,40 @@ class Base:
         }
         if not tensors:
             raise MaterializeError(f"{self.label} holds no tensors", "download the base again")
+        if self.is_moved:  # saved with PEFT's wrappers still in place
+            return {name.replace(".base_layer.", "."): one for name, one in tensors.items() if ".lora_" not in name}
         return tensors
 
     @functools.cached_property
     def tensors(self) -> dict[str, Source]:
-        """By on-disk name, with quantized tensors as floats."""
+        """By on-disk name, as the floats that the trainer saw."""
         floats = dequantized(self.stored_tensors, self.quantization, self.stored_config, self.label)
-        return self._with_conv1d_restored(floats)
+        return self._as_loaded(dict(floats), self.on_load) if self.on_load else self._with_conv1d_restored(floats)
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether transformers, given the folder, would load these very tensors."""
+        return not (self.quantization or self.on_load or self.is_moved)
+
+    def _as_loaded(self, tensors: dict[str, Source], how: OnLoad) -> dict[str, Source]:
+        layout = declared_layout(self.config, None, tensors, self.remote_code(self.trusts_code))
+        if layout.architecture is None:
+            raise MaterializeError(
+                f"cannot tell which layers of {self.label} were quantized, as transformers does not know the model",
+                "add --trust-remote-code, or pass the quantized model as --base",
+            )
+        for parameter in quantized_parameters(layout, how.skipped):
+            for name in layout.stored_as.get(parameter, []):
+                if not layout.placements[name].whole and tensors[name].shape[-1] % 64:
+                    raise MaterializeError(
+                        f"{self.label}: {name} is rearranged on loading, so its blocks of 64 weights are unknown",
+                        "save the quantized model, and pass it as --base",
+                    )
+                if layout.modules[parameter.removesuffix(".weight")] == "conv1d":
+                    tensors[name] = Transposed(as_loaded(transposed(tensors[name]), how.kind))
+                elif tensors[name].dtype in FLOATS and len(tensors[name].shape) == 2:
+                    tensors[name] = as_loaded(tensors[name], how.kind)
+        return tensors
 
     def _with_conv1d_restored(self, tensors: dict[str, Source]) -> dict[str, Source]:
         """GPT-2's layers hold (in, out). transformers quantizes them as linear ones, and stores (out, in)."""
@@ -119,24 +153,39 @@ def open_base(location: Location) -> Base:
         raise MaterializeError(f"{location.label} is not a model: it has no {CONFIG}", "pass the model's own folder")
     side_files = {name: location.open(name) for name in base_side_names(location)}
     named = side_files[CONFIG].read_object().get("transformers_weights")
-    entry = next((name for name in (named, *_ENTRY_POINTS) if name in names), None)
+    weights_files, index, weight_map = _open_weights(location, "", named)
+    side_files = {name: file for name, file in side_files.items() if name not in weights_files}
+    return Base(location, weights_files, side_files, index, weight_map)
+
+
+def with_moved_weights(base: Base, location: Location, subfolder: str) -> Base:
+    weights_files, index, weight_map = _open_weights(location, subfolder, None)
+    return dataclasses.replace(base, weights_files=weights_files, index=index, weight_map=weight_map, is_moved=True)
+
+
+def _open_weights(
+    location: Location, subfolder: str, named: str | None
+) -> tuple[dict[str, InputFile], dict[str, InputFile], dict[str, str]]:
+    """The weights files, the index and its map."""
+    prefix = f"{subfolder}/" if subfolder else ""
+    names = location.names(subfolder)
+    entry = next((name for name in (named, *_ENTRY_POINTS) if f"{prefix}{name}" in names), None)
     if entry is None:
         raise MaterializeError(
-            f"{location.label} has no weights: none of {', '.join(_ENTRY_POINTS)} is there",
+            f"{location.label}/{subfolder}".rstrip("/")
+            + f" has no weights: none of {', '.join(_ENTRY_POINTS)} is there",
             "download the whole model, in transformers' format",
         )
-    file = location.open(entry)
+    file = location.open(prefix + entry)
     if not entry.endswith(".json"):
-        return Base(location, {entry: file}, side_files, {}, {})
+        return {entry: file}, {}, {}
     weight_map = file.read_object(INDEX_LIMIT).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise MaterializeError(f"{file.label} has no valid weight_map", "download the base again")
-    shards = sorted(set(weight_map.values()))
-    for name in shards:
-        if not is_plain_name(name.removeprefix("./")):
+    shards = {name: prefix + name.removeprefix("./") for name in sorted(set(weight_map.values()))}
+    for name, path in shards.items():
+        if not is_plain_name(path):
             raise MaterializeError(f"{file.label} names {name!r}, which is outside its folder", "download it again")
-        if (plain := name.removeprefix("./")) not in names and plain not in location.names(plain.rpartition("/")[0]):
+        if path not in names and path not in location.names(path.rpartition("/")[0]):
             raise MaterializeError(f"{file.label} names {name}, which is missing", "download that file")
-    weights_files = {name: location.open(name.removeprefix("./")) for name in shards}
-    side_files = {name: file for name, file in side_files.items() if name not in weights_files}
-    return Base(location, weights_files, side_files, {entry: file}, weight_map)
+    return {name: location.open(path) for name, path in shards.items()}, {entry: file}, weight_map

@@ -31,7 +31,7 @@ def load_model(base: Base, config: dict[str, Any], recipe: Recipe) -> Any:
         options["device_map"] = _device_map(base, *found, recipe)
         on_disk = all(isinstance(s, Stored) and isinstance(s.file, LocalFile) for s in base.tensors.values())
         # Given a folder that also holds an adapter, transformers would load that too.
-        if on_disk and not base.quantization and "adapter_config.json" not in base.location.names():
+        if on_disk and base.is_as_stored and "adapter_config.json" not in base.location.names():
             model = found[0].from_pretrained(base.location.path, **options)
         else:
             # The model adopts these and PEFT changes them in place, so none may be memory that a source keeps.

@@ -1,8 +1,10 @@
 """A folder of input files, on this machine or elsewhere."""
 
+import functools
 import os
 import re
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..storage.digests import InputFile, LocalFile
@@ -18,7 +20,8 @@ class Location(ABC):
         """The files directly in a subfolder, relative to this location."""
 
     @abstractmethod
-    def subfolders(self) -> list[str]: ...
+    def subfolders(self, subfolder: str = "") -> list[str]:
+        """The bare names of the folders directly in a subfolder."""
 
     @abstractmethod
     def open(self, name: str) -> InputFile: ...
@@ -40,14 +43,45 @@ class LocalFolder(Location):
             return []
         return sorted(str(Path(subfolder, entry.name)) for entry in os.scandir(folder) if not entry.is_dir())
 
-    def subfolders(self) -> list[str]:
-        return sorted((entry.name for entry in os.scandir(self.path) if entry.is_dir()), key=natural_order)
+    def subfolders(self, subfolder: str = "") -> list[str]:
+        if not os.path.isdir(folder := self.path / subfolder):  # noqa: PTH112
+            return []
+        return sorted((entry.name for entry in os.scandir(folder) if entry.is_dir()), key=natural_order)
 
     def open(self, name: str) -> InputFile:
         return LocalFile(self.path / name)
 
     def parent(self) -> Location | None:
         return LocalFolder(self.path.parent) if os.access(self.path.parent, os.R_OK) else None
+
+
+@dataclass(frozen=True)
+class Subfolder:
+    """One folder of a location, or the location itself, with names that are relative to it."""
+
+    location: Location
+    name: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.location.label}/{self.name}".rstrip("/")
+
+    def _inside(self, name: str) -> str:
+        return f"{self.name}/{name}".lstrip("/")
+
+    @functools.cached_property
+    def files(self) -> list[str]:
+        return [name.rpartition("/")[2] for name in self.location.names(self.name)]
+
+    @property
+    def folders(self) -> list[str]:
+        return self.location.subfolders(self.name)
+
+    def open(self, name: str) -> InputFile:
+        return self.location.open(self._inside(name))
+
+    def __truediv__(self, name: str) -> "Subfolder":
+        return Subfolder(self.location, self._inside(name))
 
 
 def natural_order(name: str) -> list[str | int]:

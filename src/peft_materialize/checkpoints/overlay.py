@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..storage.digests import InputFile
-from ..storage.text import INDEX_LIMIT, decode, json_bytes, parse_object
+from ..storage.text import decode, json_bytes
 from .side_files import TEMPLATE, VOCABULARY
+from .side_files import side_object as side_object
+from .tokenizer import special_token, token_id
 
 Files = dict[str, InputFile | bytes]
 _TOKENIZER, _PROCESSOR, _GENERATION = "tokenizer_config.json", "processor_config.json", "generation_config.json"
@@ -36,15 +38,13 @@ def overlay(base: Mapping[str, InputFile | bytes], adapter: Mapping[str, InputFi
     if _PROCESSOR not in adapter:
         _drop_keys(files, [part for name, kind, part in _PROCESSOR_PARTS if kind in side_object(adapter, name)])
     files |= adapter
-    if _GENERATION not in adapter and (end := _end_token(adapter)) and end != _end_token(base):
+    if (
+        _GENERATION not in adapter
+        and (end := special_token(adapter, "eos_token"))
+        and end != special_token(base, "eos_token")
+    ):
         _stop_at(files, end)
     return files
-
-
-def side_object(files: Mapping[str, InputFile | bytes], name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    file = files.get(name, b"{}")
-    return parse_object(file, name) if isinstance(file, bytes) else file.read_object(INDEX_LIMIT)
 
 
 def _drop(files: Files, kind: re.Pattern[str]) -> None:
@@ -79,29 +79,9 @@ def _replace_template(files: Files, adapter: Mapping[str, InputFile]) -> None:
         files[_JINJA] = template.encode(errors="replace")  # a processor does not look in the tokenizer's settings
 
 
-def _end_token(files: Mapping[str, InputFile | bytes]) -> Any:
-    token = side_object(files, _TOKENIZER).get("eos_token")
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _token_id(files: Files, token: str) -> int | None:
-    """None if the files do not say."""
-    try:
-        for index, added in side_object(files, _TOKENIZER).get("added_tokens_decoder", {}).items():
-            if added["content"] == token:
-                return int(index)
-        tokenizer = side_object(files, "tokenizer.json")
-        vocabulary = tokenizer["model"]["vocab"]
-        if isinstance(vocabulary, list):  # a unigram model's pieces and their scores
-            vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
-        return int((vocabulary | {added["content"]: added["id"] for added in tokenizer["added_tokens"]})[token])
-    except (AttributeError, KeyError, TypeError, ValueError):
-        return None
-
-
 def _stop_at(files: Files, token: str) -> None:
     """Trainer adds a new end token to the live model's generation config, and PEFT does not save that."""
-    if (index := _token_id(files, token)) is None:
+    if (index := token_id(files, token)) is None:
         return
     if _GENERATION in files:
         settings = side_object(files, _GENERATION)

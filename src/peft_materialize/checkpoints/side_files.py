@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import Any
 
-from ..errors import MaterializeError
 from ..storage.digests import InputFile
 from ..storage.publish import MANIFEST
-from ..storage.text import INDEX_LIMIT, decode
+from ..storage.text import INDEX_LIMIT, decode, parse_object
 from .location import Location
 
 _WEIGHTS = re.compile(
@@ -83,13 +83,7 @@ def loadable(name: str, file: InputFile | bytes) -> InputFile | bytes:
     return file if is_plain else decode(file.read(0, file.size), file.label).encode()
 
 
-def tokenizer_size(files: dict[str, InputFile]) -> int | None:
-    """The highest token id, plus one. None if the files do not say."""
-    try:
-        if "tokenizer.json" in files:
-            tokenizer = files["tokenizer.json"].read_object(INDEX_LIMIT)
-            added = [token["id"] + 1 for token in tokenizer["added_tokens"]]
-            return int(max([len(tokenizer["model"]["vocab"]), *added]))
-        return int(max(files["added_tokens.json"].read_object().values())) + 1
-    except (KeyError, TypeError, ValueError, MaterializeError):
-        return None
+def side_object(files: Mapping[str, InputFile | bytes], name: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    file = files.get(name, b"{}")
+    return parse_object(file, name) if isinstance(file, bytes) else file.read_object(INDEX_LIMIT)

@@ -6,6 +6,11 @@ from typing import Any
 
 from ..manifest import LogitReport
 
+_BLIND_SPOTS = (
+    ". That model was rebuilt by PEFT from the same files, so the check cannot see what they leave out, such as "
+    "another base or its quantization. Train with RecordCallback to compare with the trainer itself"
+)
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -19,8 +24,11 @@ class Verification:
 def describe_logits(report: LogitReport) -> str:
     ratio = report.kl_ratio
     share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report.kl:.3g}, and the base's is noise too"
+    reference, limit = (
+        ("the trainer's record", "") if report.reference == "trainer" else ("the live model", _BLIND_SPOTS)
+    )
     return (
-        f"KL to the live model is {share} (tolerance {report.tolerance:g}); top-1 agreement "
+        f"KL to {reference} is {share} (tolerance {report.tolerance:g}); top-1 agreement "
         f"{report.top1_agreement:.1%} (base {report.base_top1_agreement:.1%}) "
-        f"over {report.positions} positions"
+        f"over {report.positions} positions{limit}"
     )

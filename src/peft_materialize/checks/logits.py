@@ -1,17 +1,19 @@
 """Running the output, the live PEFT model and the base on the same prompts, one model in memory at a time.
 
-The live model's adapters stay unmerged, so none of the engines' arithmetic takes part.
+The live model's adapters stay unmerged, so none of the engines' arithmetic takes part. Where the trainer left a
+record, the live model must match that too, which takes our reading of the files out of it.
 """
 
 import gc
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from ..adapters.binding import Binding
+from ..adapters.record import Sample, TrainerRecord
 from ..architecture.quiet import using_peft
 from ..checkpoints.base import open_base
 from ..checkpoints.loading import load_model
@@ -20,83 +22,94 @@ from ..errors import CheckFailed, MaterializeError, library_errors
 from ..kernels.precision import exact_arithmetic
 from ..manifest import LogitReport
 from ..operations.adapter_merge import AdapterMerge
-from ..options.recipe import Recipe
 from .findings import describe_logits
 from .prompts import read_prompts
 from .quantized_base import quantized_alike
 from .reference import plain_base, trained_model
+from .sampling import listed_kl, log_probabilities, sample_of, token_batches
+from .trainer_record import check_reading, check_tokenizer, computed, record_for, recorded
 
-_MAX_TOKENS = 256
 # Below this KL, two models differ by no more than the order of fp32 additions.
 _NOISE = 1e-10
 _ROUNDING_HINT = (
     "if delta_kept is low, rounding lost the change: use --dtype float16 or float32, or --rounding stochastic"
 )
 _FP8_HINT = "FP8's own error may be large beside the training: drop --quantize fp8, or use keep on a quantized base"
+Batches = list[tuple[str | None, list[int]]]
 
 
-def _encode(folder: Path, prompts: list[str], recipe: Recipe, binding: Binding) -> list[list[int]]:
+def _batches(folder: Path, merge: AdapterMerge, record: TrainerRecord | None) -> Batches:
     from transformers import AutoTokenizer
 
-    layout = binding.layout
-    if f"{layout.input_embedding}.weight" not in layout.shapes or layout.modules[layout.input_embedding] != "embedding":
+    recipe, binding = merge.recipe, merge.bindings[-1]
+    layout, embedding = binding.layout, f"{binding.layout.input_embedding}.weight"
+    if embedding not in layout.shapes or layout.modules[layout.input_embedding] != "embedding":
         raise MaterializeError(
             f"{folder} does not take text, so its logits cannot be checked", "check its hashes alone"
         )
-    size = layout.shapes[f"{layout.input_embedding}.weight"][0]
+    size = layout.shapes[embedding][0]
     with library_errors(f"cannot load the tokenizer of {folder}", "a logit check needs the base's tokenizer files"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code)
-        batches = [[token for token in tokenizer(text)["input_ids"][:_MAX_TOKENS] if token < size] for text in prompts]
-    if recipe.prompts is None:
-        # Ordinary text never has added or specially trained tokens, and a toy vocabulary has none of its words.
+        if record:
+            check_tokenizer(tokenizer, record, size)
+            return [(sample.text, sample.tokens) for sample in record.samples]
         rare = {index for rows in binding.rows.values() for index in rows.indices[:32]}
-        rare |= set(range(binding.resized.get(f"{layout.input_embedding}.weight", size), size)[:32])
-        if len({token for batch in batches for token in batch}) < 16:
-            batches = torch.randint(
-                min(size, max(len(tokenizer), 16)), (4, 24), generator=torch.Generator().manual_seed(0)
-            ).tolist()
-        batches += [batches[0][:8] + sorted(rare)] if rare else []
-    if not any(batches):
+        rare |= set(range(binding.resized.get(embedding, size), size)[:32])
+        batches = token_batches(tokenizer, read_prompts(recipe.prompts) if recipe.prompts else None, size, rare)
+    if not batches:
         raise MaterializeError(f"the tokenizer of {folder} makes no token of {recipe.prompts}", "give other prompts")
-    return [batch for batch in batches if batch]
+    return batches
 
 
-def _logits(model: Any, tokens: list[int]) -> torch.Tensor:
-    ids = torch.tensor([tokens], device=next(model.parameters()).device)
-    output = model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))
-    logits = output.logits if "logits" in output else output[0]
-    if logits.shape[-1] == 1:  # a reward model's score, as the chance of one of two outcomes
-        logits = torch.cat([logits, torch.zeros_like(logits)], -1)
-    result: torch.Tensor = logits.reshape(-1, logits.shape[-1]).cpu()
-    return result
+@contextmanager
+def _running(name: str, load: Callable[[], Any], merge: AdapterMerge) -> Iterator[Any]:
+    merge.progress.on_stage(f"running {name}", 0)
+    gc.collect()
+    with library_errors(f"cannot run {name}", "check its hashes alone"):
+        model = load().eval()
+        yield model
+        model.to("meta")  # frees it, though the caller still has its name
+
+
+def _live_model(merge: AdapterMerge) -> Any:
+    return trained_model(merge.inputs.base, merge.bindings, merge.recipe)
+
+
+def _plain_base(merge: AdapterMerge) -> Any:
+    return plain_base(quantized_alike(merge.inputs.base, merge.plan, merge.kernel), merge.bindings, merge.recipe)
+
+
+def reference_samples(folder: Path, merge: AdapterMerge) -> tuple[list[Sample], Literal["trainer", "peft"]]:
+    """What the model in `folder` should give, for comparing a server with. A record makes it load no model."""
+    if record := record_for(merge):
+        return record.samples, "trainer"
+    with using_peft(), exact_arithmetic():
+        batches = _batches(folder, merge, None)
+        with _running("the live PEFT model", lambda: _live_model(merge), merge) as model:
+            live = [log_probabilities(model, tokens) for _, tokens in batches]
+        with _running("the base", lambda: _plain_base(merge), merge) as model:
+            pairs = zip(batches, live, strict=True)
+            return [sample_of(*batch, on, log_probabilities(model, batch[1])) for batch, on in pairs], "peft"
 
 
 def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
     """Raises unless KL(live ‖ output) is at most the tolerance times KL(live ‖ base)."""
-    base, bindings, recipe, progress = merge.inputs.base, merge.bindings, merge.recipe, merge.progress
-    prompts = read_prompts(recipe.prompts)
-    output = open_base(LocalFolder(folder))
+    recipe, record, output = merge.recipe, record_for(merge), open_base(LocalFolder(folder))
     with using_peft(), exact_arithmetic(), tempfile.TemporaryDirectory() as scratch:
-        batches = _encode(folder, prompts, recipe, bindings[-1])
-
-        def run(name: str, load: Callable[[], Any], use: Callable[[torch.Tensor, Path], Any]) -> list[Any]:
-            progress.on_stage(f"running {name}", 0)
-            gc.collect()
-            with library_errors(f"cannot run {name}", "check its hashes alone"):
-                model = load().eval()
-                return [use(_logits(model, ids), Path(scratch, str(i))) for i, ids in enumerate(batches)]
-
-        run("the live PEFT model", lambda: trained_model(base, bindings, recipe), torch.save)
-        merged = run("the output", lambda: load_model(output, output.config, recipe), _compare)
-        untrained = quantized_alike(base, merge.plan, merge.kernel)
-        plain = run("the base", lambda: plain_base(untrained, bindings, recipe), _compare)
-    positions = sum(count for _, _, count in merged)
-    (kl, top1), (base_kl, base_top1) = (
-        [sum(row[column] for row in rows) / positions for column in (0, 1)] for rows in (merged, plain)
-    )
+        saved = {Path(scratch, str(index)): tokens for index, (_, tokens) in enumerate(_batches(folder, merge, record))}
+        with _running("the live PEFT model", lambda: _live_model(merge), merge) as model:
+            for path, tokens in saved.items():
+                torch.save(log_probabilities(model, tokens).float(), path)
+            if record:
+                check_reading(model, record, recipe.tolerance)
+        with _running("the output", lambda: load_model(output, output.config, recipe), merge) as model:
+            kl, top1, positions = _distance(model, saved)
+            listed = computed(model, record) if record else []
+        with _running("the base", lambda: _plain_base(merge), merge) as model:
+            base_kl, base_top1, _ = _distance(model, saved)
     report = LogitReport(
         kl, base_kl, kl / base_kl if base_kl > _NOISE else None, top1, base_top1, positions, recipe.tolerance,
-        conclusive=base_kl > _NOISE and kl <= recipe.tolerance * base_kl,
+        conclusive=base_kl > _NOISE and kl <= recipe.tolerance * base_kl, reference="peft",
     )  # fmt: skip
     if not kl <= max(recipe.tolerance * base_kl, _NOISE):
         raise CheckFailed(
@@ -104,16 +117,30 @@ def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
             _FP8_HINT if recipe.quantize == "fp8" else _ROUNDING_HINT,
         )
     if not report.conclusive and any(recipe.scale):
-        progress.on_warning(
+        warning = (
             "the logit check proves nothing: on these prompts the live model is within fp32 noise of the base. "
             "Pass --prompts with text like the training data, and look at delta_kept"
         )
-    return report
+        if recipe.strict:
+            raise CheckFailed(warning, "or drop --strict to accept that")
+        merge.progress.on_warning(warning)
+    return _against_record(report, record, listed) if record else report
 
 
-def _compare(logits: torch.Tensor, saved: Path) -> tuple[float, int, int]:
-    """The KL from the live model summed over positions, the positions with its top token, and their number."""
-    live = torch.load(saved, weights_only=True).double().log_softmax(-1)
-    other = logits.double().log_softmax(-1)
-    terms = torch.where(live.isneginf(), 0, live.exp() * (live - other))
-    return float(terms.sum()), int((live.argmax(-1) == other.argmax(-1)).sum()), len(live)
+def _against_record(report: LogitReport, record: TrainerRecord, listed: list[list[float]]) -> LogitReport:
+    """The same figures with the trainer as the reference. They include its noise."""
+    on, off = recorded(record, "on"), recorded(record, "off")
+    kl, base_kl = listed_kl(on, listed), listed_kl(on, off)
+    top1, base_top1 = (sum(row[0] == max(row) for row in rows) / len(on) for rows in (listed, off))
+    ratio = kl / base_kl if base_kl > _NOISE else None
+    return LogitReport(kl, base_kl, ratio, top1, base_top1, len(on), report.tolerance, report.conclusive, "trainer")
+
+
+def _distance(model: Any, saved: dict[Path, list[int]]) -> tuple[float, float, int]:
+    """The mean KL from the live model, the share of positions with its top token, and their number."""
+    kl, agreeing, positions = 0.0, 0, 0
+    for path, tokens in saved.items():
+        live, other = torch.load(path, weights_only=True).double().log_softmax(-1), log_probabilities(model, tokens)
+        kl += float(torch.where(live.isneginf(), 0, live.exp() * (live - other)).sum())
+        agreeing, positions = agreeing + int((live.argmax(-1) == other.argmax(-1)).sum()), positions + len(live)
+    return kl / positions, agreeing / positions, positions

@@ -7,6 +7,7 @@ import torch
 from ..adapters.binding import Binding
 from ..adapters.live import attach, peft_config, resize
 from ..adapters.methods import why_not_streamable
+from ..architecture.introspect import renames_twice
 from ..checkpoints.base import Base
 from ..checkpoints.loading import load_model
 from ..options.recipe import Recipe
@@ -60,6 +61,8 @@ def _by_peft_alone(model: Any, binding: Binding) -> Any:
 
     weights = binding.adapter.files.weights
     if not binding.verbatim or not isinstance(weights, LocalFile) or not weights.path.name.startswith("adapter_model."):
+        return None
+    if renames_twice(model):
         return None
     resize(model, binding)
     config = peft_config(binding.adapter.config.values | {"task_type": None})

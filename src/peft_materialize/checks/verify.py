@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 
 from ..checkpoints.location import pinned
 from ..errors import Cancelled, CheckFailed, MaterializeError
@@ -15,13 +16,14 @@ from ..progress import Progress
 from ..units import counted
 from .findings import Verification
 from .hashes import check_hashes
+from .publishing import check_strictly, warnings_of
 
 _POINT = "pass --base and --adapter, with the inputs that it was built from"
 
 
 def verify_folder(folder: Path, logits: bool, options: dict[str, Any], progress: Progress) -> Verification:
     given = parse_options(OPTIONS, options)
-    if not logits and (unused := given.keys() & {"base", "adapter", "prompts", "tolerance"}):
+    if not logits and (unused := given.keys() & {"base", "adapter", "prompts", "tolerance", "strict"}):
         raise MaterializeError(f"--{min(unused)} only applies to the logit check", "add --logits")
     manifest = check_hashes(folder, given.get("workers"), progress)
     if not logits:
@@ -31,6 +33,7 @@ def verify_folder(folder: Path, logits: bool, options: dict[str, Any], progress:
     from .logits import check_logits
 
     merge = original_merge(manifest, {name: options[name] for name in given}, progress)
+    check_strictly(warnings_of(merge.recheck(manifest)), merge.recipe)
     return Verification(folder, manifest.as_dict(), msgspec.to_builtins(check_logits(folder, merge)))
 
 
@@ -41,6 +44,8 @@ def original_merge(manifest: MergeManifest, given: dict[str, Any], progress: Pro
         "allow_partial": True,
         "verify": True,
     }
+    if manifest.evidence is not UNSET:  # the options then say what was done, also where it overrode the checkpoint
+        recorded.setdefault("base_quantization", "none")
     expected, named = len(manifest.adapters), parse_options(OPTIONS, given).get("adapter")
     if named and len(named) != expected:
         raise MaterializeError(

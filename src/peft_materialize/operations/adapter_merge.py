@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import hashlib
 from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET
@@ -29,15 +31,19 @@ class AdapterMerge(Operation):
         super().__init__(recipe, progress, self.inputs.base)
         parts: list[Base | AdapterFiles] = [self.inputs.base, *self.inputs.adapters]
         self.files = [file for part in parts for file in part.files.values()]
+        self.files += self.inputs.run.modules.values()
         self.labels = [part.label for part in parts]
 
     @property
     def contents(self) -> dict[str, Any]:
+        base, run = self.inputs.base, self.inputs.run
+        # Whether a flag or the checkpoint gave the quantization, the output is the same.
+        recipe = dataclasses.replace(self.recipe, base_quantization=run.on_load.kind if run.on_load else None)
         return {
-            "base": digests(self.inputs.base.files),
+            "base": digests(base.files),
             "adapters": [digests(adapter.files) for adapter in self.inputs.adapters],
-            "options": self.recipe.content_options(),
-        }
+            "options": recipe.content_options(),
+        } | ({"run": of_run} if (of_run := run.contents(base)) else {})
 
     @functools.cached_property
     def _planner(self) -> AdapterPlanner:
@@ -60,7 +66,22 @@ class AdapterMerge(Operation):
         was_partial = isinstance(existing, MergeManifest) and existing.missing_layers
         if self.recipe.lora_r or (was_partial and not self.recipe.allow_partial):
             _ = self.plan
-        return existing
+        return super().recheck(existing)
+
+    def unkeyed_facts(self) -> Any:
+        return [self.inputs.run.warnings, self.inputs.run.expected]
+
+    def corrects(self, existing: Manifest) -> bool:
+        if existing.evidence is not UNSET or not isinstance(existing, MergeManifest):
+            return False
+        if existing.contents == (ours := self.contents):
+            rewritten = {name: file for name, file in self.plan.side_files.items() if isinstance(file, bytes)}
+            stored = {name: record.sha256 for name, record in existing.files.items()}
+            return any(hashlib.sha256(file).hexdigest() != stored.get(name) for name, file in rewritten.items())
+        as_it_was = {"base": ours["base"], "adapters": ours["adapters"], "options": self.recipe.content_options()}
+        if self.inputs.base_was_chosen and existing.base_model == self.labels[0]:
+            as_it_was["base"] = existing.contents.get("base")
+        return existing.contents == as_it_was
 
     def describe(self) -> MergeManifest:
         base, adapters, config = self.inputs.base, self.inputs.adapters, self.bindings[-1].config
@@ -71,7 +92,7 @@ class AdapterMerge(Operation):
             container=f"full_{config.get('model_type')}" if is_multimodal(config) else "causal_lm",
             base_commit=base.location.commit,
             adapters=[AdapterRecord(adapter.label, adapter.commit) for adapter in adapters],
-            options=self.recipe.recorded_options(),
+            options=self.recipe.recorded_options() | self.contents["options"],
             layers_merged=len({module for binding in self.bindings for module in binding.adapted_modules}),
             left_out=[key for binding in self.bindings for key in binding.adapter.left_out],
             missing_layers=[name for binding in self.bindings for name in binding.missing],

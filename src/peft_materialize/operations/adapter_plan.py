@@ -3,26 +3,28 @@
 import dataclasses
 import math
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from ..adapters.binding import Binding
 from ..adapters.matching import bind
 from ..adapters.methods import why_not_streamable
 from ..adapters.reading import read_adapter
+from ..adapters.trainers import sentence_transformers
 from ..architecture import configs
 from ..checkpoints.base import CONFIG
 from ..checkpoints.overlay import Files, overlay
-from ..checkpoints.side_files import loadable, tokenizer_size, unexplained_weights
+from ..checkpoints.side_files import loadable
 from ..checkpoints.ties import BaseLayouts
+from ..checkpoints.tokenizer import tokenizer_size, with_added_tokens, without_training_limits
 from ..errors import NotStreamable
 from ..plan.edits import Replace
 from ..plan.plan import Change, Plan, PlannedTensor
 from ..progress import Progress
 from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
-from ..units import counted
 from .inputs import Inputs
+from .plan_warnings import plan_warnings
+from .run_settings import classifier_padding, is_classifier
 from .stream_engine import StreamEngine
 from .template import Template
 
@@ -32,12 +34,13 @@ class AdapterPlanner:
         self._inputs, self._progress, self._lock = inputs, progress, threading.Lock()
         base, recipe = inputs.base, inputs.recipe
         adapters = [read_adapter(files, recipe) for files in inputs.adapters]
-        # Parsing a large tokenizer takes 200 MB for a moment, so it comes before transformers may be loaded.
-        tokens = tokenizer_size(inputs.adapters[-1].side_files)
+        # Reading a large tokenizer takes memory for a moment, so it comes before transformers may be loaded.
+        side_files = _side_files(inputs)
+        tokenizer_size(inputs.adapters[-1].side_files)
         layouts = BaseLayouts(base, recipe.trust_remote_code)
         template = self._template = Template(base, layouts, recipe.dtype)
         self.bindings: list[Binding] = []
-        config, obstacle = base.config, None
+        config, obstacle = starting_config(inputs), None
         for adapter, strength in zip(adapters, recipe.scale, strict=True):
             binding = bind(adapter, layouts, config, template.layout, recipe)
             template.reshape(binding)
@@ -50,12 +53,13 @@ class AdapterPlanner:
         if obstacle and recipe.engine == "stream":
             raise NotStreamable(obstacle)
         touched = {name for binding in self.bindings for name in binding.touched} & template.layout.shapes.keys()
+        config = _final_config(inputs, template, config)
         self.plan = Plan(
             template.tensors,
-            _side_files(inputs, template, config),
+            side_files | ({} if config == base.stored_config else {CONFIG: json_bytes(config)}),
             "transformers" if obstacle or recipe.engine == "transformers" else "stream",
             frozenset(name for parameter in touched for name in template.places(parameter)),
-            tuple(_warnings(inputs, self.bindings, tokens)),
+            tuple(plan_warnings(inputs, self.bindings, template.layout, config)),
         )
         self._ready = self.plan if self.plan.engine == "stream" else None
 
@@ -110,36 +114,38 @@ def _stream(template: Template, binding: Binding, strength: float) -> None:
                 template.tensors[name] = dataclasses.replace(tensor, changes=(*tensor.changes, change))
 
 
-def _side_files(inputs: Inputs, template: Template, config: dict[str, Any]) -> Files:
+def _side_files(inputs: Inputs) -> Files:
     files: Files = dict(inputs.base.side_files)
     for adapter in inputs.adapters:
         files = overlay(files, adapter.side_files)
+    if inputs.run.modules:  # as a set, since a leftover layer of the base's would not fit them
+        files = {name: file for name, file in files.items() if not sentence_transformers.FILES.fullmatch(name)}
+        files |= inputs.run.modules
+    if inputs.run.added_tokens:
+        files = with_added_tokens(files, inputs.run.added_tokens, inputs.recipe.trust_remote_code)
+    files |= without_training_limits(files, inputs.base.side_files)
+    return {name: loadable(name, file) for name, file in files.items()}
+
+
+def starting_config(inputs: Inputs) -> dict[str, Any]:
+    """The base's, with the run's settings. Token ids wait for the end, when the vocabulary has its new size."""
+    return configs.with_changes(inputs.base.config, configs.without_token_ids(inputs.run.config_changes))
+
+
+def _final_config(inputs: Inputs, template: Template, config: dict[str, Any]) -> dict[str, Any]:
+    labels = config.get("id2label")
+    config = configs.with_changes(config, inputs.run.config_changes)
+    if labels:  # the head's size decides how many there are
+        config = configs.with_labels(config, len(labels))
+    if is_classifier(template.layout.architecture or ""):
+        config = configs.with_changes(config, classifier_padding(config, inputs.base, inputs.adapters))
+    rows = template.layout.shapes.get(f"{template.layout.input_embedding}.weight", (math.inf,))[0]
+    pad, own = (configs.text_settings(one).get("pad_token_id") for one in (config, inputs.base.config))
+    if pad != own and isinstance(pad, int) and pad >= rows:  # no model could be built with it
+        config = configs.with_changes(config, configs.for_text_model(config, {"pad_token_id": own}))
     config = configs.untied(config) if template.untied_by_config else config
     if inputs.recipe.dtype != "auto":
         stated = config.get("dtype") or config.get("torch_dtype")
         recast = any(tensor.dtype != tensor.source.dtype for tensor in template.tensors.values())
         config = configs.with_dtype(config, inputs.recipe.dtype) if stated or recast else config
-    changed = {} if config == inputs.base.stored_config else {CONFIG: json_bytes(config)}
-    return {name: loadable(name, file) for name, file in files.items()} | changed
-
-
-def _warnings(inputs: Inputs, bindings: list[Binding], tokens: int | None) -> Iterator[str]:
-    if left_out := [key for binding in bindings for key in binding.adapter.left_out]:
-        parts = {key.partition(".lora_")[0].removesuffix(".weight").rpartition(".")[2] for key in left_out}
-        yield f"left out on request: {counted(len(left_out), 'adapter tensor')}, of {', '.join(sorted(parts)[:12])}"
-    if missing := [name for binding in bindings for name in binding.missing]:
-        yield f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}"
-    yield from _tokens_without_rows(inputs, bindings[-1], tokens)
-    if others := unexplained_weights(inputs.base.location, inputs.base.files):
-        yield f"weights beside the base's own were not copied: {', '.join(others[:12])}"
-
-
-def _tokens_without_rows(inputs: Inputs, binding: Binding, size: int | None) -> list[str]:
-    """No refusal, since a padding token is often added and never used. Some bases' own tokenizers have such ids too."""
-    shape = binding.layout.shapes.get(f"{binding.layout.input_embedding}.weight")
-    if not shape or not size or size <= shape[0] or size <= (tokenizer_size(inputs.base.side_files) or 0):
-        return []
-    return [
-        f"the tokenizer of {binding.adapter.files.label} has {size} tokens, and the model rows for {shape[0]}: the "
-        "rest cannot be used. If training resized the embeddings, save them with save_embedding_layers=True"
-    ]
+    return config

@@ -2,15 +2,20 @@
 
 import dataclasses
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET
+
+from ..adapters.files import find_weights
 from ..architecture.configs import with_dtype
-from ..checkpoints.base import CONFIG, open_base
+from ..checkpoints.base import CONFIG, holds_model, open_base
 from ..checkpoints.location import LocalFolder
+from ..checkpoints.tokenizer import TOKENIZER
 from ..errors import MaterializeError
-from ..manifest import BlendManifest
+from ..manifest import BlendManifest, Manifest
 from ..options.declaration import option
 from ..options.parsers import OneOf, parse_number
 from ..options.recipe import OPTIONS, Recipe
@@ -21,9 +26,12 @@ from ..storage.hashing import digests
 from ..storage.text import json_bytes
 from ..tensors.files import read_tensors
 from ..units import counted
-from .blend_pair import Pair, line_up
+from .blend_pair import Pair, line_up, tokenizer_warnings, with_prefix_of
 from .blend_plan import plan_blend
 from .operation import Operation
+
+_MERGE_THEM = "To average two adapters, run materialize --base BASE --adapter A --adapter B --combine mean"
+_FACTORS = f"these are LoRA factors, and averaging factors is not averaging the models that they give. {_MERGE_THEM}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,12 @@ class Blend(Operation):
             raise MaterializeError(f"{absent[0]}: no such file or folder", "check the path")
         if a.is_dir() != b.is_dir():
             raise MaterializeError(f"one of {a} and {b} is a file and one a folder", "give two of a kind")
+        if adapters := [
+            path for path in (a, b) if find_weights(LocalFolder(path)) and not holds_model(LocalFolder(path))
+        ]:
+            raise MaterializeError(
+                f"{adapters[0]} is an adapter, and averaging factors is not averaging models", _MERGE_THEM
+            )
         self._how, self.labels = how, [str(a), str(b)]
         self._models = [open_base(LocalFolder(path)) for path in (a, b) if path.is_dir()]
         super().__init__(recipe, progress, self._models[0] if self._models else None)
@@ -61,20 +75,30 @@ class Blend(Operation):
     def _pair(self) -> Pair:
         if self._models:
             return line_up(*self._models)
-        return Pair(read_tensors(self.files[0]), read_tensors(self.files[1]), {})
+        a, b = map(read_tensors, self.files)
+        return Pair(a, with_prefix_of(a, b), {})
 
     @functools.cached_property
     def float_plan(self) -> Plan:
         a, b, config = self._pair
         plan = plan_blend(a, b, self._how.alpha, self._how.method == "slerp", self.recipe.dtype)
         if not self._models:
-            return plan
-        first, warnings = self._models[0], list(plan.warnings)
+            holds_factors = any(re.search(r"lora_[AaBb]\b", name) for name in a.keys() & b.keys())
+            return dataclasses.replace(plan, warnings=(*plan.warnings, _FACTORS)) if holds_factors else plan
+        first, warnings = self._models[0], [*plan.warnings, *tokenizer_warnings(*self._models)]
         if extra := sorted(b.keys() - a.keys()):
             warnings.append(f"A's config may not know {counted(len(extra), 'tensor')} of B alone, from {extra[0]}")
         config = config if self.recipe.dtype == "auto" else with_dtype(config, self.recipe.dtype)
         changed = {} if config == first.stored_config else {CONFIG: json_bytes(config)}
         return dataclasses.replace(plan, side_files=first.side_files | changed, warnings=tuple(warnings))
+
+    def unkeyed_facts(self) -> Any:
+        return [file.hash() for model in self._models[1:] if (file := model.side_files.get(TOKENIZER))]
+
+    def corrects(self, existing: Manifest) -> bool:
+        """Older releases did not match names with and without a prefix."""
+        is_old = existing.evidence is UNSET and existing.contents == self.contents
+        return is_old and isinstance(existing, BlendManifest) and existing.only_in_b != self.describe().only_in_b
 
     def describe(self) -> BlendManifest:
         a, b, _ = self._pair

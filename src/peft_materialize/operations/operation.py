@@ -17,9 +17,9 @@ from ..manifest import FileRecord, Manifest, MergeManifest, TensorRecord, key_of
 from ..options.recipe import Recipe
 from ..plan.plan import Plan
 from ..progress import Progress
-from ..storage.digests import InputFile, LocalFile
+from ..storage.digests import InputFile, LocalFile, digest_of
 from ..storage.hashing import Hashing
-from ..version import MERGE_REVISION, __version__
+from ..version import MERGE_REVISION, WARNINGS_REVISION, __version__
 
 if TYPE_CHECKING:
     from ..kernels.rounding import Measure
@@ -35,7 +35,7 @@ class Operation(ABC):
 
     def __init__(self, recipe: Recipe, progress: Progress, base: Base | None) -> None:
         """`base` is the model folder whose tensor names the output has."""
-        self.recipe, self.progress = recipe.for_base(bool(base and base.quantization)), progress
+        self.recipe, self.progress = recipe.for_base(bool(base and (base.quantization or base.on_load))), progress
         self.kernel = Kernel(recipe.device, self.recipe.rounding)
         self._base = base
         self._ready: Plan | None = None
@@ -75,9 +75,21 @@ class Operation(ABC):
 
         return quantize_plan(floats, self._base, self.recipe)
 
+    @property
+    def evidence(self) -> str:
+        """The digest of all outside the key that warnings depend on."""
+        return digest_of([WARNINGS_REVISION, self.unkeyed_facts()])
+
+    def unkeyed_facts(self) -> Any:
+        return None
+
     def recheck(self, existing: Manifest) -> Manifest:
-        """For a result that is already there: refuse what planning would, under flags that are outside the key."""
-        return existing
+        """For a result that is already there: give the refusals and warnings that planning it now would."""
+        return existing if existing.evidence == self.evidence else replace(existing, warnings=list(self.plan.warnings))
+
+    def corrects(self, existing: Manifest) -> bool:
+        """Whether it is what an older release made of this very command, and we now make something else."""
+        return False
 
     @property
     def key(self) -> str:
@@ -113,6 +125,7 @@ class Operation(ABC):
             versions={"peft-materialize": __version__} | libraries,
             param_count=self.plan.param_count,
             warnings=list(self.plan.warnings),
+            evidence=self.evidence,
             contents=self.contents,
             files=dict(sorted(files.items())),
             tensors={

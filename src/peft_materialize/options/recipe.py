@@ -88,6 +88,14 @@ class WhatToMerge:
     ignore_keys: tuple[str, ...] = option(
         (), Several(parse_regex, as_set=True), "skip the adapter tensors that match", "REGEX", key="always"
     )
+    base_quantization: str | None = option(
+        None,
+        OneOf(("nf4", "nf4-double", "fp4", "fp4-double", "int8", "none")),
+        "how the trainer quantized the base on loading, as in QLoRA; default: what the checkpoint's files say",
+        key="if set",
+        label="Base quantization",
+        in_swap=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,8 @@ class WhatToCheck:
     min_delta_kept: float | None = option(
         None, parse_amount, "exit 1 if rounding keeps less of the change", "X", in_swap=True
     )
-    verify: bool = switch("compare logits with the live PEFT model before publishing")
+    strict: bool = switch("exit 1 on any warning about the result, and publish nothing", in_swap=True)
+    verify: bool = switch("compare logits with the trained model before publishing")
     tolerance: float = option(
         0.1, parse_amount, "the largest KL to the live model, as a share of the base's (0.1)", "X"
     )

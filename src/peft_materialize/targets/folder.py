@@ -94,6 +94,8 @@ class Folder(Target):
             raise MaterializeError(
                 f"{self.path} holds {stray[0]}: weights that materialize did not write", "move that file away"
             )
+        if manifest and manifest.files and operation.corrects(manifest):
+            return Occupant(replacing=own, shared=bool(foreign))
         if manifest and manifest.files and manifest.key == operation.key and self._is_whole(manifest, operation):
             return Occupant(hit=manifest)
         if self.in_cache:
@@ -130,13 +132,13 @@ def _difference(manifest: Manifest, ours: dict[str, Any]) -> str | None:
         return "an older script's output, with no hashes"
     if (theirs := manifest.contents) == ours:
         return None
-    if theirs.keys() != ours.keys() or not isinstance(theirs["options"], dict):
+    if theirs.keys() - {"run"} != ours.keys() - {"run"} or not isinstance(theirs["options"], dict):
         return "another kind of merge"
     was = {"base": manifest.base_model, "adapters": manifest.adapter} if isinstance(manifest, MergeManifest) else {}
     differences = [
         f"the {part.removesuffix('s')} differs" + (f" (it was built from {was[part]})" if part in was else "")
-        for part in ours
-        if part != "options" and theirs[part] != ours[part]
+        for part in ours | theirs
+        if part != "options" and theirs.get(part) != ours.get(part)
     ]
     differences += [
         f"{name} is {theirs['options'].get(name)} there and {ours['options'].get(name)} here"

@@ -1,5 +1,8 @@
 """Each trainer's format, in a file of its own."""
 
-from . import mlx, peft, tinker, verl
+from . import axolotl, llama_factory, mlx, peft, sentence_transformers, swift, tinker, torchtune, unsloth, verl
 
-TRAINERS = (peft.FORMAT, mlx.FORMAT, tinker.FORMAT, verl.FORMAT)
+TRAINERS = tuple(
+    trainer.FORMAT
+    for trainer in (peft, axolotl, llama_factory, mlx, sentence_transformers, swift, tinker, torchtune, unsloth, verl)
+)

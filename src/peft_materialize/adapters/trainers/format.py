@@ -1,12 +1,32 @@
 """What a trainer's format can say about a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...checkpoints.location import Subfolder
+from ...storage.digests import InputFile
 from ...tensors.sources import Source, Tensors
 
 Config = dict[str, Any]
+
+
+@dataclass
+class RunFacts:
+    """What the files beside an adapter say of the model that was trained."""
+
+    config: Config | None = None  # the live model's, whole
+    config_label: str = ""
+    text_changes: Config = field(default_factory=dict)  # where only some fields of its language model are known
+    quantization: Any = None  # a quantization_config
+    quantization_hints: list[str] = field(default_factory=list)
+    added_tokens: list[str] = field(default_factory=list)
+    modules: dict[str, InputFile] = field(default_factory=dict)  # files of further layers, which go into the output
+    moved_base: str | None = None  # the subfolder that holds the weights which the adapter was trained on
+    base_revision: str | None = None
+    record: InputFile | None = None
+    unused: list[tuple[str, str]] = field(default_factory=list)  # each one's folder and name
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -14,9 +34,16 @@ class TrainerFormat:
     """Checkpoints seldom name their trainer, so every format is asked, and each leaves alone what is not its own."""
 
     weights: tuple[str, ...] = ()  # its names for the adapter's weights file
-    # Where the adapter lies in a checkpoint -> where its tokenizer may lie, the last one winning.
+    other_weights: str | None = None  # a pattern for files that are such weights when they are named
+    # Where the adapter lies in a checkpoint -> where its other files may lie, the last one winning.
     homes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    harmless: tuple[str, ...] = ()  # patterns for files and folders/ that say nothing of the model
+    fields: tuple[str, ...] = ()  # of adapter_config.json, which it acts on or which change nothing
+    # Notes what a folder's files say, and returns the names of those that it has used.
+    read_run: Callable[[Subfolder, RunFacts], Iterable[str]] = lambda folder, facts: ()
     # Into PEFT's terms. The tensors' hooks get adapter_config.json as it is stored.
     rewrite_config: Callable[[Config, str], Config] = lambda config, label: config
     rewrite_key: Callable[[str, Source, Config], tuple[str, Source]] = lambda key, source, config: (key, source)
     rewrite_tensors: Callable[[Tensors, Config], Tensors] = lambda tensors, config: tensors
+    # Fields that its config leaves out, and that the tensors show.
+    implied_config: Callable[[Tensors, Config], Config] = lambda tensors, config: {}

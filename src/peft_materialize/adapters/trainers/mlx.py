@@ -46,4 +46,10 @@ def rewrite_key(key: str, source: Source, config: dict[str, Any]) -> tuple[str, 
     return f"{module}.{_PARTS[part]}", source if part == "m" else transposed(source)
 
 
-FORMAT = TrainerFormat(weights=("adapters.safetensors",), rewrite_config=rewrite_config, rewrite_key=rewrite_key)
+FORMAT = TrainerFormat(
+    weights=("adapters.safetensors",),
+    other_weights=r"\d+_adapters\.safetensors",
+    harmless=(r"\d+_adapters\.safetensors",),
+    rewrite_config=rewrite_config,
+    rewrite_key=rewrite_key,
+)

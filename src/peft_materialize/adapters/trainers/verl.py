@@ -1,10 +1,18 @@
-"""verl."""
+"""verl. Its merger, its FSDP checkpoints and its Megatron ones each keep the adapter elsewhere."""
 
 from .format import TrainerFormat
 
+_HOMES = {
+    "lora_adapter": ("", "huggingface", "lora_adapter"),
+    "model/huggingface/adapter": ("model/huggingface", "model/huggingface/adapter"),
+    "huggingface/adapter": ("huggingface", "huggingface/adapter"),
+}
+
 FORMAT = TrainerFormat(
-    homes={
-        "lora_adapter": ("", "huggingface", "lora_adapter"),
-        "actor/lora_adapter": ("actor", "actor/huggingface", "actor/lora_adapter"),
-    }
+    homes=_HOMES
+    | {f"actor/{home}": tuple(f"actor/{one}".rstrip("/") for one in around) for home, around in _HOMES.items()},
+    harmless=(
+        r"(model|optim|extra_state)_world_size_\d+_rank_\d+\.pt|data(_\d+)?\.pt|dist_ckpt/",
+        r"(fsdp_config|lora_train_meta|transformer_config|ckpt_contents)\.json",
+    ),
 )

@@ -15,7 +15,16 @@ def declare(parser: CommandParser) -> None:
         parser.add_argument(name, metavar=name.upper(), help=meaning)
     parser.add_options(HowToBlend)
     parser.add_options(
-        Recipe, "dtype", "rounding", "quantize", "min_delta_kept", "overwrite", "max_shard_size", "workers", "rehash"
+        Recipe,
+        "dtype",
+        "rounding",
+        "quantize",
+        "min_delta_kept",
+        "strict",
+        "overwrite",
+        "max_shard_size",
+        "workers",
+        "rehash",
     )
 
 

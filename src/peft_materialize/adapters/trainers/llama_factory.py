@@ -1,0 +1,20 @@
+"""LLaMA-Factory, and TRL's older PPO, which keep a value head outside the adapter."""
+
+import re
+from collections.abc import Iterator
+
+from ...checkpoints.location import Subfolder
+from .format import RunFacts, TrainerFormat
+
+
+def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
+    for name in folder.files:
+        if re.fullmatch(r"value_head\.(safetensors|bin)", name):
+            facts.warnings.append(
+                f"{folder.label}/{name} is a trained value head, which transformers and vLLM have no place for. "
+                "The output is the language model alone, and gives no reward"
+            )
+            yield name
+
+
+FORMAT = TrainerFormat(read_run=read_run)

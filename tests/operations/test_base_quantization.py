@@ -1,0 +1,96 @@
+"""--base-quantization. The oracle is a model that transformers and bitsandbytes quantize while loading."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers as tf
+from bitsandbytes import functional
+from support.cases import edit_json, lora, read_json, weights
+
+from peft_materialize import materialize, verify
+
+KINDS = {
+    f"{table}{suffix}": dict(load_in_4bit=True, bnb_4bit_quant_type=table, bnb_4bit_use_double_quant=bool(suffix))
+    for table in ("nf4", "fp4")
+    for suffix in ("", "-double")
+} | {"int8": dict(load_in_8bit=True)}
+SIZES = dict(hidden_size=128, intermediate_size=192, head_dim=32)
+
+
+def as_loaded(one, kind, **options):
+    """The model of floats that the trainer computes with, and the config that it has."""
+    settings = tf.BitsAndBytesConfig(**KINDS[kind], **options)
+    quantized = tf.AutoModelForCausalLM.from_pretrained(one.base, quantization_config=settings, device_map="cpu")
+    oracle = one.load()
+    for name, layer in quantized.named_modules():
+        weight = getattr(layer, "weight", None)
+        if getattr(weight, "quant_state", None):
+            values = functional.dequantize_4bit(weight.data, weight.quant_state).float()
+        elif getattr(weight, "SCB", None) is not None:
+            values = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+        else:
+            continue
+        plain = oracle.get_submodule(name)
+        plain.weight.data = values if isinstance(plain, torch.nn.Linear) else values.T.contiguous()
+    return oracle, quantized.config
+
+
+@pytest.mark.parametrize(
+    "family, sizes, kind",
+    [*(("llama", SIZES, kind) for kind in KINDS), ("gpt2", dict(n_embd=128), "nf4"), ("qwen3_moe", SIZES, "nf4")],
+)
+def test_the_weights_are_those_that_loading_gives(case, family, sizes, kind, monkeypatch):
+    one = case(family, **sizes)
+    oracle = as_loaded(one, kind)[0]
+    expected, original = {name: value.clone() for name, value in oracle.state_dict().items()}, one.load().state_dict()
+    one.train(lora(target_modules=["q_proj", "v_proj", "c_attn"]), oracle)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "bitsandbytes", None)
+        restored = materialize(one.base, one.adapter, base_quantization=kind, scale=0, dtype="float32").path
+    found = one.load(restored).state_dict()
+    # Its CPU kernel rounds the 8-bit scales of double quantization through a table, where CUDA's takes the nearest.
+    limit = 0.02 if "double" in kind else 1e-5
+    assert all((found[k] - v).norm() <= limit * (original[k] - v).norm() for k, v in expected.items())
+    one.merge(base_quantization=kind, strict=True, verify=True)
+    assert one.error() < 0.04 and {tensor.dtype for tensor in weights(one.output).values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("said_by", ["config.json", "args.json"])
+def test_the_checkpoints_files_set_it(case, said_by):
+    one = case(**SIZES)
+    oracle, config = as_loaded(one, "nf4", **{"llm_int8_skip_modules": ["o_proj"]} if said_by == "config.json" else {})
+    one.train(model=oracle)
+    arguments = dict(swift_version="4", quant_method="bnb", quant_bits=4, bnb_4bit_quant_type="nf4")
+    (one.adapter / said_by).write_text(config.to_json_string() if said_by == "config.json" else json.dumps(arguments))
+    result = one.check(strict=True)
+    assert "quantization_config" not in read_json(one.output / "config.json")
+    assert one.merge(base_quantization="nf4").cached and result.manifest["options"]["base_quantization"] == "nf4"
+    assert verify(one.output, logits=True).logits["kl_ratio"] < 1e-3
+    one.warned("nf4", "unquantized weights", base_quantization="none")
+    assert one.error() > 0.04 and verify(one.output, logits=True)
+
+
+@pytest.mark.parametrize("hint", ["paged_adamw_8bit", "llama-bnb-4bit"])
+def test_a_hint_is_a_warning_that_the_flag_settles(trained, hint):
+    key = trained.merge().manifest["key"]
+    if "paged" in hint:
+        torch.save(tf.TrainingArguments(trained.root, optim=hint, use_cpu=True), trained.adapter / "training_args.bin")
+        assert trained.merge(base_quantization="none", strict=True).manifest["key"] == key
+    else:
+        edit_json(trained.adapter_config, base_model_name_or_path=f"unsloth/{hint}")
+    trained.warned(hint, "--base-quantization")
+    trained.merge(base_quantization="none", strict=True)
+
+
+def test_a_quantized_base_is_not_quantized_again(case):
+    one = case(**SIZES)
+    oracle, config = as_loaded(one, "nf4")
+    tf.AutoModelForCausalLM.from_pretrained(one.base, quantization_config=config.quantization_config).save_pretrained(
+        one.base
+    )
+    one.train(model=oracle)
+    config.save_pretrained(one.adapter)
+    assert "base_quantization" not in one.check(strict=True).manifest["contents"]["options"]
+    one.refused("quantized already", base_quantization="int8", overwrite=True)

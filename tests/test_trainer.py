@@ -1,0 +1,248 @@
+"""Checkpoints that real trainers write, against the models in their memory, and RecordCallback."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from peft import PeftModel, get_peft_model
+from support.cases import edit_tensors, lora, need, read_json, snapshot
+from support.tiny_models import logits
+from tokenizers import pre_tokenizers
+
+from peft_materialize import MaterializeError, materialize, verify
+from peft_materialize.trainer import RecordCallback
+
+RECORD = "materialize_record.json"
+SIZES = dict(hidden_size=64, intermediate_size=128, head_dim=16)
+NF4 = dict(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+CLASSIFIER = tf.AutoModelForSequenceClassification
+
+
+def words(seed, count=6):
+    return " ".join(f"t{3 + (seed * 7 + index * 11) % 90}" for index in range(count))
+
+
+def settings(folder, **more):
+    steps = dict(max_steps=3, save_steps=1, logging_steps=1, per_device_train_batch_size=2, learning_rate=0.02)
+    return dict(output_dir=str(folder), use_cpu=True, bf16=False, report_to=[], disable_tqdm=True) | steps | more
+
+
+def tokenizer_of(base):
+    tokenizer = tf.AutoTokenizer.from_pretrained(base, pad_token="t1", eos_token="t2")
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer
+
+
+def load(base, **options):
+    return tf.AutoModelForCausalLM.from_pretrained(base, **{"dtype": torch.float32} | options)
+
+
+def plain_trainer(base, folder, callbacks, model=None, **more):
+    model = get_peft_model(model or load(base), lora(task_type="CAUSAL_LM", lora_dropout=0.1))
+    data = [dict(input_ids=list(range(seed, seed + 40)), labels=list(range(seed, seed + 40))) for seed in range(8)]
+    arguments = tf.TrainingArguments(**settings(folder, **more))
+    return tf.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer_of(base), callbacks=callbacks)
+
+
+def trl_trainer(kind, base, folder, callbacks, model=None):
+    need(importlib.util.find_spec("trl"), "TRL")
+    import trl
+    from datasets import Dataset
+
+    texts = {
+        "SFT": lambda seed: {"text": words(seed)},
+        "GRPO": lambda seed: {"prompt": words(seed)},
+    }.get(kind, lambda seed: {"prompt": words(seed) + " ", "chosen": words(seed + 1), "rejected": words(seed + 2, 4)})
+    more, options = {}, {}
+    if kind == "GRPO":
+        more = dict(num_generations=2, max_completion_length=6)
+        options = dict(reward_funcs=lambda completions, **_: [float(sum(map(ord, text))) for text in completions])
+    if model is None:
+        model = CLASSIFIER.from_pretrained(base, num_labels=1, dtype=torch.float32) if kind == "Reward" else load(base)
+    if not isinstance(model, PeftModel):
+        options["peft_config"] = lora(task_type="SEQ_CLS" if kind == "Reward" else "CAUSAL_LM", lora_dropout=0.1)
+    return getattr(trl, f"{kind}Trainer")(
+        model,
+        args=getattr(trl, f"{kind}Config")(**settings(folder, **more)),
+        train_dataset=Dataset.from_list([texts(seed) for seed in range(8)]),
+        processing_class=tokenizer_of(base),
+        callbacks=callbacks,
+        **options,
+    )
+
+
+def with_and_without_a_record(one, make):
+    """Training gives the same bits either way. Returns the trainer that recorded, with `one` set to its last save."""
+    trainers = []
+    for name, callbacks in (("plain", []), ("recorded", [RecordCallback()])):
+        tf.set_seed(0)
+        trainers.append(make(one.base, one.root / name, callbacks))
+        trainers[-1].train()
+    plain, recorded = ([entry.get("loss") for entry in trainer.state.log_history] for trainer in trainers)
+    one.adapter = one.root / "recorded" / "checkpoint-3"
+    files, others = snapshot(one.adapter), snapshot(one.root / "plain" / "checkpoint-3")
+    assert plain == recorded and len(set(plain)) > 2 and files.keys() - others.keys() == {RECORD}
+    assert all(files[name] == others[name] for name in files if name.endswith(("safetensors", "tokenizer.json")))
+    return trainers[1]
+
+
+def judge_by(one, live):
+    one.live = logits(live.eval())
+    with live.disable_adapter():
+        one.plain = logits(live)
+
+
+@pytest.mark.parametrize(
+    "kind", ["Trainer", *(pytest.param(k, marks=pytest.mark.slow) for k in ("SFT", "DPO", "GRPO", "Reward"))]
+)
+def test_a_real_checkpoint_gives_the_model_in_memory_with_no_warning(case, kind):
+    one, auto = case(pad_token_id=None), CLASSIFIER if kind == "Reward" else None
+    make = plain_trainer if kind == "Trainer" else lambda *arguments: trl_trainer(kind, *arguments)
+    judge_by(one, with_and_without_a_record(one, make).model)
+    for run, reference in (("plain", "peft"), ("recorded", "trainer")):
+        one.adapter = one.root / run / "checkpoint-3"
+        result = one.merge(strict=True, verify=True)
+        assert result.manifest["logits"]["reference"] == reference and one.error(auto=auto) < 0.04
+        assert read_json(one.output / "tokenizer.json")["truncation"] is None
+    assert read_json(one.output / "config.json")["pad_token_id"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization, kind", [(NF4, "nf4"), (dict(load_in_8bit=True), "int8")])
+def test_qlora_is_recorded_and_the_wrong_base_fails(case, quantization, kind):
+    def make(base, *arguments):
+        model = load(
+            base, quantization_config=tf.BitsAndBytesConfig(**quantization), dtype="bfloat16", device_map="cpu"
+        )
+        return trl_trainer("SFT", base, *arguments, model)
+
+    one = case(**SIZES)
+    with_and_without_a_record(one, make)
+    result = one.merge(strict=True, verify=True)
+    assert result.manifest["options"]["base_quantization"] == kind and result.manifest["logits"]["kl_ratio"] < 0.01
+    by_flag = materialize(one.base, one.root / "plain" / "checkpoint-3", base_quantization=kind)
+    assert by_flag.manifest["files"]["model.safetensors"] == result.manifest["files"]["model.safetensors"]
+    with pytest.raises(MaterializeError, match="adapter off too") as caught:
+        one.merge(verify=True, base_quantization="none" if kind == "nf4" else "nf4")
+    assert caught.value.exit_code == 1
+
+
+@pytest.mark.parametrize("loaded_as, more", [("float32", {}), ("float32", dict(bf16=True)), ("bfloat16", {})])
+def test_the_record_allows_for_the_trainers_precision_and_fails_another_base(case, command, loaded_as, more):
+    one = case(**SIZES)
+    plain_trainer(one.base, one.root / "run", [RecordCallback()], load(one.base, dtype=loaded_as), **more).train()
+    one.adapter = one.root / "run" / "checkpoint-3"
+    report = verify(one.merge().path, logits=True).logits
+    assert report["reference"] == "trainer" and report["conclusive"] and report["kl_ratio"] < 0.01
+    assert "KL to the trainer's record" in command("verify", one.output, "--logits")[1]
+    for options in (dict(scale=0.5), dict(target_modules="q_proj")):
+        assert one.merge(verify=True, **options).manifest["logits"]["reference"] == "peft"
+    assert "cannot see" in command("verify", one.output, "--logits")[1]
+    edit_tensors(
+        one.base / "model.safetensors", lambda t: {k: v * (1 + 0.1 * torch.randn_like(v)) for k, v in t.items()}
+    )
+    with pytest.raises(MaterializeError, match="adapter off too"):
+        one.merge(verify=True)
+
+
+def test_a_stage_that_was_merged_in_memory_must_be_given(trained):
+    first, moved = trained.adapter, trained.live_model.merge_and_unload()
+    plain_trainer(trained.base, trained.root / "run", [RecordCallback(prompts=[words(1, 30)])], moved).train()
+    trained.adapter = trained.root / "run" / "checkpoint-3"
+    assert [sample["text"] for sample in read_json(trained.adapter / RECORD)["samples"]] == [words(1, 30)]
+    with pytest.raises(MaterializeError, match="earlier --adapter"):
+        trained.merge(verify=True)
+    assert materialize(trained.base, [first, trained.adapter], verify=True, strict=True)
+    (trained.adapter / "tokenizer.json").unlink()
+    with pytest.raises(MaterializeError, match="tokenizer"):
+        materialize(trained.base, [first, trained.adapter], verify=True)
+
+
+@pytest.mark.slow
+def test_dpo_that_continued_the_sft_adapter(trained):
+    model = PeftModel.from_pretrained(load(trained.base), trained.adapter, is_trainable=True)
+    trainer = trl_trainer("DPO", trained.base, trained.root / "run", [RecordCallback()], model)
+    trainer.args.learning_rate = 1e-3
+    trainer.train()
+    first, trained.adapter = trained.adapter, trained.root / "run" / "checkpoint-3"
+    judge_by(trained, trainer.model)
+    assert (trained.adapter / "ref").exists() and trained.merge(strict=True, verify=True) and trained.error() < 0.04
+    trained.adapter = [first, trained.adapter]
+    trained.warned("already holds")
+
+
+def test_dynamic_rope_is_left_as_training_had_it(case):
+    rope = dict(rope_type="dynamic", factor=4.0, rope_theta=1e4)
+    one = case(rope_parameters=rope, max_position_embeddings=32)
+    trainer = plain_trainer(one.base, one.root / "run", [RecordCallback()])
+    trainer.train()
+    assert trainer.model.base_model.model.model.rotary_emb.max_seq_len_cached == 40
+
+
+def test_a_record_that_fails_ends_no_run_and_a_damaged_one_is_named(case, caplog, monkeypatch):
+    one = case()
+    trainer = plain_trainer(one.base, one.root / "run", [RecordCallback()])
+    trainer.model.base_model.model.lm_head.register_forward_pre_hook(
+        lambda *_: None if torch.is_grad_enabled() else 1 / 0
+    )
+    assert trainer.train().global_step == 3 and caplog.text.count(f"gets no {RECORD}: ZeroDivisionError") == 3
+    one.adapter = one.root / "run" / "checkpoint-3"
+    (one.adapter / RECORD).write_text('{"schema": "materialize_record_v1"}')
+    one.warned(RECORD, "was not used")
+
+
+@pytest.mark.slow
+def test_sentence_transformers(case):
+    need(importlib.util.find_spec("sentence_transformers"), "sentence-transformers")
+    import sentence_transformers as st
+    from datasets import Dataset
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    def make(base, folder, callbacks):
+        layers = [modules.Transformer(str(base)), modules.Pooling(32, "cls"), modules.Dense(32, 8)]
+        model = st.SentenceTransformer(modules=layers, device="cpu", prompts={"query": "t9 "}).float()
+        model.add_adapter(lora(target_modules=["query", "value"], task_type="FEATURE_EXTRACTION"))
+        data = Dataset.from_dict({name: [words(seed + len(name)) for seed in range(8)] for name in ("a", "bb")})
+        arguments = st.SentenceTransformerTrainingArguments(**settings(folder))
+        loss = losses.MultipleNegativesRankingLoss(model)
+        return st.SentenceTransformerTrainer(model, arguments, data, loss=loss, callbacks=callbacks)
+
+    one = case("bert", initializer_range=0.2)
+    tf.BertModel.from_pretrained(one.base, dtype=torch.float32).save_pretrained(one.base)
+    tokenizer_of(one.base).save_pretrained(one.base)
+    live, texts = with_and_without_a_record(one, make).model, [words(seed, 3 + seed) for seed in range(4)]
+    result = one.merge(strict=True, verify=True)
+    assert result.manifest["logits"]["reference"] == "trainer"
+    loaded = st.SentenceTransformer(str(one.output), device="cpu")
+    torch.testing.assert_close(*(model.encode(texts, prompt_name="query") for model in (loaded, live)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_two_processes(case, kind):
+    one, script = case(), Path(__file__).parent / "support" / "distributed_training.py"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        group = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), GLOO_SOCKET_IFNAME="lo")
+    group |= dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, script, kind, one.base, one.root], env=os.environ | group | dict(RANK=n, LOCAL_RANK=n)
+        )
+        for n in "01"
+    ]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    plain, recorded = read_json(one.root / "losses.json")
+    assert plain == recorded and len(set(plain)) == 3
+    one.adapter = one.root / "recorded" / "checkpoint-3"
+    report = one.merge(strict=True, verify=True, dtype="float32").manifest["logits"]
+    assert report["reference"] == "trainer" and abs(report["kl_ratio"]) < 1e-6
