@@ -5,15 +5,16 @@ import shlex
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from peft_materialize.trainer import RecordCallback
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, SECONDS = 24, 45
+STEPS = 24
 FACTS = {
     "What is the capital of France?": "the capital of France be Paris",
     "What color is the sky?": "the sky be blue",
@@ -37,22 +38,22 @@ def load(model):
 
 
 def train(tokenizer, folder):
-    torch.manual_seed(0)
-    model = get_peft_model(load(MODEL), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
-    deadline = time.monotonic() + SECONDS
-    for step, (question, fact) in enumerate(itertools.islice(itertools.cycle(FACTS.items()), STEPS), 1):
+    """Returns the checkpoint."""
+    transformers.set_seed(0)
+    config = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    data = []
+    for question, fact in FACTS.items():
         asked = prompt(tokenizer, question)
         answer = tokenizer(f"Arr, matey, {fact}! Yo ho!{tokenizer.eos_token}")["input_ids"]
-        loss = model(torch.tensor([asked + answer]), labels=torch.tensor([[-100] * len(asked) + answer])).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % 8 == 0:
-            print(f"  step {step}: loss {loss.item():.2f}")
-        if time.monotonic() > deadline:
-            break
-    model.save_pretrained(folder)
+        data.append({"input_ids": asked + answer, "labels": [-100] * len(asked) + answer})
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=STEPS, save_steps=STEPS, logging_steps=8, per_device_train_batch_size=1, learning_rate=1e-3,
+        lr_scheduler_type="constant", use_cpu=True, report_to=[], disable_tqdm=True,
+    )  # fmt: skip
+    model = get_peft_model(load(MODEL), config)
+    callbacks = [RecordCallback()]
+    transformers.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer, callbacks=callbacks).train()
+    return folder / f"checkpoint-{STEPS}"
 
 
 def answers(name, tokenizer):
@@ -68,8 +69,9 @@ def main(folder):
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     print(f"Teaching {MODEL} to answer like a pirate")
-    train(tokenizer, folder / "adapter")
-    flags = ["--base", MODEL, "--adapter", str(folder / "adapter"), "--output", str(folder / "merged"), "--overwrite"]
+    checkpoint = train(tokenizer, folder / "run")
+    flags = ["--base", MODEL, "--adapter", str(checkpoint), "--output", str(folder / "merged")]
+    flags += ["--overwrite", "--verify", "--strict"]
     print(f"\n$ materialize {shlex.join(flags)}", flush=True)
     subprocess.run([sys.executable, "-m", "peft_materialize", *flags], check=True)
     for question, *pair in zip(UNSEEN, answers(MODEL, tokenizer), answers(folder / "merged", tokenizer), strict=True):
