@@ -3,6 +3,7 @@
 import http.client
 import json
 import subprocess
+import sys
 import tempfile
 import urllib.parse
 from contextlib import closing, contextmanager
@@ -135,3 +136,35 @@ def serving(folder, *flags, options=None, api_key=""):
             process.terminate()
     until(lambda: have_ended(processes), 120)
     assert not list(temporary.glob("materialize-*"))
+
+
+# An evaluation for `sweep --serve`. It is told what to do by files in the folder of its first argument.
+ASK = """
+import json, os, pathlib, sys, time, urllib.request
+hooks, url, model, name, results = pathlib.Path(sys.argv[1]), *sys.argv[2:]
+def call(path, body=None):
+    headers = {"Content-Type": "application/json", "Authorization": "Bearer " + os.environ.get("VLLM_API_KEY", "")}
+    request = urllib.request.Request(url + path, body and json.dumps(body).encode(), headers)
+    return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+if not (hooks / f"lazy-{name}").exists():
+    answer = call("/completions", dict(model=model, prompt=list(range(5, 45)), max_tokens=1, echo=True, logprobs=0))
+    score = sum(answer["choices"][0]["logprobs"]["token_logprobs"][1:-1])
+    pathlib.Path(results, "metrics.json").write_text(json.dumps({"score": score}))
+seen = dict(name=name, url=url, model=model, files=os.listdir(model), served=call("/materialize"), pid=os.getpid())
+with open(hooks / "log", "a") as log:
+    print(json.dumps(seen), file=log)
+if (hooks / f"swap-{name}").exists():
+    call("/materialize/swap", {"to_base": True}), call("/materialize/swap", {"adapter": seen["served"]["adapters"]})
+while (hooks / f"hold-{name}").exists():
+    time.sleep(0.02)
+"""
+
+
+def asking(hooks):
+    return [sys.executable, "-c", ASK, hooks, "{url}", "{model}", "{name}", "{results}"]
+
+
+def seen(hooks):
+    """What each evaluation so far has seen, by its row's name."""
+    lines = (hooks / "log").read_text().splitlines() if (hooks / "log").exists() else []
+    return {entry["name"]: entry for entry in map(json.loads, lines)}

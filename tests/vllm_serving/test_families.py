@@ -14,13 +14,12 @@ from support.serving import SIZES, assert_follows, in_vllm, job, log_probabiliti
 from support.smol import load
 from support.tiny_models import HYBRID, QWEN_VIT, TEXT, load_base, save_adapter, save_base
 from support.vllm_env import vllm_bin
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from peft_materialize import materialize
 
 pytestmark = pytest.mark.slow
 MARKS = {"vision_start": 96, "vision_end": 97, "image_pad": 98, "video_pad": 99}
-CAPTION = "t5 <|vision_start|><|image_pad|><|vision_end|> t6 t7"
+CAPTION = "See <|vision_start|><|image_pad|><|vision_end|> it"
 
 
 def qwen3_5(folder):
@@ -38,10 +37,10 @@ def qwen3_5(folder):
         vision_config=QWEN_VIT | dict(out_hidden_size=128, hidden_size=64),
         **{f"{name.removesuffix('_pad')}_token_id": index for name, index in MARKS.items()},
     )
-    words = Tokenizer(models.WordLevel({f"t{index}": index for index in range(96)}, unk_token="t0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    words.add_special_tokens([f"<|{name}|>" for name in MARKS])
-    tf.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=CAPTION).save_pretrained(folder)
+    letters = {chr(33 + index): index for index in range(94)} | {"Ġ": 94, "<|endoftext|>": 95}
+    tokenizer = tf.Qwen2Tokenizer(vocab=letters, merges=[], chat_template=CAPTION)
+    tokenizer.add_tokens([f"<|{name}|>" for name in MARKS], special_tokens=True)
+    tokenizer.save_pretrained(folder)
     patches = dict(patch_size=16, size=dict(shortest_edge=1024, longest_edge=4096))
     for name, kind in (
         ("preprocessor_config.json", {"image_processor_type": "Qwen2VLImageProcessor"}),

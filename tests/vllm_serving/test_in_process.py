@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import transformers as tf
+from peft import PeftModel
 from support.cases import edit_json, edit_tensors, lora
 from support.serving import FAULTS, SIZES, assert_follows, in_vllm, job, log_probabilities
 from support.smol import SMOL, load, smol_adapter, smol_folder
@@ -99,14 +100,9 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
         assert words in result["error"]
 
 
-def test_worker_processes_need_the_extension_or_the_load_format(tied, tmp_path):
-    swap = dict(base=tied, swaps=[tmp_path / "first"])
-    [_, extended], [loaded], [_, refused] = in_vllm(
-        tmp_path,
-        job(tied, EXTENSION, **swap),
-        job(tied, merging(adapter=tmp_path / "first")),
-        job(tied, **swap),
-        VLLM_ENABLE_V1_MULTIPROCESSING=1,
-    )
-    assert extended == loaded | {"error": None} and refused["prompt"] != loaded["prompt"]
-    assert "worker_extension_cls" in refused["error"]
+def test_worker_processes_need_the_extension(tied, tmp_path):
+    swap, workers = dict(base=tied, swaps=[tmp_path / "first"]), dict(VLLM_ENABLE_V1_MULTIPROCESSING=1)
+    [_, extended], [_, refused] = in_vllm(tmp_path, job(tied, EXTENSION, **swap), job(tied, **swap), **workers)
+    live = PeftModel.from_pretrained(load(tied), tmp_path / "first")
+    assert_follows(extended, log_probabilities(live), log_probabilities(load(tied)))
+    assert extended["error"] is None and "worker_extension_cls" in refused["error"]

@@ -12,7 +12,7 @@ import torch
 import transformers as tf
 from support.cases import edit_json, edit_tensors, lora, read_json, snapshot
 from support.runs import until
-from support.serving import SIZES, TOKENS, assert_follows, in_vllm, job, log_probabilities, serving
+from support.serving import SIZES, TOKENS, asking, assert_follows, in_vllm, job, log_probabilities, seen, serving
 from support.smol import load
 from support.tiny_models import save_adapter, save_base
 from support.vllm_env import vllm_bin
@@ -259,8 +259,48 @@ def test_only_files_below_the_allowed_folder_are_read(server, run, copy):
 
 
 def test_the_routes_need_the_api_key_and_no_web_page_can_swap(server, run):
-    for path, body in ((SWAP, {"to_base": True}), ("/v1/materialize", None), ("/v1/materialize/manifest", None)):
+    for path, body in ((SWAP, {"to_base": True}), ("/v1/materialize", None)):
         assert server.send(path, body, Authorization="Bearer wrong")[0] == 401
     for origin in ("http://page.invalid", "null", server.url.removesuffix("/v1")):
         assert_refused(server, run, {"to_base": True}, 403, "web page", Origin=origin)
     assert server.send("/collective_rpc", {"method": "reload_weights"})[0] == 404  # dev mode is off
+
+
+@pytest.fixture
+def sweep(server, run, command, tmp_path):
+    """sweep(*flags) runs over the adapters qv, mlp and all, and gives the exit code, the rows and stderr."""
+    for step, name in enumerate(("qv", "mlp", "all"), 1):
+        folder = shutil.copytree(run.folder / name, run.folder / "sweep" / f"checkpoint-{step}")
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step, "max_steps": 3}))
+
+    def start(*flags):
+        places = ["--checkpoints", run.folder / "sweep", "--results", tmp_path / "results"]
+        code, out, errors = command("sweep", "--json", "--url", server.url, *places, *flags, "--", *asking(tmp_path))
+        return code, json.loads(out)["checkpoints"], errors
+
+    yield start
+    shutil.rmtree(run.folder / "sweep")
+
+
+@pytest.mark.parametrize("flags", [[], ["--watch"], ["--verify"]], ids=str)
+def test_a_sweep_uses_a_running_server(sweep, run, tmp_path, cache, flags):
+    code, rows, errors = sweep("--include-base", *flags)
+    assert code == 0 and "warning" not in errors, errors
+    assert len({row["metrics"]["score"] for row in rows}) == 4
+    for row, name in zip(rows[1:], ("qv", "mlp", "all"), strict=True):
+        manifest = run.merged[name].manifest
+        assert seen(tmp_path)[row["name"]]["served"]["key"] == row["key"] == manifest["key"]
+        assert row["delta_kept"] == manifest["delta_kept"] and bool(row["verified"]) == ("--verify" in flags)
+    assert not list(cache.rglob("*.safetensors"))
+    assert all(row["resumed"] for row in sweep("--include-base", *flags)[1])
+
+
+def test_a_score_never_belongs_to_another_checkpoint(sweep, tmp_path):
+    (tmp_path / "swap-checkpoint-1").touch()  # away and back again
+    (tmp_path / "lazy-checkpoint-3").touch()
+    code, rows, errors = sweep()
+    assert code == 1 and [row["status"] for row in rows] == ["failed", "ok", "ok"]
+    assert "swapped or restarted during" in rows[0]["error"] and not rows[0]["metrics"]
+    assert errors.count("sent the server no request") == 1
+    code, rows, _ = sweep("--dtype", "float32", "--last")
+    assert code == 1 and "another model" in rows[-1]["error"]

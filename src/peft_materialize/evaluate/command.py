@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import MaterializeError
-from .process_tree import ProcessTree
+from ..storage.process_tree import ProcessTree
 
-_PLACEHOLDER = re.compile(r"\{(model|name|results)\}")
+_PLACEHOLDER = re.compile(r"\{(model|name|results|url|tokenizer)\}")
 
 
 def check_command(command: Sequence[str], here: bool = True) -> None:

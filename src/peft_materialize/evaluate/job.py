@@ -45,6 +45,7 @@ class Job:
     run: str | None = None  # with several --checkpoints
     scale: float | None = None  # with --scales
     why_lost: str = "the checkpoint was deleted"
+    vllm_args: tuple[str, ...] = ()  # they may change the scores, as the command may
     was_claimed: bool = False  # another sweep was at it, whose failure then stands too
 
 
@@ -93,6 +94,8 @@ class Attempt:
                 merge.hash_inputs()
                 identity = base_identity(merge) if job.name == BASE else merge.key
                 setup = setup_of(merge, ignoring_scale=job.scale is not None)
+                if job.vllm_args:
+                    identity, setup = (digest_of([part, job.vllm_args]) for part in (identity, setup))
                 self._update(key=merge.key, identity=identity, setup=setup)
                 if earlier and earlier.status != "ok":  # a mistyped flag must not cost a finished evaluation
                     earlier = restore(job.folder, self._is_done) or earlier

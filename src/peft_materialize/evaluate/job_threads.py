@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ..progress import Progress
+from ..storage.process_tree import hurry_all
 from .job import Job
-from .process_tree import hurry_all
 
 Jobs = Iterable[Job | None]  # None: no job is ready, but more may come
 

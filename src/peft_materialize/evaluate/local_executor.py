@@ -14,9 +14,13 @@ from .provider import Provider
 from .records import Record
 
 
-def gpu_slots(jobs: int) -> list[dict[str, str]]:
+def gpu_slots(jobs: int, for_servers: bool = False) -> list[dict[str, str]]:
     """The environment of each evaluation that may run at once. A lone one keeps all the GPUs."""
     gpus = [gpu.strip() for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.strip()]
+    if for_servers and jobs > 1 and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        import torch
+
+        gpus = list(map(str, range(torch.cuda.device_count())))  # each vLLM would fill the first
     if jobs == 1 or not gpus:
         return [{}] * jobs
     if jobs > len(gpus):
@@ -27,10 +31,10 @@ def gpu_slots(jobs: int) -> list[dict[str, str]]:
 
 
 def run_locally(
-    jobs: Jobs, at_once: int, provider: Provider, done: Callable[[Job, Record], None], progress: Progress
+    jobs: Jobs, slots: list[dict[str, str]], provider: Provider, done: Callable[[Job, Record], None], progress: Progress
 ) -> None:
     free: queue.Queue[dict[str, str]] = queue.Queue()
-    for slot in gpu_slots(at_once):
+    for slot in slots:
         free.put(slot)
 
     def finish(attempt: Attempt) -> None:
@@ -44,7 +48,7 @@ def run_locally(
             free.put(slot)
             finish(attempt)
 
-    with closing(provider), JobThreads(at_once + 1, progress) as threads:
+    with closing(provider), JobThreads(len(slots) + 1, progress) as threads:
         for job in threads.when_there_is_room(jobs):
             attempt = Attempt(job, provider, progress)
             try:

@@ -2,40 +2,28 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import EnvironmentFailure, library_errors, require
+from ..errors import Cancelled, EnvironmentFailure, library_errors, require
 from ..progress import Progress
-from .job import Attempt, Job, new_record
+from ..vllm.merges import Warnings
+from .job import Job, new_record
 from .job_threads import Jobs, JobThreads
 from .provider import CacheProvider
+from .ray_servers import Actors, Pending, evaluate_on_node
 from .records import Record, write_record
+from .served import ServerPlan
 
 _TRIES = 4
 _LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node
 
 
-class _Collected(Progress):
-    def __init__(self) -> None:
-        super().__init__()
-        self.warnings: list[str] = []
-
-    def on_warning(self, message: str) -> None:
-        self.warnings.append(message)
-
-
 def _on_node(job: Job) -> tuple[Record, list[str]]:
     with closing(CacheProvider()) as provider:
-        attempt = Attempt(job, provider, progress := _Collected())
-        try:
-            if attempt.prepare():
-                attempt.evaluate({})  # Ray has set CUDA_VISIBLE_DEVICES
-        finally:
-            attempt.finish()
-    return attempt.record, progress.warnings
+        return evaluate_on_node(job, provider, Warnings())
 
 
 def _connect(ray: Any, address: str | None, stack: ExitStack) -> None:
@@ -87,6 +75,7 @@ def run_on_ray(
     at_once: int | None,
     address: str | None,
     gpus: float | None,
+    servers: ServerPlan | None,
     done: Callable[[Job, Record], None],
     progress: Progress,
 ) -> None:
@@ -97,17 +86,29 @@ def run_on_ray(
         # The tries are counted here: with any retries of its own, Ray repeats a task that ran out of memory for ever.
         task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=0, scheduling_strategy="SPREAD")(_on_node)
 
-        def follow(job: Job) -> None:
-            for tries in range(1, _TRIES + 1):
-                progress.advance()
-                pending = task.remote(job)
+        actors = servers and stack.enter_context(closing(Actors(ray, servers, gpus)))
+
+        def as_task(job: Job) -> AbstractContextManager[Pending]:
+            pending = task.remote(job)
+            return nullcontext((pending, partial(ray.cancel, pending)))
+
+        def outcome_of(job: Job) -> tuple[Record, list[str]]:
+            progress.advance()
+            with actors.running(job, progress) if actors else as_task(job) as (pending, cancel):
                 while not ray.wait([pending], timeout=0.2)[0]:
                     if progress.cancelled.is_set():
-                        ray.cancel(pending)
+                        cancel()
                         ray.wait([pending], timeout=30)  # it ends its command and frees its model
-                        return
+                        raise Cancelled
+                outcome: tuple[Record, list[str]] = ray.get(pending)
+                return outcome
+
+        def follow(job: Job) -> None:
+            for tries in range(1, _TRIES + 1):
                 try:
-                    record, warnings = ray.get(pending)
+                    record, warnings = outcome_of(job)
+                except Cancelled:
+                    return
                 except ray.exceptions.RayError as error:
                     if tries < _TRIES and not isinstance(error, ray.exceptions.RayTaskError):
                         continue

@@ -49,7 +49,8 @@ class Rows:
         def job(name: str, strength: float, run: str | None = None, scale: float | None = None) -> Job:
             recipe, folder = recipe_for(source, self._recipe, strength), sweep.results / name
             why_lost = f"the checkpoint was deleted{cause}"
-            return Job(name, checkpoint, source, recipe, sweep.command, folder, Path.cwd(), run, scale, why_lost)
+            places = (folder, Path.cwd())
+            return Job(name, checkpoint, source, recipe, sweep.command, *places, run, scale, why_lost, sweep.vllm_args)
 
         if self._base_is_due and files_read(source, self._recipe):
             self._base_is_due = False

@@ -7,8 +7,8 @@ from typing import IO, Any
 
 from ..errors import os_errors
 from ..progress import Progress
+from ..storage.keeper import PASSED_ON
 from .command import start
-from .keeper import PASSED_ON
 
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 

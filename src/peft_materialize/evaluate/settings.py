@@ -1,15 +1,29 @@
 """The options of a sweep."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from ..errors import MaterializeError
 from ..options.declaration import option, switch
 from ..options.parsers import OneOf, Several, parse_amount, parse_count, parse_number, parse_path, parse_text
 from ..options.recipe import Recipe
 from ..units import parse_duration
+from ..vllm.client import parse_url
 from .checkpoints import Selection, parse_steps
 from .scores.directions import Directions
 from .trackers import TRACKERS
+
+
+def parse_words(value: Any, flag: str) -> tuple[str, ...]:
+    """One text that is split as a shell would, or in a recipe a list."""
+    if isinstance(value, list):
+        return Several(parse_text)(value, flag)
+    try:
+        return tuple(shlex.split(parse_text(value, flag))) if value != "" else ()
+    except ValueError as error:
+        raise MaterializeError(f"{flag}: {error}", "quote it as for a shell") from error
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,9 @@ class WhatToSweep:
     jobs: int | None = option(
         None, parse_count, "evaluations at once; locally, each gets one GPU of CUDA_VISIBLE_DEVICES", "N"
     )
+    serve: bool = switch("start one vLLM, and swap each checkpoint into it; the command gets its {url} and {model}")
+    vllm_args: tuple[str, ...] = option((), parse_words, "more flags for that vLLM, as one quoted text", '"..."')
+    url: str | None = option(None, parse_url, "the same, with a server that materialize serve started", "URL")
     executor: str = option("local", OneOf(("local", "ray")), "where to run")
     ray_address: str | None = option(None, parse_text, "default: the cluster that this machine is part of", "ADDRESS")
     num_gpus: float | None = option(

@@ -15,18 +15,23 @@ from ..errors import MaterializeError, os_errors
 from ..kernels.kernel import Kernel
 from ..options.recipe import Recipe
 from ..progress import Progress
+from ..vllm.client import Client
+from ..vllm.installation import check_vllm
+from ..vllm.server import Launch
 from .checkpoints import Checkpoint, choose
 from .claims import Claims
 from .command import check_command
 from .job import Job
 from .local_executor import gpu_slots, run_locally
 from .outcomes import Outcomes
-from .provider import CacheProvider
+from .provider import CacheProvider, Provider
 from .ray_executor import run_on_ray
 from .records import BASE, Record
+from .request_cache import refuse_shared_cache
 from .rows import Rows
 from .scores.directions import store_directions
 from .secured import Secured, Store
+from .served import ServerPlan, ServerProvider, UrlProvider
 from .settings import Sweep
 from .table import refuse_foreign_table
 from .trackers import Trackers
@@ -37,6 +42,7 @@ def _check_flags(sweep: Sweep) -> None:
     """What would fail for every checkpoint is refused once, before any of them."""
     if sweep.command or not sweep.recipe.dry_run:
         check_command(sweep.command, here=sweep.executor == "local")
+    _check_serving(sweep)
     budget()
     read_prompts(sweep.recipe.prompts)
     refuse_foreign_table(sweep.results)
@@ -47,13 +53,44 @@ def _check_flags(sweep: Sweep) -> None:
     if any(sweep.results == run or run.is_relative_to(sweep.results / BASE) for run in sweep.checkpoints):
         raise MaterializeError("--results would write into the checkpoints' own folders", "choose another folder")
     if sweep.executor == "local":
-        gpu_slots(sweep.jobs or 1)
+        gpu_slots(sweep.jobs or 1, sweep.serve)
         Kernel(sweep.recipe.device).check()
+
+
+def _check_serving(sweep: Sweep) -> None:
+    refuse_shared_cache(sweep.command)
+    if sweep.serve and sweep.url:
+        raise MaterializeError("--serve starts a server, and --url names a running one", "give one of them")
+    if sweep.vllm_args and not sweep.serve:
+        raise MaterializeError("--vllm-args are for the server that --serve starts", "add --serve, or drop them")
+    if sweep.url and ((sweep.jobs or 1) > 1 or sweep.executor == "ray"):
+        raise MaterializeError("the server of --url holds one checkpoint at a time", "use --serve for --jobs or Ray")
+    if sweep.serve:
+        Launch(sweep.vllm_args)
+    if sweep.serve and sweep.executor == "local":
+        check_vllm()
+
+
+def _server_plan(sweep: Sweep) -> ServerPlan | None:
+    """--watch keeps its copies below the results. A checkpoint may be a link to anywhere."""
+    if not sweep.serve:
+        return None
+    linked = [path.resolve() for run in sweep.checkpoints for path in run.glob("*") if path.is_symlink()]
+    return ServerPlan(sweep.vllm_args, (*sweep.checkpoints, sweep.results, *linked), sweep.results)
+
+
+def _provider(sweep: Sweep) -> Provider:
+    if plan := _server_plan(sweep):
+        return ServerProvider(plan)
+    return UrlProvider(sweep.url) if sweep.url else CacheProvider()
 
 
 def _pinned_recipe(sweep: Sweep, progress: Progress) -> Recipe:
     """Its inputs mean the same files for every checkpoint, and on every machine."""
     recipe = sweep.recipe
+    if sweep.url:
+        served = Client(sweep.url).status().served
+        recipe = dataclasses.replace(recipe, base=recipe.base or served.base)
     stages = {text: open_adapter(text, recipe, progress) for text in recipe.adapter}
     adapters = [
         pinned(stages[text].label, commit)
@@ -114,9 +151,9 @@ def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
 
         jobs = claims.share(rows.jobs(checkpoints), progress)
         if sweep.executor == "ray":
-            run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, done, progress)
+            run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, _server_plan(sweep), done, progress)
         else:
-            run_locally(jobs, sweep.jobs or 1, CacheProvider(), done, progress)
+            run_locally(jobs, gpu_slots(sweep.jobs or 1, sweep.serve), _provider(sweep), done, progress)
         if not outcomes.records:
             _chosen(sweep)  # names the cause, if it is the folder or the steps
             runs = ", ".join(map(str, sweep.checkpoints))

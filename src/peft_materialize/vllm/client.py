@@ -16,7 +16,7 @@ import msgspec
 
 from ..errors import EnvironmentFailure, MaterializeError
 from ..options.parsers import parse_text
-from .protocol import ANSWERED_HEADER, ERRORS, MANIFEST_PATH, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served
+from .protocol import ANSWERED_HEADER, ERRORS, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served
 from .refusals import Unreachable
 
 # Any request may wait behind a swap, which itself waits for the longest generation in flight.
@@ -60,9 +60,6 @@ class Client:
 
     def swap(self, request: dict[str, Any]) -> Status:
         return self._status(*self.call(SWAP_PATH, request))
-
-    def manifest(self) -> dict[str, Any]:
-        return self.call(MANIFEST_PATH)[0]
 
     def models(self) -> list[dict[str, Any]]:
         """The names of the served model. vLLM's own LoRA adapters have a parent, and are left out."""

@@ -1,7 +1,7 @@
 """What a request to swap may ask for, and which files it may make the server read."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from ..options.recipe import OPTIONS
 from ..storage.digests import INPUT_GUARD
 from ..storage.text import read_object
 from .merges import OF_ONE_MERGE, Options, absolute, refuse_options_without_merge
-from .refusals import Forbidden
+from .refusals import Forbidden, RestartNeeded
 
 IN_SWAP = {name: one for name, one in OPTIONS.items() if one.in_swap}
 _MOST_ADAPTERS = 64
@@ -37,12 +37,12 @@ def read_request(body: dict[str, Any]) -> Options:
     return {name: value for name, value in options.items() if value is not False}
 
 
-def request_for(options: Options) -> dict[str, Any]:
+def request_for(options: Options, named: Callable[[str], str] = absolute) -> dict[str, Any]:
     """The body that asks for these options. A path that exists here is sent whole, as the server runs elsewhere."""
     body = {name: value for name, value in options.items() if name in IN_SWAP}
     if "model" in body:
-        return body | {"model": absolute(body["model"])}
-    return body | ({"adapter": list(map(absolute, body["adapter"]))} if "adapter" in body else {"to_base": True})
+        return body | {"model": named(body["model"])}
+    return body | ({"adapter": list(map(named, body["adapter"]))} if "adapter" in body else {"to_base": True})
 
 
 class Confinement:
@@ -51,13 +51,15 @@ class Confinement:
     def __init__(self, roots: Sequence[Path], started: Options) -> None:
         self._roots = roots
         self._lasting = {name: value for name, value in started.items() if name not in OF_ONE_MERGE}
-        self._base = Path(started["base"])
+        self._base = Path(started["base"]) if "base" in started else None
 
     def refuse_if_off(self) -> None:
         if not self._roots:
             raise Forbidden("swapping is off on this server", "start it with --allow-adapters DIR")
 
     def options_for(self, asked: Options) -> Options:
+        if self._base is None and "model" not in asked:  # the one that an adapter names could be anywhere
+            raise RestartNeeded("this server was started without a base", "start it with --base too")
         named = {"adapter": [self._allowed(text) for text in asked["adapter"]]} if "adapter" in asked else {}
         model = {"model": self._allowed(asked["model"])} if "model" in asked else {}
         return self._lasting | asked | named | model
@@ -79,6 +81,8 @@ class Confinement:
 
     def _is_bases(self, path: Path) -> bool:
         """The operator chose the base, with all that it links to. A root may lie inside it, and is not covered."""
+        if self._base is None:
+            return False
         inner_roots = [root for root in self._roots if self._base in root.parents]
         return path.is_relative_to(self._base) and not any(map(path.is_relative_to, inner_roots))
 
@@ -102,16 +106,14 @@ class Confinement:
 
     def _refuse_new_code(self, path: Path) -> None:
         """--trust-remote-code was given for the base's code, and a checkpoint may only repeat that."""
+        originals = {file.name: file for file in self._base.iterdir()} if self._base else {}
         if path.suffix == ".py":
-            original = self._base / path.name
-            is_new = not original.is_file() or original.read_bytes() != path.read_bytes()
+            is_new = path.name not in originals or originals[path.name].read_bytes() != path.read_bytes()
         else:
-            is_new = path.name.endswith("config.json") and not _classes(path) <= self._bases_classes()
+            known = (_classes(file) for name, file in originals.items() if name.endswith("config.json"))
+            is_new = path.name.endswith("config.json") and bool(_classes(path).difference(*known))
         if is_new:
             raise Forbidden(f"{path} brings code that the base does not have", "start the server on that checkpoint")
-
-    def _bases_classes(self) -> set[str]:
-        return {name for path in self._base.glob("*config.json") for name in _classes(path)}
 
 
 def _classes(path: Path) -> set[str]:

@@ -8,10 +8,10 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from ..adapters.files import AdapterFiles
 from ..architecture import configs
 from ..checkpoints.base import CONFIG, open_base
 from ..checkpoints.hub import locate
-from ..checkpoints.location import pinned
 from ..checkpoints.side_files import loadable
 from ..errors import EnvironmentFailure, MaterializeError, os_errors
 from ..execute import open_merge
@@ -22,13 +22,14 @@ from ..options.declaration import flag_of, parse_options
 from ..options.recipe import OPTIONS, Recipe, make_recipe
 from ..plan.plan import Plan, PlannedTensor, output_dtype
 from ..progress import Progress
+from ..storage.digests import LocalFile
 from ..storage.hashing import digests
 from ..storage.text import json_bytes
 
 Options = dict[str, Any]
 # They describe one merge, so a swap does not take them over from the server's start. All other options hold.
 OF_ONE_MERGE = ("adapter", "model", "scale", "combine", "density", "lora_alpha", "lora_r", "target_modules")
-_NEED_A_FOLDER = ("output", "push_to", "verify", "dry_run")
+_LOGIT_CHECK = ("verify", "tolerance", "prompts")
 
 
 class Order(TypedDict):
@@ -36,7 +37,7 @@ class Order(TypedDict):
 
     options: Options
     key: str
-    base_label: str
+    labels: list[str]
 
 
 class BaseAlone(Operation):
@@ -69,10 +70,11 @@ class BaseAlone(Operation):
         )
 
 
-def open_for_vllm(options: Mapping[str, Any], progress: Progress) -> Operation:
+def open_for_vllm(options: Mapping[str, Any], progress: Progress, may_verify: bool = False) -> Operation:
     """Without an adapter or a model, it is the base. Its inputs are hashed, so it has a key."""
     given = parse_options(OPTIONS, options)
-    if found := [name for name in _NEED_A_FOLDER if given.get(name)]:
+    barred = ("output", "push_to", "dry_run", *(() if may_verify else ("verify",)))
+    if found := [name for name in barred if given.get(name)]:
         raise MaterializeError(
             f"a merge inside vLLM writes nothing, so {found[0]} does not apply",
             "drop it; materialize verify --url checks a server" if found[0] == "verify" else "drop it",
@@ -85,13 +87,15 @@ def open_for_vllm(options: Mapping[str, Any], progress: Progress) -> Operation:
 
 
 def refuse_options_without_merge(options: Options) -> None:
-    if not (options.get("adapter") or options.get("model")) and (found := [n for n in OF_ONE_MERGE if n in options]):
+    found = [name for name in (*OF_ONE_MERGE, "verify") if options.get(name) is not None]
+    if found and not (options.get("adapter") or options.get("model")):
         raise MaterializeError(f"{flag_of(found[0])} does not apply to the base alone", "add --adapter, or drop it")
 
 
 def plain_options(recipe: Recipe) -> Options:
-    """Those that are not at their default, as JSON holds them."""
+    """Those that are not at their default, as JSON holds them. A logit check has been made by then."""
     values = {name: value for name, one in OPTIONS.items() if (value := getattr(recipe, name)) != one.default}
+    values = {name: value for name, value in values.items() if name not in _LOGIT_CHECK}
     if all(scale == 1 for scale in recipe.scale):
         values.pop("scale", None)
     if recipe.quantize != "none":  # where rounding has another default
@@ -107,18 +111,23 @@ def absolute(text: str) -> str:
 
 
 def order_for(operation: Operation) -> Order:
-    """A base from the Hub is named by its downloaded folder, so that no later swap depends on the network."""
-    options = plain_options(operation.recipe)
+    """Inputs from the Hub are named by their downloaded folders, so that no swap depends on the network."""
+    recipe, options = operation.recipe, plain_options(operation.recipe)
     if isinstance(operation, AdapterMerge):
-        base = operation.inputs.base
-        options["adapter"] = [
-            pinned(adapter.label, adapter.commit) if adapter.commit else absolute(text)
-            for adapter, text in zip(operation.inputs.adapters, operation.recipe.adapter, strict=True)
-        ]
-    else:
-        assert isinstance(operation, BaseAlone)
-        base = operation.base
-    return Order(options=options | {"base": str(base.location.path)}, key=operation.key, base_label=base.label)
+        options["base"] = str(operation.inputs.base.location.path)
+        options["adapter"] = list(map(_on_this_machine, operation.inputs.adapters, recipe.adapter))
+    elif recipe.base:
+        options["base"] = str(open_base(locate(recipe.base, recipe, Warnings())).location.path)
+    if "model" in options:
+        options["model"] = absolute(options["model"])
+    return Order(options=options, key=operation.key, labels=operation.labels)
+
+
+def _on_this_machine(adapter: AdapterFiles, text: str) -> str:
+    if not adapter.commit or not isinstance(adapter.weights, LocalFile):
+        return absolute(text)
+    snapshot = next(folder for folder in adapter.weights.path.parents if folder.name == adapter.commit)
+    return str(snapshot.joinpath(*adapter.label.split("/")[2:]))  # the label is owner/name/subfolder
 
 
 def reopen(order: Order) -> Operation:

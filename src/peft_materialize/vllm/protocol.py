@@ -9,7 +9,6 @@ from .refusals import Forbidden, NoUsableModel, RestartNeeded
 
 STATUS_PATH = "/v1/materialize"
 SWAP_PATH = "/v1/materialize/swap"
-MANIFEST_PATH = "/v1/materialize/manifest"
 KEY_HEADER = "x-materialize-key"  # on each answer that the model took part in
 TURN_HEADER = "x-materialize-turn"  # new after each swap and start, so that a swap away and back shows
 ANSWERED_HEADER = "x-materialize-answered"  # how many other requests the server has taken

@@ -14,7 +14,7 @@ from ..storage.text import parse_object
 from .confinement import read_request
 from .gate import Gate, GateMiddleware
 from .plugin import NAME
-from .protocol import ANSWERED_HEADER, MANIFEST_PATH, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served, error_answer
+from .protocol import ANSWERED_HEADER, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served, error_answer
 from .refusals import Forbidden, too_old
 from .swapper import Swapper
 
@@ -33,7 +33,6 @@ class Routes:
     def attach_router(self, app: Any) -> None:
         app.add_middleware(GateMiddleware, gate=self._gate)
         app.add_api_route(STATUS_PATH, self.status, methods=["GET"])
-        app.add_api_route(MANIFEST_PATH, self.manifest, methods=["GET"])
         app.add_api_route(SWAP_PATH, self.swap, methods=["POST"])
         app.add_exception_handler(MaterializeError, lambda _, error: _json(*error_answer(error)))
 
@@ -55,10 +54,6 @@ class Routes:
     async def status(self) -> Response:
         """What is served now."""
         return self._answer(self._swapper.served, self._swapper.turn)
-
-    async def manifest(self) -> Response:
-        """The manifest of what is served now. It lists no files, since none was written."""
-        return _json(self._swapper.manifest.as_dict())
 
     async def swap(self, request: Request) -> Response:
         """Serve `adapter` merged into the base, a whole `model`, or with `to_base` the base."""

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -18,15 +17,13 @@ from typing import IO, Any
 
 from ..checkpoints.base import CONFIG
 from ..errors import EnvironmentFailure, MaterializeError, os_errors
-from ..execute import execute
 from ..operations.operation import Operation
-from . import launcher
+from ..storage.process_tree import ProcessTree
 from .client import Client
 from .installation import plugins_with_ours
 from .merges import order_for
 from .plugin import NAME
 from .side_folder import config_for_vllm, write_side_files
-from .target import Rehearsal
 
 # Flags of vLLM that are ours to set -> what to use in their place.
 _OURS = {
@@ -64,12 +61,10 @@ class Launch:
 
 
 class Server:
-    """Creating one checks the merge and starts vLLM. It ends with `stop`, and at the latest with this process."""
+    """Creating one starts vLLM. It ends with `stop`, and at the latest with this process."""
 
-    def __init__(self, operation: Operation, launch: Launch, output: IO[Any] | int) -> None:
-        self._port = _free_port(launch.host, launch.port)
-        self.result = execute(operation, Rehearsal())
-        self._progress = operation.progress
+    def __init__(self, operation: Operation, launch: Launch, output: IO[Any]) -> None:
+        self._port, self._progress = free_port(launch.host, launch.port), operation.progress
         scheme = "https" if launch.vllm_flag("--ssl-certfile") else "http"
         self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(launch.host, launch.host)
         address = f"[{self._host}]" if ":" in self._host else self._host
@@ -78,9 +73,9 @@ class Server:
             self._folder = Path(tempfile.mkdtemp(prefix="materialize-serve-"))
             try:
                 write_side_files({**operation.plan.side_files, CONFIG: config_for_vllm(operation.plan)}, self._folder)
-                self._process = subprocess.Popen(
-                    [sys.executable, "-I", launcher.__file__, self._folder, *self._command(operation, launch)],
-                    stdin=subprocess.PIPE,
+                self._tree = ProcessTree(
+                    self._command(operation, launch),
+                    stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     env={**os.environ, "VLLM_PLUGINS": plugins_with_ours(), **launch.env},
@@ -92,9 +87,9 @@ class Server:
 
     def _command(self, operation: Operation, launch: Launch) -> list[str]:
         order, recipe = order_for(operation), operation.recipe
-        settings = order["options"] | {"allow_adapters": list(map(str, launch.allow_adapters))}
+        settings = {"base": None} | order["options"] | {"allow_adapters": list(map(str, launch.allow_adapters))}
         # A client such as lm-eval loads the tokenizer that the model's name points at, so the folder is a name too.
-        self.names = launch.vllm_flag("--served-model-name") or [recipe.base or order["base_label"], str(self._folder)]
+        self.names = launch.vllm_flag("--served-model-name") or [recipe.base or operation.labels[0], str(self._folder)]
         return [
             *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(self._folder)),
             *launch.vllm_args,
@@ -102,12 +97,12 @@ class Server:
             *([] if launch.vllm_flag("--dtype") or recipe.dtype == "auto" else ["--dtype", recipe.dtype]),
             *(["--trust-remote-code"] if recipe.trust_remote_code else []),
             *("--host", launch.host, "--port", str(self._port), "--load-format", NAME),
-            *("--model-loader-extra-config", json.dumps(settings | {"base_label": order["base_label"]})),
+            *("--model-loader-extra-config", json.dumps(settings | {"base_label": operation.labels[0]})),
         ]
 
     @property
     def is_running(self) -> bool:
-        return self._process.poll() is None
+        return self._tree.poll() is None
 
     def wait_until_ready(self, log: str) -> None:
         """vLLM takes its port at once, and listens only when the model is loaded. `log` says where its output is."""
@@ -117,24 +112,19 @@ class Server:
             with suppress(OSError), socket.create_connection((self._host, self._port), timeout=1):
                 return
             time.sleep(0.1)
-        raise EnvironmentFailure(f"vLLM did not start (exit code {self._process.returncode})", f"its error is {log}")
+        raise EnvironmentFailure(f"vLLM did not start (exit code {self._tree.poll()})", f"its error is {log}")
 
     def wait(self) -> int:
-        return self._process.wait()
+        return self._tree.wait(self._progress)
 
     def stop(self) -> None:
         try:
-            self._process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(launcher.GRACE_SECONDS)
+            self._tree.end()
         finally:
-            with suppress(ProcessLookupError, PermissionError):  # the watchdog keeps the group's id from being reused
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.communicate()
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _free_port(host: str, port: int) -> int:
+def free_port(host: str, port: int) -> int:
     """Found out now, so that another program's answers are never taken for the server's."""
     try:
         with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:

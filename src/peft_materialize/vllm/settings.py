@@ -29,9 +29,9 @@ def read_settings(extra_config: Any, model_config: Any) -> tuple[Options, Server
     """The base, and whether its code may run, default to what vLLM was told."""
     if not isinstance(extra_config, dict):
         raise MaterializeError("--model-loader-extra-config is not a JSON object", 'write {"adapter": "CHECKPOINT"}')
-    options = {option_name(name): value for name, value in extra_config.items() if value is not None}
+    options = {option_name(name): value for name, value in extra_config.items()}
     known = declared(ServerSettings)
     own = parse_options(known, {name: options.pop(name) for name in known if name in options})
     revision = None if Path(model_config.model).is_dir() else model_config.revision
     defaults = {"base": pinned(model_config.model, revision), "trust_remote_code": model_config.trust_remote_code}
-    return defaults | options, ServerSettings(**own)
+    return {name: value for name, value in (defaults | options).items() if value is not None}, ServerSettings(**own)

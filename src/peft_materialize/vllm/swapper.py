@@ -31,7 +31,7 @@ class Swapper:
         self._turns = ThreadPoolExecutor(1, "materialize-swap")
         model_config, order = self._config.model_config, started_with["order"]
         _, settings = read_settings(self._config.load_config.model_loader_extra_config, model_config)
-        self._base_label = settings.base_label or order["base_label"]
+        self._base_label = settings.base_label or order["labels"][0]
         self._started = StartedModel(model_config)
         self.confinement = Confinement(settings.allow_adapters, order["options"])
         manifest = parse_manifest(msgspec.json.encode(started_with["manifest"]))
@@ -40,10 +40,11 @@ class Swapper:
 
     def _hold(self, order: Order, manifest: Manifest) -> None:
         self.manifest, self.turn, self._gate.key = manifest, uuid.uuid4().hex, manifest.key
-        self.served = self._describe(order["options"], manifest, warnings_of(manifest))
+        self.served = self._describe(order, manifest, warnings_of(manifest))
 
-    def _describe(self, options: Options, manifest: Manifest, warnings: list[str]) -> Served:
-        adapters, model = list(options.get("adapter", ())), options.get("model")
+    def _describe(self, order: Order, manifest: Manifest, warnings: list[str]) -> Served:
+        inputs = order["labels"][1:]
+        adapters, model = ([], inputs[0]) if "model" in order["options"] else (inputs, None)
         return Served(manifest.key, self._base_label, adapters, model, manifest.delta_kept, warnings)
 
     async def swap(self, asked: Options) -> tuple[Served, str]:
@@ -69,7 +70,7 @@ class Swapper:
         execute(
             operation, RunningVllm(self._started, reload, self.manifest if weights_stay_put(self._config) else None)
         )
-        self.served = self._describe(order["options"], self.manifest, progress.messages)
+        self.served = self._describe(order, self.manifest, progress.messages)
         return self.served, self.turn
 
     def _wait_for(self, work: Any) -> Any:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from ..cache.entries import remove_entry
 from ..checks.rounding import WARN_BELOW
 from ..errors import EnvironmentFailure
+from ..execute import Result, execute, held_in_cache
 from ..kernels.kernel import Kernel
 from ..manifest import Manifest
 from ..operations.operation import Operation
@@ -27,12 +29,21 @@ if TYPE_CHECKING:
 _CASTS = {"bfloat16": ("BF16", ("F16", "F32", "F64")), "float16": ("F16", ("F32", "F64"))}
 
 
-class Rehearsal(Target):
-    """Finds every fault of a merge and keeps none of its tensors. It stands before the costly start of a server."""
-
+class _Nowhere(Target):
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
         yield Draft({}, _measure_changes(operation))
+
+
+def rehearse(operation: Operation) -> Result:
+    """Every refusal, check and warning of a merge, with nothing kept. It stands before the costly start of a server."""
+    if not operation.recipe.verify:
+        return execute(operation, _Nowhere())
+    with held_in_cache(operation) as result:  # the logit check runs a folder
+        pass
+    if not result.cached:
+        remove_entry(operation.key)
+    return result
 
 
 class RunningVllm(Target):

@@ -12,8 +12,9 @@ from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge
 from ...vllm.client import is_loopback
 from ...vllm.installation import check_vllm
 from ...vllm.merges import open_for_vllm, refuse_options_without_merge
-from ...vllm.server import Launch, Server
+from ...vllm.server import Launch, Server, free_port
 from ...vllm.settings import ServerSettings
+from ...vllm.target import rehearse
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal
 
@@ -35,7 +36,7 @@ def declare(parser: CommandParser) -> None:
     parser.takes_command = True
     parser.add_recipe()
     for group in (WhereToListen, ServerSettings, WhatToMerge, WhatToCheck, HowToRun):
-        parser.add_options(group, without=["verify", "tolerance", "prompts"])
+        parser.add_options(group)
 
 
 def run(options: Options, terminal: Terminal) -> int:
@@ -45,11 +46,14 @@ def run(options: Options, terminal: Terminal) -> int:
     check_vllm()
     if launch.allow_adapters and not is_loopback(launch.host) and not launch.api_key:
         terminal.on_warning(f"anyone who reaches {launch.host} can swap the model: set VLLM_API_KEY")
-    server = Server(open_for_vllm(options, terminal), launch, sys.stderr)
+    free_port(launch.host, launch.port)  # refused now, and not after the merge
+    operation = open_for_vllm(options, terminal, may_verify=True)
+    result = rehearse(operation)
+    server = Server(operation, launch, sys.stderr)
     try:
         terminal.close_bar()
         server.wait_until_ready("above")
-        url, result = server.client.url, server.result
+        url = server.client.url
         served = {"key": result.manifest["key"], "base": result.base, "adapters": result.adapters}
         terminal.result(url, {"url": url, "name": server.names[0], **served}, f"serving {server.names[0]}")
         code = server.wait()
