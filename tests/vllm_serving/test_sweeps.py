@@ -179,7 +179,8 @@ CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
 cluster = Cluster()
-cluster.add_node(node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0, object_store_memory=80_000_000, include_dashboard=False)
+sizes = dict(num_cpus=1, num_gpus=0, object_store_memory=80_000_000)
+cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False, **sizes)
 print(cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()

@@ -20,9 +20,12 @@ def _values(flags: str, arguments: str) -> list[str]:
 
 
 def refuse_shared_cache(command: Sequence[str]) -> None:
-    if not (start := _LM_EVAL.search(text := "\0".join(command))):
-        return
-    arguments = text[start.end() :]
+    text = "\0".join(command)
+    for start in _LM_EVAL.finditer(text):
+        _check(re.split(r"\s[|&]|;\s", text[start.end() :])[0])  # a shell's next command has flags of its own
+
+
+def _check(arguments: str) -> None:
     caches = _values(r"--use[-_]?c?a?c?h?e?|-c", arguments)  # argparse takes any prefix
     for name in _values("--config|-C", arguments):
         with suppress(OSError, MaterializeError, yaml.YAMLError, AttributeError):  # lm-eval will say what is wrong
