@@ -61,7 +61,7 @@ class Page:
 
     def shows(self, awaited):
         try:
-            until(lambda: awaited in self.status())
+            until(lambda: awaited in self.status(), 300)
         except AssertionError:
             pytest.fail(f"the page shows {self.status()!r}, not {awaited!r}")
         finally:
@@ -151,6 +151,12 @@ def test_the_form_changes_nothing_silently_and_keeps_its_result_in_view(serve, h
     page.choose(HUB)
     page.fill(base="", adapter="org/adapter", destination="me/merged", token="hf_unknown")
     page.press("preview", "no write access to me/merged")
+
+    from gradio_client import Client
+
+    released = ["", str(warm.base), "org/adapter", FOLDER, "./by-api", 0.5, False, False]
+    assert "Done:" in Client(page.url, analytics_enabled=False).predict(*released, api_name="/merge")
+    assert verify(warm.root / "by-api").manifest["options"]["scale"] == [0.5]
 
 
 @pytest.mark.slow

@@ -41,10 +41,11 @@ def _warnings(progress: Watched) -> str:
 
 
 def progress_html(progress: Watched, waiting: str | None) -> str:
-    stage = "cancelling" if progress.cancelled.is_set() else escape(waiting or progress.note or progress.stage)
-    if not (total := progress.total):
+    total, done = progress.total, progress.done
+    doing = "working" if 0 < total <= done else progress.stage  # a full bar would look like the end, or like a hang
+    stage = "cancelling" if progress.cancelled.is_set() else escape(waiting or progress.note or doing)
+    if done >= total:
         return f"<p>{stage} …</p><progress></progress>{_warnings(progress)}"
-    done = min(progress.done, total)
     amount = f"{format_size(done)} of {format_size(total)}"
     return f'<p>{stage}: {amount}</p><progress max="{total}" value="{done}"></progress>{_warnings(progress)}'
 
