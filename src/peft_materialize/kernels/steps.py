@@ -1,5 +1,7 @@
 """The arithmetic of each edit. A step changes a tile, which is some whole rows of one matrix, in place and in fp32."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,9 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..plan.edits import Add, Edit, Interpolate, LowRank, Renormalize, Replace, ReplaceRows
+from ..plan.edits import Add, Combine, Edit, Interpolate, LowRank, Renormalize, Replace, ReplaceRows
 from ..tensors.dtypes import scratch
 from ..tensors.sources import Source
+from .combining import Delta, combiner
 
 # Below this sin θ, SLERP's weights are LERP's to 1e-6, or, for opposite vectors, above a thousand.
 _LEAST_SINE = 1e-3
@@ -53,6 +56,31 @@ def start_step(edit: Edit, matrix: Matrix) -> TileStep:
             return TileStep(lambda tile, row: tile.add_(matrix.rows_of(values, row, tile) * scale))
         case Interpolate():
             return _interpolate(edit, matrix)
+        case Combine():
+            deltas = [_delta(branch.edits, matrix) for branch in edit.branches]
+            return TileStep(combiner(edit, deltas, matrix.scan, matrix.index, matrix.rows, matrix.columns))
+
+
+def _delta(edits: tuple[Edit, ...], matrix: Matrix) -> Delta:
+    def scan(earlier: list[TileStep]) -> Iterator[tuple[Tensor, int]]:
+        for tile, row in matrix.scan():
+            for step in earlier:
+                step.apply(tile, row)
+            yield tile, row
+
+    steps: list[TileStep] = []
+    for edit in edits:
+        steps.append(start_step(edit, dataclasses.replace(matrix, scan=functools.partial(scan, list(steps)))))
+    # What only adds is computed from zero. Adding it to W and subtracting W again would round it.
+    only_adds = all(isinstance(edit, LowRank | Add) for edit in edits)
+
+    def delta(tile: Tensor, row: int) -> Tensor:
+        edited = torch.zeros_like(tile) if only_adds else tile.clone()
+        for step in steps:
+            step.apply(edited, row)
+        return edited if only_adds else edited.sub_(tile)
+
+    return delta
 
 
 def _factors(edit: LowRank, matrix: Matrix) -> tuple[Tensor, Tensor]:

@@ -56,4 +56,25 @@ class Interpolate:
     spherical: bool
 
 
-Edit = LowRank | Renormalize | Replace | ReplaceRows | Add | Interpolate
+@dataclass(frozen=True)
+class Branch:
+    """What one of several adapters does to the base's tensor."""
+
+    adapter: int  # its position
+    edits: tuple["Edit", ...]
+    weight: float
+
+
+@dataclass(frozen=True)
+class Combine:
+    """W += the join of the changes that the branches each make to W. `kernels.combining` has the formulas."""
+
+    method: str
+    branches: tuple[Branch, ...]
+    count: int  # of adapters, with those that leave this tensor alone
+    density: float
+    seed: str
+    old_rows: int | None = None  # None: all of them
+
+
+Edit = LowRank | Renormalize | Replace | ReplaceRows | Add | Interpolate | Combine

@@ -1,0 +1,37 @@
+"""From a model's parameters in memory to its tensors on disk."""
+
+import re
+
+from ..architecture.layout import Layout, Placement
+from ..tensors.dtypes import Shape
+from ..tensors.sources import Part, Source, Tensors, same_values, transposed
+
+_WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+
+
+def part_of(source: Source, placement: Placement, shape: Shape) -> Source:
+    """A parameter's values, as they lie in one on-disk tensor."""
+    if placement.whole:
+        return source
+    if placement.transposed:
+        return transposed(source)
+    return Part(shape, source, ((placement.expert or 0) * source.shape[-2] + placement.row) * shape[-1])
+
+
+def as_saved(state: Tensors, layout: Layout) -> Tensors:
+    """A state dict as `save_pretrained` would write it. `layout` is that of a model with nothing stored yet.
+
+    A name that is no parameter here stays as it is. An older transformers had the on-disk names in memory too.
+    """
+    state = {_WRAPPERS.sub("", name): source for name, source in state.items()}
+    for owner, *others in layout.ties:
+        for name in others:
+            if name in state and owner in state and same_values(state[owner], state[name]):
+                del state[name]
+    saved, converted = {}, set()
+    for name, placement in layout.published.items():
+        source = state.get(placement.parameter)
+        if source and (placement.whole or source.shape == layout.shapes[placement.parameter]):
+            saved[name] = part_of(source, placement, layout.published_shapes[name])
+            converted.add(placement.parameter)
+    return saved | {name: source for name, source in state.items() if name not in converted}
