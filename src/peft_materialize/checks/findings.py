@@ -19,6 +19,7 @@ class Verification:
     path: Path
     manifest: dict[str, Any]
     logits: dict[str, Any] | None = None
+    server: dict[str, Any] | None = None  # the same figures for the server at a URL
 
 
 def describe_logits(report: LogitReport) -> str:

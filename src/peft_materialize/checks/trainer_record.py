@@ -62,7 +62,7 @@ def check_reading(live: Any, record: TrainerRecord, tolerance: float) -> None:
     ours = computed(live, record)
     with live.disable_adapter() if hasattr(live, "disable_adapter") else nullcontext():
         ours_off = computed(live, record)
-    noise = listed_kl(ours, computed(_in_precision(live, record.precision), record))
+    noise = listed_kl(ours, computed(in_precision(live, record.precision), record))
     effect, distance = listed_kl(on, off), listed_kl(on, ours)
     if distance <= (allowed := _NOISE_MARGIN * noise + tolerance / 10 * effect + 1e-9):
         return
@@ -79,7 +79,7 @@ def check_reading(live: Any, record: TrainerRecord, tolerance: float) -> None:
     raise CheckFailed(message, "the trainer changed more than it saved, or the adapter's files were changed since")
 
 
-def _in_precision(model: Any, precision: str) -> Any:
+def in_precision(model: Any, precision: str) -> Any:
     if precision == "float32":
         return model
     for parameter in model.parameters():

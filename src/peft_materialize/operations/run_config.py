@@ -12,7 +12,7 @@ _CARRIED = (
 )  # fmt: skip
 FOLLOW_THE_TENSORS = ("vocab_size", "tie_word_embeddings")
 # What loading, training and saving set, and what only matters while training or to `generate`.
-_SILENT = re.compile(
+SILENT = re.compile(
     r"_.*|use_cache|(torch_)?dtype|use_bfloat16|.*_version|name_or_path|model_name|architectures|auto_map|unsloth_.*"
     r"|.*quantization(_config)?|transformers_weights|.*_implementation|use_flash_attn|gradient_checkpointing"
     r"|.*(dropout|pdrop|layerdrop|drop_path|jitter).*|output_(attentions|hidden_states|router_logits|past|scores)"
@@ -50,7 +50,7 @@ def _compare(base: Config, run: Config) -> Differences:
 def _add(found: Differences, base: Config, run: Config, path: str, carried: Config | None = None) -> None:
     carried = found.carried if carried is None else carried
     for key, value in run.items():
-        if value == base.get(key) or _SILENT.fullmatch(key):
+        if value == base.get(key) or SILENT.fullmatch(key):
             continue
         if key.endswith("_config") and isinstance(value, dict) and isinstance(base.get(key), dict):
             inner: Config = {}
