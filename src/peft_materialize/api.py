@@ -15,7 +15,7 @@ from .progress import Progress
 
 def materialize(
     base: PathLike | None,
-    adapter: Adapters,
+    adapter: Adapters | None = None,
     output: PathLike | None = None,
     scale: float | Sequence[float] = 1.0,
     *,
@@ -24,7 +24,7 @@ def materialize(
     public: bool = False,
     **options: Any,
 ) -> Result:
-    """Merge `adapter` into `base`, in the folder `output` or else in the cache.
+    """Merge `adapter` into `base`, in the folder `output` or else in the cache. `model=` takes the adapter's place.
 
     Keywords are the flags of the same names, and None means left out. Warnings go to the
     `peft_materialize` logger. Every refusal is a `MaterializeError`.
@@ -36,7 +36,7 @@ def materialize(
 
 
 def merged(
-    base: PathLike | None, adapter: Adapters, scale: float | Sequence[float] = 1.0, **options: Any
+    base: PathLike | None, adapter: Adapters | None = None, scale: float | Sequence[float] = 1.0, **options: Any
 ) -> MergedModel:
     """The merged model, as a lazy mapping of names to tensors. No model file is written."""
     recipe = make_recipe({"base": base, "adapter": adapter, "scale": scale, **options})

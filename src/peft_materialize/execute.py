@@ -10,6 +10,7 @@ from .checks.prompts import read_prompts
 from .checks.publishing import check_strictly, run_checks, warnings_of
 from .errors import os_errors
 from .operations.adapter_merge import AdapterMerge
+from .operations.full_model import FullFineTune
 from .operations.operation import Operation
 from .options.recipe import Recipe
 from .progress import Progress
@@ -19,6 +20,7 @@ from .targets.shards import split
 from .targets.target import AlreadyThere, Target
 from .tensors.dtypes import DTYPES
 
+Merge = AdapterMerge | FullFineTune
 _PREVIEWED = ("container", "layers_merged", "left_out", "missing_layers", "dequantized")
 
 
@@ -60,11 +62,11 @@ def held_in_cache(operation: Operation) -> Iterator[Result]:
         yield execute(operation, entry)
 
 
-def preview(merge: AdapterMerge, target: Target | None) -> Result:
+def preview(merge: Merge, target: Target | None) -> Result:
     """The plan, with every refusal that a merge would give before it writes."""
     with os_errors():
         plan, facts = merge.plan, merge.describe().as_dict()
-        for binding in merge.bindings:
+        for binding in merge.bindings if isinstance(merge, AdapterMerge) else ():
             for source in binding.adapter.tensors.values():
                 source.load()  # refuses NaN and infinity
         cached = target is not None and target.holds(merge)
@@ -87,10 +89,10 @@ def preview(merge: AdapterMerge, target: Target | None) -> Result:
     return Result(merge.recipe.output, cached, {}, merge.labels[0], merge.labels[1:], plan=shown)
 
 
-def open_merge(recipe: Recipe, progress: Progress) -> AdapterMerge:
+def open_merge(recipe: Recipe, progress: Progress) -> Merge:
     with os_errors():
         read_prompts(recipe.prompts)  # refused now, and not after the merge
-        merge = AdapterMerge(recipe, progress)
+        merge = FullFineTune(recipe, progress) if recipe.model else AdapterMerge(recipe, progress)
         merge.kernel.check()
     return merge
 

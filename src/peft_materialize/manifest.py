@@ -82,6 +82,7 @@ class MergeManifest(Manifest, frozen=True, kw_only=True, tag=MERGE_SCHEMA):
     tensors_merged: int = 0
     left_out: list[str] = []
     missing_layers: list[str] = []
+    model: str | UnsetType = UNSET  # a full fine-tune, which `adapter` then names too
     dequantized: bool | UnsetType = UNSET
     logits: LogitReport | UnsetType = UNSET
 

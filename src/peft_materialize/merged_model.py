@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .errors import os_errors
-from .execute import execute
-from .operations.adapter_merge import AdapterMerge
+from .execute import Merge, execute
 from .options.parsers import parse_path
 from .targets.folder import Folder
 from .targets.single_file import SingleFile
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 class MergedModel(Mapping[str, "torch.Tensor"]):
     """A merged model's tensors by their on-disk names. Each one is computed anew when it is read."""
 
-    def __init__(self, merge: AdapterMerge) -> None:
+    def __init__(self, merge: Merge) -> None:
         self._merge = merge
         self.shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in merge.plan.tensors.items()}
         self.layers_merged: int = merge.describe().layers_merged

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..checkpoints.base import holds_model
 from ..checkpoints.hub import locate
 from ..checkpoints.location import LocalFolder, Location, Subfolder
+from ..checkpoints.sharded import SHARD_HOMES, Shards, find_shards
 from ..checkpoints.side_files import adapter_side_files, holds_weights
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
@@ -19,6 +20,7 @@ from .run_files import read_run_files
 from .trainers import TRAINERS
 from .trainers.format import RunFacts
 from .trainers.peft import ARGUMENTS
+from .trainers.verl import LORA_META
 
 CONFIG = "adapter_config.json"
 WEIGHTS = tuple(name for trainer in TRAINERS for name in trainer.weights)
@@ -44,13 +46,13 @@ class AdapterFiles:
     commit: str | None = None
     location: Location | None = None  # None for a bare file
     run: RunFacts = field(default_factory=RunFacts)
+    shards: Shards | None = None  # `weights` is then the first of their files
 
     @property
     def files(self) -> dict[str, InputFile]:
         """By role, so that renaming a bare file keeps its key."""
-        return (
-            {"weights": self.weights} | ({CONFIG: self.config} if self.config else {}) | self.extras | self.side_files
-        )
+        weights = self.shards.files if self.shards else {"weights": self.weights}
+        return weights | ({CONFIG: self.config} if self.config else {}) | self.extras | self.side_files
 
 
 def find_weights(location: Location, prefix: str = "") -> tuple[str, str] | None:
@@ -96,7 +98,9 @@ def open_adapter(text: str, recipe: Recipe, progress: Progress) -> AdapterFiles:
 
 def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterFiles:
     if not (found := chosen or find_weights(location)):
-        raise _not_an_adapter(location)
+        if holds_model(location) or not (shards := find_shards(location)):
+            raise _not_an_adapter(location)
+        return _open_shards(location, shards)
     home, weights = found
     here = {name.rpartition("/")[2]: name for name in location.names(home)}
     if unknown := [name for name in _UNKNOWN_EXTRAS if name in here]:
@@ -125,6 +129,15 @@ def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterF
     )
 
 
+def _open_shards(location: Location, shards: Shards) -> AdapterFiles:
+    folders = [Subfolder(location, name) for name in SHARD_HOMES[shards.home]]
+    configs = [folder.open(name) for name in (CONFIG, LORA_META) for folder in folders if name in folder.files]
+    side_files = {name: file for one in folders for name, file in adapter_side_files(location, one.name).items()}
+    run = read_run_files(folders, (*shards.files, CONFIG))
+    weights, config = next(iter(shards.files.values())), next(iter(configs), None)
+    return AdapterFiles(location.label, weights, config, {}, side_files, location.commit, location, run, shards)
+
+
 def _checkpoint_above(location: Location) -> tuple[list[Subfolder], list[str]]:
     """A named adapter's other files lie one folder up. Only Trainer's mark shows that they belong to it.
 
@@ -150,7 +163,8 @@ def _not_an_adapter(location: Location) -> MaterializeError:
         )
     if holds_model(location):
         return MaterializeError(
-            f"{location.label} is a whole model, not an adapter", "check that --base and --adapter are not swapped"
+            f"{location.label} is a whole model, not an adapter",
+            "pass it as --model, or check that --base and --adapter are not swapped",
         )
     others = [name for name in location.names() if holds_weights(name) and name not in (CONFIG, ARGUMENTS)]
     return MaterializeError(

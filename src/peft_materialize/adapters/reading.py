@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..checkpoints.sharded import is_adapter_state
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..quantization.bitsandbytes import is_bitsandbytes_state
@@ -92,7 +93,9 @@ def _settled_config(files: AdapterFiles, recipe: Recipe) -> AdapterConfig:
 
 
 def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
-    stored = read_tensors(files.weights)
+    stored = files.shards.read() if files.shards else read_tensors(files.weights)
+    if files.shards and not is_adapter_state(stored):
+        raise MaterializeError(f"{files.shards.label} holds a full model, not an adapter", "pass it as --model")
     adapter = Adapter(files, _settled_config(files, recipe))
     if not stored:
         raise MaterializeError(

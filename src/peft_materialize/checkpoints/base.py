@@ -24,7 +24,7 @@ from .side_files import base_side_names
 
 CONFIG = "config.json"
 # In the order in which transformers looks for them.
-_ENTRY_POINTS = (
+ENTRY_POINTS = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
 )  # fmt: skip
 
@@ -143,7 +143,7 @@ def _without(config: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 
 def holds_model(location: Location) -> bool:
     names = location.names()
-    return CONFIG in names and any(name in names for name in _ENTRY_POINTS)
+    return CONFIG in names and any(name in names for name in ENTRY_POINTS)
 
 
 def open_base(location: Location) -> Base:
@@ -153,27 +153,27 @@ def open_base(location: Location) -> Base:
         raise MaterializeError(f"{location.label} is not a model: it has no {CONFIG}", "pass the model's own folder")
     side_files = {name: location.open(name) for name in base_side_names(location)}
     named = side_files[CONFIG].read_object().get("transformers_weights")
-    weights_files, index, weight_map = _open_weights(location, "", named)
+    weights_files, index, weight_map = open_weights(location, "", named)
     side_files = {name: file for name, file in side_files.items() if name not in weights_files}
     return Base(location, weights_files, side_files, index, weight_map)
 
 
 def with_moved_weights(base: Base, location: Location, subfolder: str) -> Base:
-    weights_files, index, weight_map = _open_weights(location, subfolder, None)
+    weights_files, index, weight_map = open_weights(location, subfolder, None)
     return dataclasses.replace(base, weights_files=weights_files, index=index, weight_map=weight_map, is_moved=True)
 
 
-def _open_weights(
+def open_weights(
     location: Location, subfolder: str, named: str | None
 ) -> tuple[dict[str, InputFile], dict[str, InputFile], dict[str, str]]:
     """The weights files, the index and its map."""
     prefix = f"{subfolder}/" if subfolder else ""
     names = location.names(subfolder)
-    entry = next((name for name in (named, *_ENTRY_POINTS) if f"{prefix}{name}" in names), None)
+    entry = next((name for name in (named, *ENTRY_POINTS) if f"{prefix}{name}" in names), None)
     if entry is None:
         raise MaterializeError(
             f"{location.label}/{subfolder}".rstrip("/")
-            + f" has no weights: none of {', '.join(_ENTRY_POINTS)} is there",
+            + f" has no weights: none of {', '.join(ENTRY_POINTS)} is there",
             "download the whole model, in transformers' format",
         )
     file = location.open(prefix + entry)

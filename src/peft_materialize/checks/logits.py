@@ -22,6 +22,7 @@ from ..errors import CheckFailed, MaterializeError, library_errors
 from ..kernels.precision import exact_arithmetic
 from ..manifest import LogitReport
 from ..operations.adapter_merge import AdapterMerge
+from .combined_reference import combined_model
 from .findings import describe_logits
 from .prompts import read_prompts
 from .quantized_base import quantized_alike
@@ -72,6 +73,8 @@ def _running(name: str, load: Callable[[], Any], merge: AdapterMerge) -> Iterato
 
 
 def _live_model(merge: AdapterMerge) -> Any:
+    if merge.recipe.combine:
+        return combined_model(merge.inputs.base, merge.bindings, merge.recipe, merge.plan)
     return trained_model(merge.inputs.base, merge.bindings, merge.recipe)
 
 

@@ -21,7 +21,7 @@ _NOISE_MARGIN = 10
 def record_for(merge: AdapterMerge) -> TrainerRecord | None:
     """The last adapter's record, if the merge is meant to be the trained model and is checked on its prompts."""
     recipe, file = merge.recipe, merge.inputs.adapters[-1].run.record
-    if file is None or set(recipe.scale) != {1} or recipe.target_modules or recipe.prompts:
+    if file is None or set(recipe.scale) != {1} or recipe.combine or recipe.target_modules or recipe.prompts:
         return None
     return read_trainer_record(file)
 

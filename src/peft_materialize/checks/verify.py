@@ -28,7 +28,7 @@ def verify_folder(folder: Path, logits: bool, options: dict[str, Any], progress:
     manifest = check_hashes(folder, given.get("workers"), progress)
     if not logits:
         return Verification(folder, manifest.as_dict())
-    if not isinstance(manifest, MergeManifest) or not manifest.contents:
+    if not isinstance(manifest, MergeManifest) or "adapters" not in manifest.contents:
         raise MaterializeError(f"{folder} is not the merge of an adapter, so it has no live model", "drop --logits")
     from .logits import check_logits
 

@@ -23,6 +23,7 @@ from .operation import Operation
 if TYPE_CHECKING:
     from ..adapters.binding import Binding
     from .adapter_plan import AdapterPlanner
+    from .combine_plan import CombinePlanner
 
 
 class AdapterMerge(Operation):
@@ -46,10 +47,11 @@ class AdapterMerge(Operation):
         } | ({"run": of_run} if (of_run := run.contents(base)) else {})
 
     @functools.cached_property
-    def _planner(self) -> AdapterPlanner:
+    def _planner(self) -> AdapterPlanner | CombinePlanner:
         from .adapter_plan import AdapterPlanner
+        from .combine_plan import CombinePlanner
 
-        return AdapterPlanner(self.inputs, self.progress)
+        return (CombinePlanner if self.recipe.combine else AdapterPlanner)(self.inputs, self.progress)
 
     @property
     def float_plan(self) -> Plan:

@@ -9,6 +9,7 @@ from ..adapters.binding import Binding
 from ..adapters.matching import bind
 from ..adapters.methods import why_not_streamable
 from ..adapters.reading import read_adapter
+from ..adapters.sharded import drop_frozen
 from ..adapters.trainers import sentence_transformers
 from ..architecture import configs
 from ..checkpoints.base import CONFIG
@@ -35,10 +36,13 @@ class AdapterPlanner:
         base, recipe = inputs.base, inputs.recipe
         adapters = [read_adapter(files, recipe) for files in inputs.adapters]
         # Reading a large tokenizer takes memory for a moment, so it comes before transformers may be loaded.
-        side_files = _side_files(inputs)
+        side_files = merged_side_files(inputs)
         tokenizer_size(inputs.adapters[-1].side_files)
         layouts = BaseLayouts(base, recipe.trust_remote_code)
         template = self._template = Template(base, layouts, recipe.dtype)
+        for adapter in adapters:
+            if adapter.files.shards:
+                drop_frozen(adapter, base.tensors, template.layout)
         self.bindings: list[Binding] = []
         config, obstacle = starting_config(inputs), None
         for adapter, strength in zip(adapters, recipe.scale, strict=True):
@@ -114,7 +118,7 @@ def _stream(template: Template, binding: Binding, strength: float) -> None:
                 template.tensors[name] = dataclasses.replace(tensor, changes=(*tensor.changes, change))
 
 
-def _side_files(inputs: Inputs) -> Files:
+def merged_side_files(inputs: Inputs) -> Files:
     files: Files = dict(inputs.base.side_files)
     for adapter in inputs.adapters:
         files = overlay(files, adapter.side_files)

@@ -30,7 +30,7 @@ def plan_warnings(inputs: Inputs, bindings: list[Binding], layout: Layout, confi
         yield from _unknown_fields(binding.adapter.config)
     yield from _unmet_settings(inputs, config)
     yield from _parameters_without_weights(inputs, bindings)
-    yield from _head_in_vllm(layout, config)
+    yield from head_in_vllm(layout, config)
     yield from repeated_stages(bindings, inputs.recipe)
 
 
@@ -85,7 +85,7 @@ def _parameters_without_weights(inputs: Inputs, bindings: list[Binding]) -> Iter
         )
 
 
-def _head_in_vllm(layout: Layout, config: dict[str, Any]) -> Iterator[str]:
+def head_in_vllm(layout: Layout, config: dict[str, Any]) -> Iterator[str]:
     head, embedding = f"{layout.output_embedding}.weight", f"{layout.input_embedding}.weight"
     if (family := always_tied_in_vllm(config)) and head in layout.shapes and embedding not in layout.tied_with(head):
         yield (

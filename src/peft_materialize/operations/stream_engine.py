@@ -5,21 +5,13 @@ import dataclasses
 from ..adapters.binding import Binding
 from ..adapters.lora import Lora
 from ..architecture.layout import Placement
+from ..checkpoints.disk_names import part_of
 from ..errors import NotStreamable
 from ..plan.edits import Add, Edit, LowRank, Renormalize, Replace, ReplaceRows
 from ..plan.plan import Change
 from ..tensors.derived import Product
 from ..tensors.dtypes import Shape
-from ..tensors.sources import Part, Source, kept_whole, transposed
-
-
-def part_of(source: Source, placement: Placement, shape: Shape) -> Source:
-    """A parameter's values, as they lie in one on-disk tensor."""
-    if placement.whole:
-        return source
-    if placement.transposed:
-        return transposed(source)
-    return Part(shape, source, ((placement.expert or 0) * source.shape[-2] + placement.row) * shape[-1])
+from ..tensors.sources import kept_whole
 
 
 class StreamEngine:

@@ -11,6 +11,7 @@ from ..adapters.live import attach, resize
 from ..architecture.introspect import to_disk_names
 from ..architecture.quiet import using_peft
 from ..checkpoints.base import Base
+from ..checkpoints.disk_names import part_of
 from ..checkpoints.loading import load_model
 from ..errors import MaterializeError, library_errors
 from ..kernels.precision import exact_arithmetic
@@ -18,7 +19,6 @@ from ..options.recipe import Recipe
 from ..progress import Progress
 from ..tensors.dtypes import byte_view
 from ..tensors.sources import InMemory, Source
-from .stream_engine import part_of
 from .template import Template
 
 _UNMERGED = "evaluate it unmerged, with PeftModel.from_pretrained"

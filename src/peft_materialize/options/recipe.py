@@ -43,6 +43,23 @@ class WhatToMerge:
         label="Adapter",
         in_swap=True,
     )
+    model: str | None = option(
+        None,
+        parse_text,
+        "in place of --adapter: a full fine-tune, as a transformers folder or as FSDP's or verl's shards",
+        "CHECKPOINT",
+        in_swap=True,
+    )
+    combine: str | None = option(
+        None,
+        OneOf(("mean", "ties", "dare")),
+        "join the adapters' changes, each taken against the base, with --scale as their weights",
+        key="if set",
+        in_swap=True,
+    )
+    density: float | None = option(
+        None, parse_amount, "the share of each change that ties and dare keep (0.5)", "D", key="if set", in_swap=True
+    )
     scale: tuple[float, ...] = option(
         (1.0,),
         Several(parse_number),
@@ -170,8 +187,13 @@ OPTIONS = declared(Recipe)
 
 def make_recipe(options: Mapping[str, Any]) -> Recipe:
     values = parse_options(OPTIONS, options)
-    if not (adapters := len(values.get("adapter", ()))):
-        raise MaterializeError("no adapter was given", "pass --adapter CHECKPOINT")
+    if not (adapters := len(values.get("adapter", ())) or int("model" in values)):
+        raise MaterializeError("no adapter was given", "pass --adapter CHECKPOINT, or --model for a full fine-tune")
+    if values.get("combine") in ("ties", "dare"):
+        if not 0 < values.setdefault("density", 0.5) <= 1:
+            raise MaterializeError(f"--density: {values['density']:g} is not valid", "give a share above 0, up to 1")
+    elif "density" in values:
+        raise MaterializeError("--density only applies to ties and dare", "add --combine ties or --combine dare")
     scales = values.get("scale", (1.0,))
     if len(scales) not in (1, adapters):
         raise MaterializeError(

@@ -1,0 +1,138 @@
+"""Planning the output of a full fine-tune. Its tensors must be exactly the model that its config describes."""
+
+import dataclasses
+import re
+from typing import Any
+
+from ..architecture import configs
+from ..architecture.layout import Layout
+from ..checkpoints.base import CONFIG, Base
+from ..checkpoints.full_model import FullModel
+from ..checkpoints.overlay import Files, overlay
+from ..checkpoints.side_files import is_usual_model_file, loadable
+from ..checkpoints.ties import BaseLayouts
+from ..checkpoints.tokenizer import without_training_limits
+from ..errors import MaterializeError
+from ..options.recipe import Recipe
+from ..plan.edits import Replace
+from ..plan.plan import Change, Plan, PlannedTensor, output_dtype
+from ..storage.text import json_bytes
+from ..tensors.dtypes import FLOATS
+from ..tensors.sources import Resized, Source, Tensors
+from ..units import counted
+from .plan_warnings import head_in_vllm
+
+Config = dict[str, Any]
+
+
+def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe) -> Plan:
+    layouts = BaseLayouts(model, recipe.trust_remote_code)
+    config = _with_its_vocabulary(model, layouts)
+    layout = layouts.of(config)
+    _refuse_misfits(model, layout)
+    head, embedding = f"{layout.output_embedding}.weight", f"{layout.input_embedding}.weight"
+    if layout.unties_by_config and head in layout.stored_as and embedding not in layout.tied_with(head):
+        config = configs.untied(config)  # FSDP can break a tie, and vLLM would then ignore the trained head
+    config = config if recipe.dtype == "auto" else configs.with_dtype(config, recipe.dtype)
+    sources, warnings = _selected(model, layout, recipe)
+    tensors = {name: PlannedTensor(name, one, output_dtype(one, recipe.dtype)) for name, one in sources.items()}
+    if base and recipe.scale != (1,):
+        tensors = _scaled(tensors, layout, base, recipe)
+    files = _side_files(model, base) | ({} if config == model.stored_config else {CONFIG: json_bytes(config)})
+    if model.shards and not any(name.startswith(("tokenizer", "vocab", "preprocessor")) for name in files):
+        warnings.append(f"{model.label} has no tokenizer, so the output has none. Pass a --base that has one")
+    warnings += head_in_vllm(layout, config)
+    return Plan(tensors, files, changed=frozenset(tensors), warnings=tuple(warnings))
+
+
+def _with_its_vocabulary(model: FullModel, layouts: BaseLayouts) -> Config:
+    """Training may have resized the embeddings, which a config from the base does not know."""
+    layout = layouts.of(model.config)
+    embedding = f"{layout.input_embedding}.weight"
+    for name in layout.stored_as.get(embedding, []):
+        shape = model.tensors[name].shape
+        if shape != layout.shapes[embedding] and shape[1:] == layout.shapes[embedding][1:]:
+            return configs.with_vocabulary(model.config, shape[0])
+    return model.config
+
+
+def _refuse_misfits(model: FullModel, layout: Layout) -> None:
+    config = model.side_files[CONFIG].label
+    hint = "pass the model that the training started from as --base, or save the run's config.json beside the weights"
+    for name, placement in layout.placements.items():
+        shape, expected = model.tensors[name].shape, layout.shapes[placement.parameter]
+        if placement.whole and shape != expected:
+            raise MaterializeError(
+                f"{model.label}: {name} is {list(shape)}, and {config} makes it {list(expected)}",
+                hint if all(shape) else "it was saved without gathering: run the checkpoint's zero_to_fp32.py",
+            )
+        if model.shards and not placement.whole and placement.parameter in layout.opaque:
+            raise MaterializeError(
+                f"transformers rearranges {placement.parameter} when it saves it, which cannot be done on shards",
+                "gather the model and call save_pretrained, then pass that folder",
+            )
+    given = {*layout.stored_as, *layout.opaque, *layout.optional}
+    scope = "" if model.config.get("architectures") else f"{layout.prefix}."  # otherwise the head is our own guess
+    if lacking := [one for one in layout.shapes if one.startswith(scope) and given.isdisjoint(layout.tied_with(one))]:
+        others = [name for name in model.tensors if name not in layout.placements]
+        raise MaterializeError(
+            f"{model.label} has no weights for {counted(len(lacking), 'parameter')} of the {layout.architecture} "
+            f"that {config} describes\n  first: {lacking[0]}" + (f"\n  it has {others[0]} instead" if others else ""),
+            hint,
+        )
+
+
+def _selected(model: FullModel, layout: Layout, recipe: Recipe) -> tuple[Tensors, list[str]]:
+    """A folder may hold parts that only vLLM loads. Extra tensors in shards are the trainer's own."""
+    ignored = [name for name in model.tensors if any(re.search(pattern, name) for pattern in recipe.ignore_keys)]
+    if needed := [name for name in ignored if name in layout.placements]:
+        raise MaterializeError(f"--ignore-keys matches {needed[0]}, which the model needs", "narrow the pattern")
+    tensors = {name: source for name, source in model.tensors.items() if name not in ignored}
+    if model.shards and (extra := [name for name in tensors if name not in layout.placements]):
+        raise MaterializeError(
+            f"{model.label} has {counted(len(extra), 'tensor')} with no place in a {layout.architecture}, "
+            f"from {extra[0]}",
+            "check --base, or skip them with --ignore-keys if they are the trainer's own, as a value head is",
+        )
+    return tensors, [f"left out on request: {counted(len(ignored), 'tensor')}, from {ignored[0]}"] if ignored else []
+
+
+def _scaled(tensors: dict[str, PlannedTensor], layout: Layout, base: Base, recipe: Recipe) -> dict[str, PlannedTensor]:
+    """base + scale · (model − base). New rows are written whole."""
+    theirs = BaseLayouts(base, recipe.trust_remote_code).of(base.config)
+
+    def in_base(name: str) -> Source | None:
+        placement = layout.placements.get(name)
+        tied = theirs.tied_with(placement.parameter) if placement and placement.whole else []
+        names = [
+            name,
+            *(one for other in tied for one in theirs.stored_as.get(other, []) if theirs.placements[one].whole),
+        ]
+        return next((base.tensors[one] for one in names if one in base.tensors), None)
+
+    scaled = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.dtype not in FLOATS:
+            continue
+        before, old_rows = in_base(name), None
+        if before is None or before.shape[1:] != tensor.shape[1:]:
+            raise MaterializeError(
+                f"{base.label} has no {name} of shape {list(tensor.shape)} to scale against",
+                "pass the model that the training started from as --base",
+            )
+        if before.shape != tensor.shape:
+            before, old_rows = Resized(tensor.shape, before.dtype, before), min(before.shape[0], tensor.shape[0])
+        change = Change((Replace(tensor.source),), recipe.scale[0], old_rows)
+        tied = layout.tied_with(layout.placements[name].parameter) if name in layout.placements else []
+        scaled[name] = dataclasses.replace(tensor, source=before, changes=(change,), seed=tied[0] if tied[1:] else "")
+    return scaled
+
+
+def _side_files(model: FullModel, base: Base | None) -> Files:
+    inherited = base.side_files if base else {}
+    usual = {name: file for name, file in model.side_files.items() if is_usual_model_file(name)}
+    files = (overlay(inherited, usual) if base else dict(usual)) | {
+        name: file for name, file in model.side_files.items() if name not in usual
+    }
+    files |= without_training_limits(files, inherited)
+    return {name: loadable(name, file) for name, file in files.items()}
