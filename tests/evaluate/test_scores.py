@@ -51,6 +51,7 @@ def test_samples_give_the_mean_and_its_error(tmp_path, stated, scale, encoding, 
     [(answers({0}, 4) | {"metrics.json": {"acc": 0.9}}, "Those samples were not used", {}),
      ({"samples.jsonl": [{"id": 1, "acc": 1}, {"id": 2, "acc": None}]}, "only 1 of 2 lines", {"acc": 1}),
      ({"samples.jsonl": [{"id": 1, "acc": 1}, {"id": 1, "acc": 0}]}, "repeated", {"acc": 1}),
+     ({"samples.jsonl": [{"id": 1, "acc": "0.5", "f1": 1}]}, "acc is text on every line", {"f1": 1}),
      ({"samples.jsonl": [{"acc": 1}]}, "line 1, has no id", {}), ({"samples.jsonl": [[1]]}, "not a JSON object", {})],
 )  # fmt: skip
 def test_doubtful_samples_are_warned_of(tmp_path, files, words, counts):

@@ -21,7 +21,8 @@ from pathlib import Path
 from ..progress import Progress
 from ..storage.files import list_files
 from ..storage.owners import OWNER, is_dead, new_owner, start_heartbeat
-from .checkpoints import TRAINER_STATE, Checkpoint, find_checkpoints
+from .checkpoints import Checkpoint, find_checkpoints
+from .contents import is_deleted
 
 _SECURED, _ORIGIN = ".secured", ".origin"
 _SMALL = 1 << 20
@@ -69,7 +70,7 @@ class Store:
                 (target := mirror / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
                 if path not in sizes:
                     target.symlink_to(path.resolve())
-                elif path.resolve() in wanted or sizes[path] < _SMALL or path.name == TRAINER_STATE:
+                elif path.resolve() in wanted or sizes[path] < _SMALL or path.suffix == ".json":
                     secured.is_copy |= self._link_or_copy(path.resolve(), target)
                 else:
                     target.touch()
@@ -125,7 +126,7 @@ class Store:
             for secured in list(self._waiting):
                 if not self._folder.is_dir() or self._has_room(0):
                     return
-                if secured.is_copy or not secured.checkpoint.path.exists():
+                if secured.is_copy or is_deleted(secured.checkpoint.path):
                     self._waiting.remove(secured)
                     _remove(secured)
                     secured.obstacle = NO_ROOM
@@ -161,7 +162,7 @@ class Store:
 
 def _deleted_origin(place: Path) -> Path | None:
     marker = place / _ORIGIN
-    return marker.readlink() if marker.is_symlink() and not marker.exists() else None
+    return marker.readlink() if marker.is_symlink() and is_deleted(marker.readlink()) else None
 
 
 def _remove(secured: Secured) -> None:

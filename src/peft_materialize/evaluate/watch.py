@@ -17,7 +17,7 @@ from ..progress import Progress
 from ..storage.files import list_files
 from ..storage.text import read_object
 from .checkpoints import TRAINER_STATE, Checkpoint, Selection, find_checkpoints
-from .contents import files_read
+from .contents import files_read, is_deleted
 from .secured import Secured, Store
 
 _POLL_SECONDS = 0.1
@@ -132,7 +132,7 @@ class _RunWatcher:
         is_due = may_be_complete and not followed.secured and files == followed.files
         if is_due and (read := files_read(checkpoint.path, self._recipe)):
             followed.secured = self._store.secure(checkpoint, read)
-        quiet, readable, is_gone = now - followed.since, bool(followed.secured), not checkpoint.path.exists()
+        quiet, readable, is_gone = now - followed.since, bool(followed.secured), is_deleted(checkpoint.path)
         if is_gone or (readable and (marked or (not self._marks and (has_successor or timed_out)))):
             ready = quiet >= _QUIET_SECONDS
         else:  # a broken one that nobody is writing any more is taken too, and fails with its cause

@@ -17,7 +17,6 @@ from .directions import lower_by_name
 from .samples import Samples, is_number
 
 _OWN_FILE = "metrics.json"
-_QUOTED_NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)?(e[-+]?\d+)?\s*%?\s*")
 _NO_NUMBER = re.compile(r"\s*(n/?a|nan|none|null|-?inf(inity)?|error|failed|-*)\s*", re.IGNORECASE)
 _LM_EVAL_FILE = re.compile(r"results(_.*)?\.json|.*_\d{4}-\d\d-\d\dT[\d.-]+\.json")
 
@@ -76,7 +75,7 @@ def _add_own(scores: Scores, path: Path, prefix: str) -> None:
             beside = "".join(name.rpartition("/")[:2])
             count = leaves.get(f"{name}_n", leaves.get(f"{beside}n", leaves.get("n")))
             _keep(scores, name, leaf, leaves.get(f"{name}_stderr"), None if is_about_noise(name, leaves) else count)
-        elif isinstance(leaf, str) and _QUOTED_NUMBER.fullmatch(leaf):
+        elif isinstance(leaf, str) and samples.QUOTED_NUMBER.fullmatch(leaf):
             scores.warnings.append(f"{path}: {name} is the text {leaf!r}, and was left out. Write it as a number")
         elif leaf is None or (isinstance(leaf, str) and _NO_NUMBER.fullmatch(leaf)):
             scores.warnings.append(f"{path}: {name} is {'null' if leaf is None else repr(leaf)}, and was left out")

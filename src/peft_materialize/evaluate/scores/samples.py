@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,8 @@ _PROMPTS = ("prompt", "question", "input")
 _ANSWERS = ("output", "response", "completion", "prediction", "answer")
 _TARGETS = ("target", "expected", "reference", "label", "gold")
 _HASHES = ("doc_hash", "prompt_hash", "target_hash")
+_NO_METRICS = {"id", *_PROMPTS, *_ANSWERS, *_TARGETS, *_HASHES}
+QUOTED_NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)?(e[-+]?\d+)?\s*%?\s*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,7 @@ def _first(row: dict[str, Any], names: tuple[str, ...]) -> str:
 def read_own(path: Path, with_texts: bool, warnings: list[str]) -> dict[str, Samples]:
     """By metric. Lines that share an id are several tries at one question, and count as their mean."""
     tries: dict[str, dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
+    quoted: Counter[str] = Counter()
     lines = 0
     for number, row in _rows(path):
         if row.get("id") is None:
@@ -68,11 +71,16 @@ def read_own(path: Path, with_texts: bool, warnings: list[str]) -> dict[str, Sam
         lines += 1
         asked = hash(tuple(_text(row.get(name)) for name in (*_PROMPTS, *_HASHES)))
         texts = (_first(row, _PROMPTS), _first(row, _ANSWERS), _first(row, _TARGETS)) if with_texts else None
-        for name, value in row.items():
-            if name not in ("id", *_PROMPTS, *_ANSWERS, *_TARGETS, *_HASHES) and (
-                type(value) is bool or is_number(value)
-            ):
+        for name in (name for name in row if name not in _NO_METRICS):
+            if type(value := row[name]) is bool or is_number(value):
                 tries[name][_text(row["id"])].append(Sample(float(value), asked, texts=texts))
+            elif isinstance(value, str) and QUOTED_NUMBER.fullmatch(value):
+                quoted[name] += 1
+    warnings += [
+        f"{path}: {name} is text on every line, and was left out. If it is a metric, write it as a number"
+        for name, count in quoted.items()
+        if count == lines
+    ]
     for name, by_id in tries.items():
         if (count := sum(map(len, by_id.values()))) < lines:
             warnings.append(f"{path}: {name} is a number on only {count} of {lines} lines. The rest were left out")
