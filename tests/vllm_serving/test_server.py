@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers as tf
+from peft import get_peft_model
 from support.cases import edit_json, edit_tensors, lora, read_json, snapshot
 from support.runs import until
 from support.serving import SIZES, TOKENS, asking, assert_follows, in_vllm, job, log_probabilities, seen, serving
@@ -17,7 +18,8 @@ from support.smol import load
 from support.tiny_models import save_adapter, save_base
 from support.vllm_env import vllm_bin
 
-from peft_materialize import materialize
+from peft_materialize import materialize, verify
+from peft_materialize.trainer import RecordCallback
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("llama")]
 SWAP, KEY = "/v1/materialize/swap", "a-secret"
@@ -304,3 +306,45 @@ def test_a_score_never_belongs_to_another_checkpoint(sweep, tmp_path):
     assert errors.count("sent the server no request") == 1
     code, rows, _ = sweep("--dtype", "float32", "--last")
     assert code == 1 and "another model" in rows[-1]["error"]
+
+
+def test_verify_compares_the_server_with_the_live_model(server, run, command):
+    found = verify(run.merged["qv"].path, url=server.url)
+    assert found.server["conclusive"] and found.server["reference"] == "peft" and found.server["kl_ratio"] < 0.01
+    code, _, errors = command("verify", run.merged["mlp"].path, "--url", server.url)
+    assert code == 1 and "does not serve the model" in errors and f"+ {run.folder / 'qv'}" in errors
+    server.swap(to_base=True)
+    assert command("verify", run.merged["qv"].path, "--url", server.url)[0] == 1
+
+
+def test_a_change_below_the_noise_of_16_bits_is_no_alarm(server, run, command, tmp_path):
+    faint = materialize(run.base, run.folder / "qv", tmp_path / "faint", scale=1e-3, dtype="float32").path
+    server.swap(adapter="qv", scale=1e-3)
+    code, out, errors = command("verify", faint, "--url", server.url)
+    assert code == 0 and "inconclusive: the server's KL" in out and "proves nothing" in errors
+    assert command("verify", faint, "--url", server.url, "--strict")[0] == 1
+
+
+def test_from_the_trainer_to_the_server(server, run, copy, command, tmp_path):
+    """The tokenizer that Trainer saves, and another padding id, are no reason for a restart."""
+    data = [dict(input_ids=TOKENS[seed : seed + 40], labels=TOKENS[seed : seed + 40]) for seed in range(8)]
+    tf.Trainer(
+        get_peft_model(load(run.base), lora(task_type="CAUSAL_LM")),
+        tf.TrainingArguments(copy, max_steps=4, learning_rate=0.03, use_cpu=True, report_to=[], disable_tqdm=True),
+        train_dataset=data,
+        data_collator=tf.default_data_collator,
+        processing_class=tf.AutoTokenizer.from_pretrained(run.base),
+        callbacks=[RecordCallback()],
+    ).train()
+    record = copy / "checkpoint-4" / "materialize_record.json"
+    edit_json(record, config=read_json(record)["config"] | {"pad_token_id": 2})
+    merged = materialize(run.base, record.parent, tmp_path / "merged")
+    assert read_json(merged.path / "config.json")["pad_token_id"] == 2
+    assert server.swap(adapter=record.parent)["key"] == merged.manifest["key"]
+    code, out, _ = command("verify", merged.path, "--url", server.url, "--json")
+    assert code == 0 and json.loads(out)["server"]["reference"] == "trainer" and json.loads(out)["server"]["conclusive"]
+
+    server.swap(adapter="qv")
+    stretched = dict(rope_type="linear", rope_theta=1e4, factor=2.0)
+    edit_json(record, config=read_json(record)["config"] | {"rope_parameters": stretched})
+    assert_refused(server, run, {"adapter": record.parent}, 400, "rope_parameters")

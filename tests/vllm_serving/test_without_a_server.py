@@ -16,7 +16,7 @@ from support.runs import Run
 from support.vllm_env import vllm_environ
 
 from peft_materialize import MaterializeError
-from peft_materialize.checkpoints.overlay import side_object
+from peft_materialize.checkpoints.side_files import side_object
 from peft_materialize.evaluate.local_executor import gpu_slots
 from peft_materialize.evaluate.request_cache import refuse_shared_cache
 from peft_materialize.progress import Progress

@@ -13,10 +13,10 @@ from ..architecture.introspect import model_class
 from ..architecture.quiet import building
 from ..checkpoints.base import CONFIG, open_base
 from ..checkpoints.location import LocalFolder
-from ..checkpoints.overlay import side_object
-from ..checkpoints.side_files import is_tokenizer_file, is_usual_model_file
+from ..checkpoints.side_files import is_tokenizer_file, is_usual_model_file, side_object
 from ..errors import library_errors
 from ..operations.operation import Operation
+from ..operations.run_config import SILENT
 from ..storage.digests import InputFile, LocalFile, digest_of
 from .refusals import RestartNeeded
 from .side_folder import config_for_vllm, untied_if_apart, write_side_files
@@ -29,11 +29,9 @@ _SAMPLING = (
     "repetition_penalty", "presence_penalty", "frequency_penalty", "temperature", "top_k", "top_p", "min_p",
     "max_new_tokens",
 )  # fmt: skip
-# Config fields that change nothing that vLLM computes. Any other difference counts.
-_INERT = re.compile(
-    r"_.*|transformers_version|(torch_)?dtype|use_cache|auto_map|(pad|bos|eos)_token_id|initializer_\w+|\w*drop(out)?"
-    r"|\w*dropout_\w+|output_\w+s|return_dict|router_(aux|z)_loss_coef|gradient_checkpointing|unsloth_\w+|problem_type"
-)
+# Of the fields that a merge does not compare with the run's, vLLM builds its model from these.
+_BUILDS_THE_MODEL = re.compile(r"architectures|quantization_config")
+_TOKEN_ID = re.compile(r"(pad|bos|eos)_token_id")  # vLLM does not pad, and the end tokens are compared apart
 _SHAPE = re.compile(r"\w+_size|num_\w+|head_dim|id2label|label2id")
 _SAMPLE = " Two  words,\n12345 Élan's \t x_y(3.14) 日本語"
 
@@ -153,9 +151,14 @@ class StartedModel:
         return changed
 
 
+def _is_inert(field: str) -> bool:
+    """Whether it changes nothing that vLLM computes. Any other difference counts."""
+    return bool(_TOKEN_ID.fullmatch(field) or (SILENT.fullmatch(field) and not _BUILDS_THE_MODEL.fullmatch(field)))
+
+
 def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
-        if _INERT.fullmatch(str(name)):
+        if _is_inert(str(name)):
             continue
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name}.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..architecture import configs
 from ..checkpoints.base import CONFIG
-from ..checkpoints.overlay import side_object
+from ..checkpoints.side_files import side_object
 from ..plan.plan import Plan
 from ..storage.digests import InputFile
 from ..storage.text import json_bytes

@@ -13,18 +13,26 @@ from ..terminal import Terminal
 def declare(parser: CommandParser) -> None:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("--logits", action="store_true", help="also run it beside the live PEFT model and the base")
+    parser.add_argument("--url", help="also compare the vLLM server there with the trained model; ends in /v1")
     parser.add_argument("--base", "--base-model", help="the base, if it has moved")
     parser.add_argument("--adapter", action="append", help="each adapter, if they have moved")
-    parser.add_options(Recipe, "prompts", "tolerance", "trust_remote_code", "workers")
+    parser.add_options(Recipe, "prompts", "tolerance", "strict", "trust_remote_code", "workers")
 
 
 def run(options: Options, terminal: Terminal) -> int:
     folder, logits = parse_path(options.pop("folder"), "DIR"), options.pop("logits", False)
-    found = verify_folder(folder, logits, options, terminal)
+    if "url" in options:
+        from ...vllm.verification import verify_server  # it imports torch
+
+        found = verify_server(folder, options.pop("url"), logits, options, terminal)
+    else:
+        found = verify_folder(folder, logits, options, terminal)
     files = len(found.manifest["files"])
     text = f"ok: {counted(files, 'file')} match the manifest"
-    if found.logits:
-        report = LogitReport(**found.logits)
-        text += f"\n{'ok' if report.conclusive else 'inconclusive'}: {describe_logits(report)}"
-    terminal.result(text, {"ok": True, "path": str(folder), "files": files, "logits": found.logits})
+    for subject, figures in (("", found.logits), ("the server's ", found.server)):
+        if figures:
+            report = LogitReport(**figures)
+            text += f"\n{'ok' if report.conclusive else 'inconclusive'}: {subject}{describe_logits(report)}"
+    data = {"ok": True, "path": str(folder), "files": files, "logits": found.logits}
+    terminal.result(text, data | ({"server": found.server} if found.server else {}))
     return 0
