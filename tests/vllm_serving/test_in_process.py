@@ -73,7 +73,16 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
         config = dict(kv_connector=name, kv_role="kv_both", kv_connector_extra_config=extra, **more)
         return job(tied, {"kv_transfer_config": config}, base=tied, swaps=[second])
 
-    swaps = [{"adapter": first, "faults": 1}, first, second, untied, template, nan, {"adapter": first, "faults": 1}]
+    swaps = [
+        {"adapter": first, "faults": 1},
+        first,
+        second,
+        untied,
+        template,
+        nan,
+        {"adapter": first, "faults": 1},
+        {"to_base": True},
+    ]
     refusals = {
         "tying": job(tied, merging(adapter=untied)),
         "its chat template": job(tied, merging(adapter=template)),
@@ -81,7 +90,7 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
         "below --min-delta-kept": job(tied, merging(adapter=first, scale=1e-5, min_delta_kept=0.9)),
         "use adapter": job(tied, merging(adaptor=first)),
     }
-    [fresh], [base, failed, _, *held], forgetting, keeping, *refused = in_vllm(
+    [fresh], [base, failed, _, *held, back], forgetting, keeping, *refused = in_vllm(
         tmp_path,
         job(materialize(tied, second).path),
         job(tied, FAULTS, base=tied, swaps=swaps),
@@ -93,6 +102,7 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
     assert held[0]["error"] is None and all(without_error(result) == fresh for result in held)
     for words, result in zip(["tying", "chat template", "NaN", "holds the last model again"], held[1:], strict=True):
         assert words in result["error"]
+    assert back == base | {"error": None}
     assert list((tmp_path / "ExampleConnector").iterdir()), "the connectors have stored nothing"
     assert forgetting[1] == fresh | {"error": None}
     assert "KV connector ExampleConnector cannot forget" in keeping[1]["error"]

@@ -20,11 +20,14 @@ from .worker import extend_workers
 _STARTED: "WeakKeyDictionary[Any, StartedModel]" = WeakKeyDictionary()
 
 
-def swap(llm: Any, base: PathLike, adapter: Adapters | None, **options: Any) -> None:
+def swap(llm: Any, base: PathLike, adapter: Adapters | None = None, *, to_base: bool = False, **options: Any) -> None:
     """Make `llm`, a `vllm.LLM`, serve `base` with `adapter` merged. Keywords mirror the merge flags.
 
-    With None for the adapter it serves `model=`, or else the base. A refusal comes before the model is touched.
+    In place of an adapter it takes `model=` or `to_base=True`. A refusal comes before the model is touched.
     """
+    if bool(adapter or options.get("model")) == to_base:
+        cause = "to_base was given with a checkpoint" if to_base else "no adapter was given"
+        raise MaterializeError(cause, "pass one of adapter, model and to_base")
     if not hasattr(llm.llm_engine, "reset_encoder_cache"):
         raise too_old("the reset of its encoder cache")
     config = llm.llm_engine.vllm_config

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..cache.entries import remove_entry
+from ..checks.publishing import check_strictly
 from ..checks.rounding import WARN_BELOW
 from ..errors import EnvironmentFailure
 from ..execute import Result, execute, held_in_cache
@@ -89,10 +90,12 @@ def warn_of_cast(operation: Operation, dtype: str) -> None:
     measures = _measure(cast, dataclasses.replace(operation.kernel, rounding="nearest"), operation).values()
     kept, delta = sum(measure.kept for measure in measures), sum(measure.delta for measure in measures)
     if kept < WARN_BELOW * delta:
-        operation.progress.on_warning(
+        warning = (
             f"vLLM serves {dtype}, and rounding to that keeps only {kept / delta:.1%} of the change; "
             f"start vLLM with --dtype {operation.plan.main_dtype}"
         )
+        check_strictly([warning], operation.recipe)
+        operation.progress.on_warning(warning)
 
 
 def reload_workers(rpc: Callable[..., list[Any]], order: Order, only_changes: bool) -> None:
