@@ -15,9 +15,11 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from ..checks.prompts import read_prompts
+from ..checks.publishing import check_strictly
+from ..checks.rounding import rounding_warnings
 from ..errors import Cancelled, MaterializeError, os_errors
-from ..execute import open_merge
-from ..operations.operation import Operation
+from ..execute import Merge, open_merge
+from ..manifest import read_manifest
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import digest_of
@@ -26,7 +28,7 @@ from ..storage.publish import MANIFEST
 from ..storage.text import json_bytes
 from .checkpoints import Checkpoint
 from .command import start
-from .contents import base_identity, setup_of
+from .contents import base_identity, is_deleted, setup_of
 from .losses import keep_losses
 from .provider import Prepared, Provider
 from .records import BASE, LOG, Record, read_record, restore, set_aside, with_noise, write_record
@@ -122,8 +124,11 @@ class Attempt:
         if job.name != BASE:
             keep_losses(job.source, job.folder)
 
-    def _resume(self, earlier: Record, merge: Operation) -> None:
-        """The evaluation stands, but a logit check that it has not had is made now."""
+    def _resume(self, earlier: Record, merge: Merge) -> None:
+        """The evaluation stands, but the checks that it has not had are made now."""
+        if self.job.recipe.strict:
+            manifest = read_manifest(self.job.folder)
+            check_strictly([*merge.plan.warnings, *(rounding_warnings(manifest) if manifest else ())], merge.recipe)
         record = with_noise(earlier, self.job.folder)
         if (check := _logit_check(self.job.recipe)) and check != earlier.verified:
             self._held.enter_context(self._provider.prepare(merge))
@@ -152,9 +157,9 @@ class Attempt:
         self._started = True
 
     def _fail(self, error: MaterializeError, earlier: Record | None) -> None:
-        if self.job.source.exists():
+        if not is_deleted(self.job.source):
             time.sleep(0.5)  # a trainer that is deleting the checkpoint takes a moment over it
-        if not self.job.source.exists():
+        if is_deleted(self.job.source):
             if earlier and earlier.status == "ok" and not self._started:
                 self.record = replace(earlier, resumed=True)
                 return

@@ -1,13 +1,15 @@
 """`run`: one command on one merge, which is held while the command runs."""
 
+import math
 import os
 import signal
+import time
 from collections.abc import Sequence
 from typing import IO, Any
 
 from ..errors import os_errors
 from ..progress import Progress
-from ..storage.keeper import PASSED_ON
+from ..storage.keeper import GRACE_SECONDS, PASSED_ON
 from .command import start
 
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -25,17 +27,19 @@ def run_command(command: Sequence[str], model: str, stdout: IO[Any] | None) -> i
     """Call it on the main thread, which receives the signals."""
     with os_errors(command[0]):
         tree = start(command, {"model": model}, {}, spare_after_success=True, stdout=stdout)
-    received: list[int] = []
+    last_ctrl_c = -math.inf
 
     def pass_on(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
+        nonlocal last_ctrl_c
+        # An interactive command takes a Ctrl-C now and then in its stride.
+        if number == signal.SIGINT and time.monotonic() - last_ctrl_c < GRACE_SECONDS:
             tree.hurry()
         elif number == signal.SIGTERM:
             tree.ask_to_end()
         # The terminal sends Ctrl-C to the command too, and a second one makes many programs skip their clean-up.
         elif number not in _FROM_KEYBOARD or not _in_foreground():
             tree.send_signal(number)
-        received.append(number)
+        last_ctrl_c = time.monotonic() if number == signal.SIGINT else last_ctrl_c
 
     previous = {number: signal.signal(number, pass_on) for number in PASSED_ON}
     try:
