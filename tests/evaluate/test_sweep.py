@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support.cases import PROGRAM, edit_json, lora, read_json, weights
 from support.runs import is_gone, until
 from support.tiny_models import save_adapter
@@ -122,6 +123,12 @@ def test_a_resumed_sweep_makes_the_logit_check_that_it_is_asked_for(run, command
     assert run.names() == named(1) and not list_entries()
 
 
+def test_strict_sees_the_warnings_of_a_finished_row(run, command):
+    (run.save(1).folder / "checkpoint-1" / "router.safetensors").write_text("unknown")
+    assert [command(*run.arguments(*flags))[0] for flags in ([], ["--strict"], [])] == [0, 1, 0]
+    assert run.names() == named(1)
+
+
 def test_rows_that_cannot_be_compared_are_warned_of(run, command):
     assert "mixes" not in command(*run.save(1, 2).arguments("--include-base"))[2]
     assert "mixes bases or merge options" in command(*run.arguments("--last", "--scale", "0.5"))[2]
@@ -217,6 +224,29 @@ def test_runs_of_one_name_are_told_apart_by_their_parents(run, command):
 def test_torchtunes_epochs_are_swept(run, command):
     assert command(*run.save(0, 1, 10, prefix="epoch_").arguments())[0] == 0
     assert run.names() == ["epoch_0", "epoch_1", "epoch_10"]
+
+
+def test_mlxs_numbered_files_are_swept_each_with_its_own_weights(run, command):
+    run.folder.mkdir()
+    (run.folder / "adapter_config.json").write_text(json.dumps({"lora_parameters": {"rank": 4, "scale": 2.0}}))
+    keys = {
+        key.removeprefix("base_model.model.").lower().removesuffix(".weight"): values.T.contiguous()
+        for key, values in load_file(run.case.adapter_file).items()
+    }
+    for name, factor in {"0000100_adapters": 1, "0000200_adapters": 2, "adapters": 3}.items():
+        save_file({key: values * factor for key, values in keys.items()}, run.folder / f"{name}.safetensors")
+    run.command = ["cp", "-R", "{model}", "{results}/model"]
+    assert command(*run.arguments("--watch", "--idle-timeout", "1s", "--strict"))[0] == 0
+    for name, scale in {"0000100_adapters": 1, "0000200_adapters": 4}.items():
+        expected = materialize(run.case.base, run.case.adapter, scale=scale)
+        torch.testing.assert_close(weights(run.results / name / "model"), weights(expected.path), rtol=0, atol=0)
+
+
+def test_what_verl_leaves_of_a_deleted_checkpoint_costs_no_score(run, command):
+    command(*run.save(1, 2, prefix="global_step_").arguments("--steps", "1"))
+    for folder in list(run.folder.iterdir()):
+        shutil.rmtree(folder), folder.mkdir(), (folder / "data.pt").touch()
+    assert command(*run.arguments())[0] == 0 and list(run.statuses().values()) == ["ok", "skipped"]
 
 
 def test_a_command_that_leaves_no_scores_is_warned_of(run, command):
