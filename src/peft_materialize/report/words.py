@@ -11,8 +11,10 @@ def summary(result: Result, seconds: float) -> str:
     size = facts["size"] if result.plan else sum(entry["size"] for entry in facts["files"].values())
     shards = facts["shards"] if result.plan else [name for name in facts["files"] if name.endswith(".safetensors")]
     verb = "already merged" if result.cached else "would merge" if result.plan else "merged"
+    quantize = None if facts.get("dequantized") else facts.get("options", {}).get("quantize")
+    kinds = {"fp8": "FP8 and ", "keep": "the base's format and "}.get(str(quantize), "") + facts["dtype"]
     parts = [
-        f"{verb} {counted(facts['layers_merged'], 'module')}: {format_size(size)} of {facts['dtype']}"
+        f"{verb} {counted(facts['layers_merged'], 'module')}: {format_size(size)} of {kinds}"
         f" in {counted(len(shards), 'shard')}, {facts['engine']} engine"
     ]
     if facts.get("delta_kept") is not None:
