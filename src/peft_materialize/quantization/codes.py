@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..tensors.sources import Source
-from .dequantized import Dequantized, expect, unpack_nibbles
+from .dequantized import Dequantized, expect
 
 if TYPE_CHECKING:
     import torch
-
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Bytes(Dequantized):
@@ -60,16 +58,18 @@ def e4m3_values(codes: torch.Tensor) -> torch.Tensor:
     import torch
 
     signed = codes.view(torch.int8)
-    if not codes.is_cpu or not codes.numel() or (signed & 0x7F).max() == 0x7F:  # only the cast knows NaN
+    if signed.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:  # only the cast knows NaN
         return codes.float()
     return signed.short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16).float().mul_(256)
 
 
 def unpack_e2m1(packed: torch.Tensor) -> torch.Tensor:
+    """Two values for each byte. Moved into an fp16's bits, a code is its value / 2¹⁴."""
     import torch
 
-    table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device="cpu")
-    return unpack_nibbles(packed, table, high_first=False)
+    halves = unpack_fields(packed.view(1, -1), 4).view(-1).short()
+    halves.bitwise_left_shift_(12).bitwise_right_shift_(3)  # the sign spreads over the top four bits
+    return halves.bitwise_and_(~0x7000).view(torch.float16).float().mul_(1 << 14)
 
 
 def unpack_fields(words: torch.Tensor, bits: int) -> torch.Tensor:

@@ -24,7 +24,7 @@ class Expert(Dequantized):
     """One matrix of a stack."""
 
     def __init__(self, stack: Scaled, index: int) -> None:
-        super().__init__(stack.shape[1:], stack.shape[2])
+        super().__init__(stack.shape[1:], stack.shape[2], stack.dtype)
         self._stack, self._first_row = stack, index * stack.shape[1]
 
     def decode(self, first: int, last: int) -> torch.Tensor:

@@ -37,7 +37,7 @@ class Scaled(Dequantized):
     rounded_to: str = "F32"
 
     def __post_init__(self) -> None:
-        super().__init__(self.codes.shape, self.codes.shape[-1])
+        super().__init__(self.codes.shape, self.codes.shape[-1], self.rounded_to)
         count = block_count(self.shape, self.block)
         sizes = [(self.scales, count), (self.zeros, count), (self.biases, count), (self.times, 1), (self.over, 1)]
         sizes.append((self.column_blocks, self.shape[-1]))
@@ -61,13 +61,8 @@ class Scaled(Dequantized):
         if self.zeros:
             blocks.sub_(spread(self._for_rows(self.zeros, first, last)))
         blocks.mul_(spread(self.scales_of_rows(first, last)))
-        if self.biases:
-            self._round(blocks).add_(spread(self._for_rows(self.biases, first, last)))
-        return self._round(values)
-
-    def _round(self, values: torch.Tensor) -> torch.Tensor:
-        is_narrow = self.rounded_to in ("BF16", "F16")
-        return values.copy_(values.to(torch_dtype(self.rounded_to))) if is_narrow else values
+        rounded = blocks.to(torch_dtype(self.dtype))
+        return rounded.add_(spread(self._for_rows(self.biases, first, last)).to(rounded)) if self.biases else rounded
 
     def scales_of_rows(self, first: int, last: int) -> torch.Tensor:
         """(rows, blocks across)"""
