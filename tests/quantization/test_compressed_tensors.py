@@ -77,6 +77,18 @@ def test_the_scales_of_the_kv_cache_go_unless_the_model_stays_quantized(case):
     assert not one.merge(quantize="keep").manifest["warnings"] and scales.keys() < weights(one.output).keys()
 
 
+def test_a_parameter_that_is_named_like_a_scale_stays(case):
+    one, name = case(**SIZES).train(), "model.layers.0.altup.correct_output_scale"
+    compress(one.base, "FP8")
+    edit_tensors(one.base / "model.safetensors", lambda tensors: tensors | {name: torch.ones(64)})
+    assert [key for key in merged(one.base, one.adapter) if "scale" in key] == [name]
+
+
+def test_a_sparse_model_that_is_stored_dense_is_plain_floats(trained):
+    edit_json(trained.base / "config.json", compression_config={"sparsity_config": {"format": "dense"}})
+    assert trained.check().manifest["warnings"] == []
+
+
 def test_a_model_that_is_only_rounded_at_run_time_is_refused(case):
     one = case(**SIZES).train()
     decoded = compress(one.base, "FP8_DYNAMIC")

@@ -11,6 +11,7 @@ import torch
 import transformers as tf
 from support.cases import cli, edit_json, lora, read_json, weights
 from support.llama_cpp import llama_cpp, llama_program
+from support.quantizers import compress
 from support.smol import load, smol_adapter, smol_folder
 from support.tiny_models import save_adapter
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -242,3 +243,10 @@ def test_a_backbone_is_exported_as_the_model_that_transformers_makes_of_it(tmp_p
     edit_json(bare / "config.json", tie_word_embeddings=False)
     code, _, err = command("gguf", bare, "--output", tmp_path / "headless.gguf")
     assert code == 2 and "a backbone with no lm_head.weight" in err
+
+
+def test_a_quantized_folder_is_read_as_floats(tmp_path, command):
+    folder = save_model(tmp_path / "model", "qwen3")
+    expected = compress(folder, "FP8_DYNAMIC")["model.layers.1.mlp.up_proj.weight"]
+    assert command("gguf", folder, "--output", tmp_path / "model.gguf")[0] == 0
+    assert torch.tensor(stored_tensors(tmp_path / "model.gguf")["blk.1.ffn_up.weight"].data).equal(expected)

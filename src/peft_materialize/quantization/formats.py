@@ -26,8 +26,8 @@ FORMATS: dict[str, Format] = {
 }
 _HINT = "pass the unquantized base"
 # What a server needs to quantize activations and its KV cache. A model of floats has no place for them.
-_ACTIVATION_SCALE = re.compile(r".*[._](input|input_global|output|activation)_(scale|zero_point)")
-_CACHE_SCALE = re.compile(r".*\.(q|k|v|kv)_(scale|zero_point)|.*\.[kv]_proj\.[kv]_bias")
+_ACTIVATION_SCALE = re.compile(r"(?P<layer>.*)[._](input|input_global|output|activation)_(scale|zero_point)")
+_CACHE_SCALE = re.compile(r".*(attn|attention|_proj)\.(q|k|v|kv)_(scale|zero_point)|.*\.[kv]_proj\.[kv]_bias")
 
 
 def dequantized(tensors: Tensors, quantization: Any, config: dict[str, Any], label: str) -> Tensors:
@@ -43,7 +43,8 @@ def dequantized(tensors: Tensors, quantization: Any, config: dict[str, Any], lab
         if name in parts.tensors:
             with _refusing(label, f"the {method} tensors around {name}"):
                 format_.read(parts, name, settings)
-    result = {name: source for name, source in parts.tensors.items() if not (quantizes_more and _is_scale(name))}
+    unused = {name for name in parts.tensors if quantizes_more and _is_run_time_scale(name, parts.tensors)}
+    result = {name: source for name, source in parts.tensors.items() if name not in unused}
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     stated = [CODES.get(str(part.get(key))) for part in (config, text) for key in ("dtype", "torch_dtype")]
     for name, source in result.items():
@@ -75,8 +76,12 @@ def _refusing(label: str, what: str) -> Iterator[None]:
         raise MaterializeError(f"{label}: {what} are incomplete or of an unknown kind ({error})", _HINT) from error
 
 
-def _is_scale(name: str) -> bool:
-    return bool(_ACTIVATION_SCALE.fullmatch(name) or _CACHE_SCALE.fullmatch(name))
+def _is_run_time_scale(name: str, tensors: Tensors) -> bool:
+    """An activation's scale belongs to a matrix. Gemma 3n's `correct_output_scale`, for one, is a parameter."""
+    if match := _ACTIVATION_SCALE.fullmatch(name):
+        matrix = tensors.get(f"{match['layer']}.weight") or tensors.get(match["layer"])
+        return matrix is not None and len(matrix.shape) > 1
+    return bool(_CACHE_SCALE.fullmatch(name))
 
 
 def _is_packed(name: str, tensors: Tensors, in_quantized_model: bool) -> bool:

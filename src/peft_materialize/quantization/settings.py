@@ -28,6 +28,8 @@ def method_of(settings: Settings) -> str | None:
         return "bitsandbytes"
     if "quant_algo" in settings:
         return "modelopt"
+    if {"config_groups", "sparsity_config"} & settings.keys():
+        return "compressed-tensors"
     return "mlx" if {"bits", "group_size"} <= settings.keys() else None
 
 
