@@ -93,6 +93,22 @@ def test_each_swap_gives_exactly_a_fresh_start(server, run):
         assert answer["adapters"] == [] if name == "base" else answer["key"] == run.merged[name].manifest["key"]
 
 
+def test_a_whole_model_and_back(server, run, copy):
+    whole = copy / "whole"
+    load(run.merged["all"].path).bfloat16().save_pretrained(whole)
+    answer = server.swap(model=whole)
+    assert server.scores() == run.fresh["all"] and (answer["model"], answer["adapters"]) == (str(whole), [])
+    server.swap(adapter="qv")
+    assert server.scores() == run.fresh["qv"]
+    edit_tensors(whole / "model.safetensors", lambda all: {k: v for k, v in all.items() if "1.mlp.up" not in k})
+    assert_refused(server, run, {"model": whole}, 400, "has no weights for")
+
+
+def test_several_adapters_can_be_combined(server, run):
+    server.swap(adapter=["qv", "mlp"], scale=[1, 4], combine="mean")  # they share no layer
+    assert server.scores() == run.fresh["two"]
+
+
 def test_only_what_either_checkpoint_changes_is_reloaded(server, run):
     server.take_loaded()
     server.swap(to_base=True)
@@ -294,7 +310,7 @@ def test_a_sweep_uses_a_running_server(sweep, run, tmp_path, cache, flags):
         assert seen(tmp_path)[row["name"]]["served"]["key"] == row["key"] == manifest["key"]
         assert row["delta_kept"] == manifest["delta_kept"] and bool(row["verified"]) == ("--verify" in flags)
     assert not list(cache.rglob("*.safetensors"))
-    assert all(row["resumed"] for row in sweep("--include-base", *flags)[1])
+    assert sweep("--include-base", *flags)[2].count("done earlier") == 4
 
 
 def test_a_score_never_belongs_to_another_checkpoint(sweep, tmp_path):

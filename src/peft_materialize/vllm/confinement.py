@@ -17,6 +17,7 @@ from .refusals import Forbidden, RestartNeeded
 
 IN_SWAP = {name: one for name, one in OPTIONS.items() if one.in_swap}
 _MOST_ADAPTERS = 64
+_FOR_ADAPTERS = ("allow_partial", "base_quantization", "engine", "device_map", "max_memory")  # not for a full model
 
 
 def read_request(body: dict[str, Any]) -> Options:
@@ -62,7 +63,8 @@ class Confinement:
             raise RestartNeeded("this server was started without a base", "start it with --base too")
         named = {"adapter": [self._allowed(text) for text in asked["adapter"]]} if "adapter" in asked else {}
         model = {"model": self._allowed(asked["model"])} if "model" in asked else {}
-        return self._lasting | asked | named | model
+        lasting = {name: value for name, value in self._lasting.items() if not (model and name in _FOR_ADAPTERS)}
+        return lasting | asked | named | model
 
     def _allowed(self, text: str) -> str:
         """An absolute path is never taken for a Hub id. What lies outside gets one answer, whether or not it exists."""

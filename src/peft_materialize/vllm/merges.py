@@ -22,7 +22,6 @@ from ..options.declaration import flag_of, parse_options
 from ..options.recipe import OPTIONS, Recipe, make_recipe
 from ..plan.plan import Plan, PlannedTensor, output_dtype
 from ..progress import Progress
-from ..storage.digests import LocalFile
 from ..storage.hashing import digests
 from ..storage.text import json_bytes
 
@@ -124,10 +123,7 @@ def order_for(operation: Operation) -> Order:
 
 
 def _on_this_machine(adapter: AdapterFiles, text: str) -> str:
-    if not adapter.commit or not isinstance(adapter.weights, LocalFile):
-        return absolute(text)
-    snapshot = next(folder for folder in adapter.weights.path.parents if folder.name == adapter.commit)
-    return str(snapshot.joinpath(*adapter.label.split("/")[2:]))  # the label is owner/name/subfolder
+    return str(adapter.location.path) if adapter.commit and adapter.location else absolute(text)
 
 
 def reopen(order: Order) -> Operation:
