@@ -15,7 +15,7 @@ from ..vllm.client import Client, Status
 from ..vllm.confinement import request_for
 from ..vllm.installation import check_vllm
 from ..vllm.merges import order_for
-from ..vllm.refusals import Forbidden
+from ..vllm.refusals import Forbidden, Unreachable
 from ..vllm.server import Launch, Server
 from ..vllm.target import rehearse
 from .provider import CacheProvider, Prepared
@@ -109,7 +109,7 @@ class ServerProvider(_Swapping):
         except MaterializeError as error:
             if isinstance(error, Cancelled) or not all(path.exists() for path in operation.paths):
                 raise
-            cause = error.message if seat.server.is_running else "it has died"
+            cause = "it has died" if isinstance(error, Unreachable) else error.message
         operation.progress.on_note(f"restarting vLLM: {cause}")
         return None
 

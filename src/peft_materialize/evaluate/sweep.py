@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from ..adapters.files import open_adapter
 from ..cache.entries import budget
@@ -72,11 +73,12 @@ def _check_serving(sweep: Sweep) -> None:
 
 
 def _server_plan(sweep: Sweep) -> ServerPlan | None:
-    """--watch keeps its copies below the results. A checkpoint may be a link to anywhere."""
+    """--watch keeps its copies below the results. A linked checkpoint and a first stage lie in runs of their own."""
     if not sweep.serve:
         return None
-    linked = [path.resolve() for run in sweep.checkpoints for path in run.glob("*") if path.is_symlink()]
-    return ServerPlan(sweep.vllm_args, (*sweep.checkpoints, sweep.results, *linked), sweep.results)
+    adapters = [*map(Path, sweep.recipe.adapter), *(() if sweep.watch else (one.path for one in _chosen(sweep)))]
+    runs = {*sweep.checkpoints, *(path.resolve().parent for path in adapters if path.exists())}
+    return ServerPlan(sweep.vllm_args, (*runs, sweep.results), sweep.results)
 
 
 def _provider(sweep: Sweep) -> Provider:
