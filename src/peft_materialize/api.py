@@ -52,6 +52,7 @@ def verify(
     path: PathLike,
     *,
     logits: bool = False,
+    url: str | None = None,
     base: PathLike | None = None,
     adapter: Adapters | None = None,
     prompts: PathLike | None = None,
@@ -61,9 +62,16 @@ def verify(
     workers: int | None = None,
     token: str | bool | None = None,
 ) -> Verification:
-    """Re-hash a merged folder and, with `logits`, compare it with the live PEFT model. Raises if it differs."""
+    """Re-hash a merged folder and, with `logits`, compare it with the live PEFT model. Raises if it differs.
+
+    With `url`, the vLLM server there is compared with that model too.
+    """
     options = {"base": base, "adapter": adapter, "prompts": prompts, "tolerance": tolerance, "workers": workers}
     with os_errors():
         folder = parse_path(path, "the path")
         access = {"strict": strict or None, "trust_remote_code": trust_remote_code, "token": token}
+        if url is not None:
+            from .vllm.verification import verify_server
+
+            return verify_server(folder, url, logits, options | access, Progress())
         return verify_folder(folder, logits, options | access, Progress())
