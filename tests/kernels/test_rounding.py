@@ -3,7 +3,7 @@ import torch
 from support.cases import ENGINES, edit_tensors, lora, snapshot, weights
 
 from peft_materialize import MaterializeError, materialize
-from peft_materialize.kernels import tiles
+from peft_materialize.kernels import measure
 from peft_materialize.kernels.rounding import StochasticRounder
 
 LARGE = dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=1)
@@ -97,7 +97,7 @@ def test_stochastic_rounding_is_unbiased_between_the_two_neighbours(dtype, value
 def test_the_bytes_do_not_depend_on_the_workers_or_the_tile_size(case, monkeypatch):
     one = case(**LARGE).train(lora(target_modules="all-linear"))
     expected = one.merge(workers=1, max_shard_size="1MB").manifest["files"]
-    monkeypatch.setattr(tiles, "_CPU_TILE", 1 << 15)
+    monkeypatch.setattr(measure, "CPU_TILE", 1 << 15)
     assert materialize(one.base, one.adapter, workers=7, max_shard_size="1MB").manifest["files"] == expected
 
 

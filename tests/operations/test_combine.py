@@ -8,7 +8,7 @@ from support.cases import edit_tensors, lora, read_json, weights
 from support.tiny_models import VOCAB, save_adapter
 
 from peft_materialize import MaterializeError, materialize, merged, verify
-from peft_materialize.kernels import tiles
+from peft_materialize.kernels import measure
 
 MIXED = [
     lora(r=2, target_modules=["q_proj", "down_proj"]),
@@ -38,7 +38,7 @@ def change_of(one, folders, **options):
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     """So that each tiny matrix has several."""
-    monkeypatch.setattr(tiles, "_CPU_TILE", 256)
+    monkeypatch.setattr(measure, "CPU_TILE", 256)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_dare_drops_each_adapters_values_on_its_own_and_alike_for_any_tiles(trai
     torch.testing.assert_close(dropped, 2 * survivors * whole, atol=1e-6, rtol=1e-3)
     shares = [float((survivors == count).float().mean()) for count in range(3)]
     assert shares == pytest.approx([9 / 16, 6 / 16, 1 / 16], abs=0.05)
-    monkeypatch.setattr(tiles, "_CPU_TILE", 1 << 18)
+    monkeypatch.setattr(measure, "CPU_TILE", 1 << 18)
     torch.testing.assert_close(change_of(trained, twice, combine="dare", density=0.25)[name], dropped)
 
 

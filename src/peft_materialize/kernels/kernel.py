@@ -1,11 +1,11 @@
-"""The bytes of a planned tensor. Copies need no torch, so the disk is busy while it loads."""
+"""The bytes of a planned tensor. Copies and plain LoRA need no torch, which is loaded only for the rest."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..storage.sink import MemorySink, Sink
+from ..storage.sink import DiscardSink, MemorySink, Sink
 from ..tensors.dtypes import FLOATS, byte_size, byte_view, torch_dtype
 from ..tensors.sources import Stored, next_turn
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from ..plan.plan import PlannedTensor
-    from .rounding import Measure
+    from .measure import Measure
 
 _COPY_BYTES = 1 << 21
 
@@ -39,6 +39,15 @@ class Kernel:
             return None
         if not tensor.size:
             return None
+        next_turn()
+        if tensor.changes and self == Kernel():
+            from .plain_lora import is_one_lora, write_plain_lora
+
+            if is_one_lora(tensor):
+                return write_plain_lora(tensor, sink, lambda: self._with_torch(tensor, DiscardSink(), in_pool))
+        return self._with_torch(tensor, sink, in_pool)
+
+    def _with_torch(self, tensor: PlannedTensor, sink: Sink, in_pool: bool) -> Measure | None:
         from .devices import open_device
         from .fp8 import write_fp8
         from .precision import exact_arithmetic
@@ -48,7 +57,6 @@ class Kernel:
             sink.reserve(tensor.size)[:] = byte_view(tensor.source.load())
             sink.commit(tensor.size)
             return None
-        next_turn()
         with exact_arithmetic(single_threaded=in_pool):
             if tensor.fp8:
                 return write_fp8(tensor, open_device(self.device), self.rounding == "stochastic", sink)

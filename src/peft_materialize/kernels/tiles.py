@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,11 @@ from ..plan.plan import Change, PlannedTensor
 from ..storage.sink import Sink
 from ..tensors.dtypes import DTYPES, scratch, torch_dtype
 from ..tensors.sources import Stored
-from .rounding import Measure, StochasticRounder, sample_weights
+from .measure import Measure, rows_of_a_tile, sample_weights
+from .rounding import StochasticRounder
 from .steps import Matrix, TileStep, start_step
 
-# A CPU tile is 1 MB in fp32, an L2 cache: smaller ones lose more to Python than they gain.
-# The size is the same on every machine, since sums over tiles would otherwise differ in their last place.
-_CPU_TILE, _DEVICE_TILE = 1 << 18, 1 << 22
+_DEVICE_TILE = 1 << 22
 
 
 class EditedTile(NamedTuple):
@@ -34,10 +33,9 @@ class Renderer:
         self._dtype = torch_dtype(tensor.dtype)
         self._matrices, self._rows, self._columns = tensor.grid
         device = device if tensor.changes else torch.device("cpu")
-        elements = _CPU_TILE if device.type == "cpu" else _DEVICE_TILE
         products = [edit for change in tensor.changes for edit in change.edits if isinstance(edit, LowRank)]
-        # Each tile reads all of A, which a tile with fewer rows than the rank would spend most of its time on.
-        self._tile_rows = min(self._rows, max([1, elements // self._columns] + [edit.rank for edit in products]))
+        least = [edit.rank for edit in products] + [0 if device.type == "cpu" else _DEVICE_TILE // self._columns]
+        self._tile_rows = rows_of_a_tile(self._rows, self._columns, max(least))
         self._experts = max([self._matrices] + [edit.experts for edit in products])
         exact = torch.float64 if "F64" in (tensor.source.dtype, tensor.dtype) else torch.float32
         self._work = scratch((self._tile_rows, self._columns), exact, device)
@@ -53,7 +51,7 @@ class Renderer:
             steps = self._steps(matrix)
             safe = direct and self._dtype != torch.float16 and all(step.bounded for step in steps)
             starts = range(0, self._rows, self._tile_rows)
-            weights = sample_weights(steps, self._tile_rows, len(starts), self._experts)
+            weights = sample_weights(_energies(steps), self._tile_rows, len(starts), self._experts)
             for row, weight in zip(starts, weights, strict=True):
                 tile, start = self._tile(matrix, row)
                 room = sink.reserve(tile.numel() * itemsize)
@@ -77,7 +75,7 @@ class Renderer:
     def edited_tiles(self) -> Iterator[EditedTile]:
         """For a writer that does its own rounding, of a tensor that is one matrix."""
         steps, starts = self._steps(0), range(0, self._rows, self._tile_rows)
-        weights = sample_weights(steps, self._tile_rows, len(starts), self._experts)
+        weights = sample_weights(_energies(steps), self._tile_rows, len(starts), self._experts)
         for row, weight in zip(starts, weights, strict=True):
             tile, start = self._tile(0, row)
             before = self._tensor.source.read(start, start + tile.numel()).view(tile.shape)
@@ -128,6 +126,13 @@ class Renderer:
             f"which {DTYPES[self._tensor.dtype][0]} cannot hold",
             f"use {wider}",
         )
+
+
+def _energies(steps: list[TileStep]) -> list[Any]:
+    """Empty unless a sample of tiles can stand for them all."""
+    if not all(step.spread for step in steps):
+        return []
+    return [None if step.energy is None else step.energy.cpu().double().numpy() for step in steps]
 
 
 def _weakened(steps: list[TileStep], change: Change) -> TileStep:
