@@ -5,8 +5,9 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from support.cases import edit_json, edit_tensors, lora
+from support.cases import edit_json, edit_tensors, lora, weights
 
+from peft_materialize import materialize
 from peft_materialize.adapters import methods
 
 TARGETS = dict(target_modules=["q_proj", "v_proj"])
@@ -30,9 +31,14 @@ def config_for(method, **more):
     return peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(method)](**TARGETS | ARGUMENTS.get(method, {}) | more)
 
 
+def assert_engines_agree(one):
+    by_module, whole = (weights(one.root / f"exact-{engine}") for engine in ("stream", "transformers"))
+    torch.testing.assert_close(by_module, whole, rtol=0, atol=0)
+
+
 def test_every_peft_method_has_a_verdict_and_the_docs_give_it():
     verdicts = dict.fromkeys(methods.STREAMED, "streamed") | dict.fromkeys(methods.REFUSED, "refused")
-    verdicts |= dict.fromkeys(methods.THROUGH_TRANSFORMERS, "transformers")
+    verdicts |= dict.fromkeys(methods.THROUGH_PEFT, "by module") | dict.fromkeys(methods.WHOLE_MODEL, "whole model")
     assert verdicts.keys() == {method.value for method in peft.PeftType}
     page = (Path(__file__).parents[2] / "docs" / "support.md").read_text()
     rows = [line.split("|") for line in page.partition("## PEFT methods")[2].partition("\n## ")[0].splitlines()]
@@ -40,14 +46,22 @@ def test_every_peft_method_has_a_verdict_and_the_docs_give_it():
     assert documented == verdicts
 
 
-@pytest.mark.parametrize("method", methods.THROUGH_TRANSFORMERS)
+@pytest.mark.parametrize("method", methods.THROUGH_PEFT)
 def test_other_method_is_the_live_model(case, method):
-    case(attention_bias=True).train(config_for(method), std=0.2).check(engines=["transformers"])
+    one = case(attention_bias=True).train(config_for(method), std=0.2)
+    if method in methods.WHOLE_MODEL:
+        one.check(engines=["transformers"])
+        one.refused(method, "depends on the others", engine="stream", output=one.root / "streamed")
+    else:
+        one.check()
+        assert_engines_agree(one)
 
 
 @pytest.mark.parametrize("variant", methods.VARIANT_FIELDS)
 def test_lora_variant_is_the_live_model(case, variant):
-    case().train(lora(**VARIANTS[variant])).check(engines=["transformers"])
+    one = case().train(lora(**VARIANTS[variant]))
+    one.check()
+    assert_engines_agree(one)
 
 
 @pytest.mark.parametrize("init", ["gaussian", "orthogonal", "mica", "nora", False])
@@ -63,11 +77,11 @@ def test_initialisations_that_leave_the_base_stream(case, init):
 def test_other_method_trained_on_a_text_tower(case, method, more):
     one = case("qwen3_5")
     tower = tf.AutoModelForCausalLM.from_pretrained(one.base, dtype=torch.float32)
-    one.train(config_for(method, **more), tower, std=0.2).check(engines=["transformers"])
+    one.train(config_for(method, **more), tower, std=0.2).check()
 
 
 def test_other_method_on_a_tied_head(case):
-    case("llama_tied").train(config_for("LOHA", target_modules=["lm_head"]), std=0.2).check(engines=["transformers"])
+    case("llama_tied").train(config_for("LOHA", target_modules=["lm_head"]), std=0.2).check()
 
 
 def test_other_method_with_a_missing_or_an_unused_tensor(case):
@@ -115,3 +129,13 @@ def test_real_prompt_tuning_is_refused(case):
 def test_inexact_lora_is_refused_by_name(trained, fields, named):
     edit_json(trained.adapter_config, **fields)
     trained.refused(named, "cannot be merged exactly")
+
+
+def test_other_methods_in_turn_and_scaled_never_load_the_model(case, monkeypatch):
+    one = case("gpt2")
+    first = one.train(lora(target_modules=["c_attn"])).adapter.rename(one.root / "first")
+    one.train(config_for("IA3", target_modules=["c_attn", "c_fc"], feedforward_modules=["c_fc"]), std=0.2)
+    options = dict(adapter=[first, one.adapter], scale=[1, 0.5], dtype="float32")
+    whole = materialize(one.base, output=one.output, engine="transformers", **options)
+    monkeypatch.delattr(tf.PreTrainedModel, "from_pretrained")
+    torch.testing.assert_close(weights(materialize(one.base, **options).path), weights(whole.path))

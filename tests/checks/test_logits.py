@@ -1,16 +1,20 @@
 import json
 import shutil
+import types
 
+import psutil
 import pytest
 from support.cases import edit_json
 
 from peft_materialize import MaterializeError, verify
-from peft_materialize.kernels import steps
+from peft_materialize.kernels import plain_lora, steps
+from peft_materialize.storage.staging import Staging
 
 
 @pytest.fixture
 def broken_engine(monkeypatch):
     """A merge that forgets the adapter, and stamps its output all the same."""
+    monkeypatch.setattr(plain_lora, "widest_block", lambda: 0)
     monkeypatch.setattr(steps, "_low_rank", lambda edit, matrix: steps.TileStep(lambda tile, row: None))
 
 
@@ -80,3 +84,9 @@ def test_another_number_of_adapters_is_refused(trained):
 def test_a_folder_without_a_manifest_is_not_whole(trained, command):
     assert command("verify", shutil.copytree(trained.base, trained.output))[0] == 1
     assert command("verify", trained.root / "absent")[0] == 2
+
+
+def test_a_check_that_cannot_fit_says_so_before_merging(trained, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=1000))
+    monkeypatch.delattr(Staging, "__enter__")
+    trained.refused("whole model in fp32", "RecordCallback", "--url", verify=True)

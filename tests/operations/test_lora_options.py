@@ -9,7 +9,7 @@ from support.cases import ENGINES, EXACT, edit_json, edit_tensors, lora, read_js
 from support.tiny_models import MAIN_FAMILIES, VOCAB, logits, save_adapter
 
 from peft_materialize import materialize, verify
-from peft_materialize.kernels import tiles
+from peft_materialize.kernels import measure
 
 EMBED, HEAD = "embed_tokens", "lm_head"
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -91,7 +91,7 @@ TIED = {
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     """So that tiny tensors have several tiles, with a ragged last one."""
-    monkeypatch.setattr(tiles, "_CPU_TILE", 230)
+    monkeypatch.setattr(measure, "CPU_TILE", 230)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -213,9 +213,8 @@ def test_new_rows_that_were_never_saved_are_refused(case):
 def test_initialisations_that_move_the_base(case, init):
     options = dict(loftq_config=dict(loftq_bits=4, loftq_iter=1)) if init == "loftq" else {}
     one = case(hidden_size=64).train(lora(init_lora_weights=init, **options))
-    one.check(engines=["transformers"])
-    one.output = one.root / "streamed"
-    one.refused(init, "--engine", engine="stream")
+    one.check()
+    torch.testing.assert_close(*(weights(one.root / f"exact-{engine}") for engine in ENGINES), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -5,11 +5,13 @@ from .config import AdapterConfig
 
 CHECKED_PEFT = (0, 22)
 STREAMED = ("LORA", "TRAINABLE_TOKENS")
-THROUGH_TRANSFORMERS = (
+THROUGH_PEFT = (
     "ADALORA", "ADAMSS", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "FROD", "GLORA", "GRALORA", "HIRA",
     "HRA", "IA3", "LN_TUNING", "LOHA", "LOKR", "MISS", "OFT", "OSF", "PACA", "PEANUT", "PSOFT", "PVERA", "RANDLORA",
     "ROAD", "SHIRA", "SUPERTUNING", "TINYLORA", "UNILORA", "VBLORA", "VERA", "WAVEFT",
 )  # fmt: skip
+# What these do to one module depends on the others, so they need the whole model.
+WHOLE_MODEL = ("FROD", "TINYLORA", "UNILORA")
 
 _SERVE = "evaluate it unmerged, with PeftModel.from_pretrained"
 _CONVERT = "save it again as plain LoRA, with save_pretrained(path_initial_model_for_weight_conversion=...)"
@@ -57,12 +59,9 @@ def moves_base(config: AdapterConfig) -> bool:
     return config.method == "LORA" and _init(config) in MOVING_INITS
 
 
-def why_not_streamable(config: AdapterConfig) -> str | None:
-    if moves_base(config):
-        return f"init_lora_weights={_init(config)} moves the base's weights"
-    if not is_plain_lora(config):
-        return f"it uses {next((name for name in VARIANT_FIELDS if config.get(name)), config.method)}"
-    return None
+def needs_peft(config: AdapterConfig) -> bool:
+    """Whether only PEFT's own code can say what it does to a weight."""
+    return moves_base(config) or not is_plain_lora(config)
 
 
 def check_method(config: AdapterConfig) -> None:
@@ -73,7 +72,7 @@ def check_method(config: AdapterConfig) -> None:
     upgrade = f"upgrade peft-materialize, or {_SERVE}"
     if config.method in REFUSED:
         raise refuse(config.method, REFUSED[config.method], _SERVE)
-    if config.method not in STREAMED + THROUGH_TRANSFORMERS:
+    if config.method not in STREAMED + THROUGH_PEFT:
         raise refuse(f"the method {config.method}", unchecked, upgrade)
     for name, reason in _REFUSED_FIELDS.items():
         if config.get(name):

@@ -40,6 +40,12 @@ class Finite(Source):
             )
         return values
 
+    def floats(self, start: int, stop: int) -> Any:
+        import numpy
+
+        values = self._source.floats(start, stop)
+        return values if numpy.isfinite(values).all() else super().floats(start, stop)
+
 
 @dataclass
 class Adapter:

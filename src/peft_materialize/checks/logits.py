@@ -24,6 +24,7 @@ from ..manifest import LogitReport
 from ..operations.adapter_merge import AdapterMerge
 from .combined_reference import combined_model
 from .findings import describe_logits
+from .memory import check_fits_in_memory
 from .prompts import read_prompts
 from .quantized_base import quantized_alike
 from .reference import plain_base, trained_model
@@ -97,6 +98,7 @@ def reference_samples(folder: Path, merge: AdapterMerge) -> tuple[list[Sample], 
 
 def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
     """Raises unless KL(live ‖ output) is at most the tolerance times KL(live ‖ base)."""
+    check_fits_in_memory(merge)
     recipe, record, output = merge.recipe, record_for(merge), open_base(LocalFolder(folder))
     with using_peft(), exact_arithmetic(), tempfile.TemporaryDirectory() as scratch:
         saved = {Path(scratch, str(index)): tokens for index, (_, tokens) in enumerate(_batches(folder, merge, record))}

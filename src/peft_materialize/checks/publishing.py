@@ -11,6 +11,7 @@ from ..operations.adapter_merge import AdapterMerge
 from ..operations.operation import Operation
 from ..options.recipe import Recipe
 from ..units import counted
+from .memory import check_fits_in_memory
 from .rounding import check_delta_kept, rounding_warnings
 
 
@@ -24,6 +25,13 @@ def check_strictly(warnings: Sequence[str], recipe: Recipe) -> None:
             "\n  ".join([f"--strict refuses a result that has {counted(len(warnings), 'warning')}", *warnings]),
             "remove the cause, or drop --strict to accept it",
         )
+
+
+def check_plan(operation: Operation) -> None:
+    """What can be refused before anything is written."""
+    check_strictly(operation.plan.warnings, operation.recipe)
+    if operation.recipe.verify:
+        check_fits_in_memory(operation)
 
 
 def run_checks(operation: Operation, manifest: Manifest, folder: Path | None) -> Manifest:

@@ -6,7 +6,7 @@ import torch
 
 from ..adapters.binding import Binding
 from ..adapters.live import attach, peft_config, resize
-from ..adapters.methods import why_not_streamable
+from ..adapters.methods import needs_peft
 from ..architecture.introspect import renames_twice
 from ..checkpoints.base import Base
 from ..checkpoints.loading import load_model
@@ -52,7 +52,7 @@ def trained_model(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
 def _is_linear(binding: Binding) -> bool:
     """Whether scaling alpha scales the whole change."""
     has_dora = any(lora.magnitude for lora in binding.loras.values())
-    return not (binding.saved or binding.rows or has_dora or why_not_streamable(binding.adapter.config))
+    return not (binding.saved or binding.rows or has_dora or needs_peft(binding.adapter.config))
 
 
 def _by_peft_alone(model: Any, binding: Binding) -> Any:

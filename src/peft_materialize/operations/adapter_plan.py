@@ -7,7 +7,7 @@ from typing import Any
 
 from ..adapters.binding import Binding
 from ..adapters.matching import bind
-from ..adapters.methods import why_not_streamable
+from ..adapters.methods import needs_peft
 from ..adapters.reading import read_adapter
 from ..adapters.sharded import drop_frozen
 from ..adapters.trainers import sentence_transformers
@@ -23,6 +23,7 @@ from ..plan.plan import Change, Plan, PlannedTensor
 from ..progress import Progress
 from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
+from .by_module import ModuleMerger
 from .inputs import Inputs
 from .plan_warnings import plan_warnings
 from .run_settings import classifier_padding, is_classifier
@@ -101,10 +102,9 @@ def _old_rows(binding: Binding, parameter: str, tensor: PlannedTensor) -> int | 
 
 
 def _stream(template: Template, binding: Binding, strength: float) -> None:
-    if reason := why_not_streamable(binding.adapter.config):
-        raise NotStreamable(reason)
-    engine = StreamEngine(binding, strength)
-    for parameter in sorted(binding.touched):
+    by_peft = ModuleMerger(binding, template).results() if needs_peft(binding.adapter.config) else {}
+    engine = StreamEngine(binding, strength, by_peft)
+    for parameter in sorted(binding.touched | by_peft.keys()):
         if parameter in binding.layout.opaque:
             raise NotStreamable(f"transformers rearranges {parameter} when it loads the base")
         for name, placement in template.places(parameter).items():

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +24,7 @@ from ..storage.hashing import Hashing
 from ..version import MERGE_REVISION, WARNINGS_REVISION, __version__
 
 if TYPE_CHECKING:
-    from ..kernels.rounding import Measure
+    from ..kernels.measure import Measure
 
 _LARGE = 1 << 29
 
@@ -37,7 +39,7 @@ class Operation(ABC):
         """`base` is the model folder whose tensor names the output has."""
         self.recipe, self.progress = recipe.for_base(bool(base and (base.quantization or base.on_load))), progress
         self.kernel = Kernel(recipe.device, self.recipe.rounding)
-        self._base = base
+        self.template = base
         self._ready: Plan | None = None
         self._hashed = False
 
@@ -73,7 +75,7 @@ class Operation(ABC):
     def _quantized(self, floats: Plan) -> Plan:
         from .quantize.step import quantize_plan
 
-        return quantize_plan(floats, self._base, self.recipe)
+        return quantize_plan(floats, self.template, self.recipe)
 
     @property
     def evidence(self) -> str:
@@ -108,6 +110,15 @@ class Operation(ABC):
         with hashing.in_background(self.recipe.workers, self.progress):
             if hashing.size >= _LARGE:  # an unseen base: plan meanwhile, so that a refusal does not wait for it
                 _ = self.plan
+        self._hashed = True
+
+    @contextmanager
+    def hashing_meanwhile(self) -> Iterator[None]:
+        """Where the key is not needed first. An unseen base is then read from the disk once, and not twice."""
+        with Hashing(() if self._hashed else self.files, self.recipe.rehash).in_background(
+            self.recipe.workers, Progress()
+        ):
+            yield
         self._hashed = True
 
     def manifest(self, files: dict[str, FileRecord], measures: dict[str, Measure]) -> Manifest:

@@ -1,6 +1,7 @@
 """The stream engine: the LoRA family as edits of on-disk tensors. It never builds the model."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from ..adapters.binding import Binding
 from ..adapters.lora import Lora
@@ -11,12 +12,13 @@ from ..plan.edits import Add, Edit, LowRank, Renormalize, Replace, ReplaceRows
 from ..plan.plan import Change
 from ..tensors.derived import Product
 from ..tensors.dtypes import Shape
-from ..tensors.sources import kept_whole
+from ..tensors.sources import Source, kept_whole
 
 
 class StreamEngine:
-    def __init__(self, binding: Binding, strength: float) -> None:
-        self._binding, self._strength = binding, strength
+    def __init__(self, binding: Binding, strength: float, by_peft: Mapping[str, Source]) -> None:
+        """`by_peft` has the parameters whose values PEFT gives, a module at a time."""
+        self._binding, self._strength, self._by_peft = binding, strength, by_peft
         # The experts' columns are interleaved in B, so it is read whole, once for all of them.
         self._loras = {
             name: lora if lora.experts == 1 else dataclasses.replace(lora, b=kept_whole(lora.b))
@@ -25,6 +27,8 @@ class StreamEngine:
 
     def change(self, parameter: str, placement: Placement, shape: Shape, old_rows: int | None) -> Change | None:
         binding = self._binding
+        if parameter in self._by_peft:
+            return Change((Replace(self._by_peft[parameter]),), self._strength)
         edits: list[Edit] = []
         if parameter in binding.saved:
             edits.append(Replace(part_of(binding.saved[parameter], placement, shape)))

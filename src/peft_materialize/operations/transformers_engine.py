@@ -1,10 +1,7 @@
 """The transformers engine: PEFT's own `merge_and_unload`, in fp32, with the results mapped back to on-disk names."""
 
 import zlib
-from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from ..adapters.binding import Binding
 from ..adapters.live import attach, resize
@@ -19,9 +16,8 @@ from ..options.recipe import Recipe
 from ..progress import Progress
 from ..tensors.dtypes import byte_view
 from ..tensors.sources import InMemory, Source
+from .probe import UNMERGED, probe_layers
 from .template import Template
-
-_UNMERGED = "evaluate it unmerged, with PeftModel.from_pretrained"
 
 
 def merged_values(
@@ -54,8 +50,8 @@ def _merge(model: Any, binding: Binding, strength: float) -> None:
     before = {name: value.clone() for name, value in model.state_dict().items()} if strength != 1 else {}
     live = attach(model, binding)
     if live is not model:
-        with library_errors(f"PEFT cannot merge {binding.adapter.files.label}", _UNMERGED):
-            check = _probe(model, binding)
+        with library_errors(f"PEFT cannot merge {binding.adapter.files.label}", UNMERGED):
+            check = probe_layers(model, binding)
             live.merge_and_unload()
             check()
     for name, value in model.state_dict().items():
@@ -64,42 +60,13 @@ def _merge(model: Any, binding: Binding, strength: float) -> None:
             value[old] = before[name][old] + strength * (value[old] - before[name][old])
 
 
-def _probe(model: Any, binding: Binding) -> Callable[[], None]:
-    """Run each adapted layer now, and return a check that the merged layer gives the same.
-
-    Some methods merge without complaint into something else, with some options or on some kinds of layer.
-    """
-    generator = torch.Generator().manual_seed(0)
-    probes = []
-    for name in binding.peft_modules:
-        layer, kind = model.get_submodule(name), binding.layout.modules[name]
-        if kind in ("linear", "conv1d", "embedding") and hasattr(layer, "get_base_layer"):
-            shape = binding.layout.shapes[f"{name}.weight"]
-            x = torch.randn(1, 8, shape[kind == "linear"], generator=generator)
-            x = torch.randint(shape[0], (1, 8), generator=generator) if kind == "embedding" else x
-            x = x.to(layer.get_base_layer().weight.device)
-            probes.append((name, x, layer(x), layer.get_base_layer()(x)))
-
-    def check() -> None:
-        for name, x, live, plain in probes:
-            error = (model.get_submodule(name)(x) - live).norm()
-            if not error <= 0.01 * (live - plain).norm() + 1e-4 * live.norm():
-                raise MaterializeError(
-                    f"{binding.adapter.files.label}: PEFT's merge of {name} does not compute what the live "
-                    f"{binding.adapter.config.method} layer does",
-                    _UNMERGED,
-                )
-
-    return check
-
-
 def _on_disk(model: Any, template: Template, changed: set[str]) -> dict[str, Source]:
     state, layout = model.state_dict(), template.layout
     values: dict[str, Source] = {}
     for parameter in sorted(changed - set(layout.opaque)):
         if parameter not in layout.shapes:
             if state[parameter].any():
-                raise MaterializeError(f"merging adds {parameter}, which the base's model has no place for", _UNMERGED)
+                raise MaterializeError(f"merging adds {parameter}, which the base's model has no place for", UNMERGED)
             continue
         merged = InMemory(state[layout.tied_with(parameter)[0]])
         for name, placement in template.places(parameter).items():
@@ -109,6 +76,6 @@ def _on_disk(model: Any, template: Template, changed: set[str]) -> dict[str, Sou
         for name, placement in layout.placements.items():
             if placement.parameter in layout.opaque:
                 if name not in stored or tuple(stored[name].shape) != template.tensors[name].shape:
-                    raise MaterializeError(f"cannot write {min(rearranged)} back in the form of {name}", _UNMERGED)
+                    raise MaterializeError(f"cannot write {min(rearranged)} back in the form of {name}", UNMERGED)
                 values[name] = InMemory(stored[name])
     return values
