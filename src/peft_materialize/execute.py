@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .checks.prompts import read_prompts
-from .checks.publishing import check_strictly, run_checks, warnings_of
+from .checks.publishing import check_plan, run_checks, warnings_of
 from .errors import os_errors
 from .operations.adapter_merge import AdapterMerge
 from .operations.full_model import FullFineTune
@@ -41,7 +41,7 @@ def execute(operation: Operation, target: Target) -> Result:
     with os_errors(target.path):
         manifest, cached = target.find_existing(operation), True
         if manifest is None:
-            check_strictly(operation.plan.warnings, operation.recipe)  # planning refuses before the target is touched
+            check_plan(operation)  # most refusals come here, before the target is touched
             try:
                 with target.draft(operation) as draft:
                     checked = run_checks(operation, operation.manifest(draft.files, draft.measures), draft.folder)
@@ -70,7 +70,7 @@ def preview(merge: Merge, target: Target | None) -> Result:
             for source in binding.adapter.tensors.values():
                 source.load()  # refuses NaN and infinity
         cached = target is not None and target.holds(merge)
-    check_strictly(plan.warnings, merge.recipe)
+    check_plan(merge)
     for warning in plan.warnings:
         merge.progress.on_warning(warning)
     shown = {
@@ -79,7 +79,9 @@ def preview(merge: Merge, target: Target | None) -> Result:
         "size": plan.size,
         "param_count": plan.param_count,
         **{name: facts[name] for name in _PREVIEWED if name in facts},
-        "shards": {shard.name: shard.size for shard in split(plan.tensors.values(), merge.recipe.max_shard_size)},
+        "shards": {
+            shard.name: shard.size for shard in split(plan.tensors.values(), merge.recipe.max_shard_size, plan.changed)
+        },
         "side_files": sorted(plan.side_files),
         "tensors": {
             name: {"shape": list(tensor.shape), "dtype": DTYPES[tensor.dtype][0], "merged": name in plan.changed}

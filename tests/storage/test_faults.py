@@ -104,7 +104,9 @@ def test_sigkill_at_every_step_of_removing_a_cache_entry(warm, kill_at):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_cleans_up(warm, number):
-    process = subprocess.Popen([*PROGRAM, *warm.flags, "--output", warm.output], stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [*PROGRAM, *warm.flags, "--output", warm.output, "--dtype", "float32"], stderr=subprocess.PIPE, text=True
+    )
     while not list(warm.root.glob(".materialize-*/new/*.safetensors")):  # it is then importing torch
         assert process.poll() is None
         time.sleep(0.005)

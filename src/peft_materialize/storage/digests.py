@@ -69,7 +69,7 @@ class InputFile(ABC):
         return parse_object(self.read(0, self.size), self.label)
 
 
-def _version(status: os.stat_result) -> list[int]:
+def file_version(status: os.stat_result) -> list[int]:
     return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
@@ -89,7 +89,7 @@ class LocalFile(InputFile):
         if not stat.S_ISREG(status.st_mode):
             raise MaterializeError(f"{path} is not a regular file", "check the path")
         self.size = status.st_size
-        self._version = _version(status)
+        self._version = file_version(status)
         self._ctime_and_links = status.st_ctime_ns, status.st_nlink
         self._note = digest_of([os.uname().nodename, status.st_dev, status.st_ino])
 
@@ -107,7 +107,9 @@ class LocalFile(InputFile):
         """Adding or removing a hard link moves the ctime too, as when a trainer deletes what a sweep has linked."""
         ctime, links = self._ctime_and_links
         status = os.fstat(descriptor)
-        if _version(status)[:-1] != self._version[:-1] or (status.st_ctime_ns != ctime and status.st_nlink == links):
+        if file_version(status)[:-1] != self._version[:-1] or (
+            status.st_ctime_ns != ctime and status.st_nlink == links
+        ):
             return True
         self._ctime_and_links = status.st_ctime_ns, status.st_nlink
         return False
@@ -121,5 +123,5 @@ class LocalFile(InputFile):
         settled = time.time_ns() - max(self._version[3:]) > _SETTLE_NS
         digest = super().hash(advance)
         if settled and self.size >= _REMEMBER_FROM:
-            remember(NOTES, self._note, {"version": self._version, "sha256": digest})
+            remember(NOTES, self._note, {"version": self._version, "sha256": digest, "path": self.label})
         return digest

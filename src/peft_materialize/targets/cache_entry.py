@@ -1,22 +1,24 @@
 """An entry of the cache: a folder that is named by its key, and leased while it is in use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
-from ..cache.entries import budget, entry_path, reserve_room
+from ..cache.entries import budget, entry_path, stored_sizes
 from ..cache.leases import Lease
+from ..cache.pruning import reserve_room
 from ..errors import os_errors
+from ..manifest import FileRecord
 from ..operations.operation import Operation
-from ..storage.staging import Staging
 from .folder import Folder
 
 
 class CacheEntry(Folder):
     in_cache = True
 
-    def make_room(self, staging: Staging, operation: Operation) -> None:
-        reserve_room(staging.path, operation.plan.size, operation.progress)
-        super().make_room(staging, operation)
+    def make_room(self, folder: Path, size: int, present: Mapping[str, FileRecord], operation: Operation) -> None:
+        reserve_room(folder.parent, size, stored_sizes(folder, present), operation.progress)
+        super().make_room(folder, size, present, operation)
 
 
 @contextmanager

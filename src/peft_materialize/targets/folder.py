@@ -1,23 +1,25 @@
 """A folder: deciding what to do about whatever is at its path, and building it there."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..cache.shared_shards import offer, reuse
 from ..checkpoints.side_files import is_usual_model_file
 from ..checks.hashes import changed_files, damaged_files, foreign_files, stray_weights
 from ..errors import MaterializeError
-from ..manifest import Manifest, MergeManifest, read_manifest
+from ..manifest import FileRecord, Manifest, MergeManifest, read_manifest
 from ..operations.operation import Operation
+from ..progress import in_parallel
 from ..storage.files import require_space, sync_folder, write_synced
 from ..storage.publish import MANIFEST, exclusive, publish, recover
 from ..storage.staging import Staging, stagings_for
 from ..storage.text import json_bytes
 from ..version import MERGE_REVISION
-from .shards import write_folder
+from .shards import split, write_folder
 from .target import OTHER_PATH, AlreadyThere, Draft, Target, refuse_inputs
 
 
@@ -37,15 +39,11 @@ class Folder(Target):
 
     def holds(self, operation: Operation) -> bool:
         refuse_inputs(self.path, operation)
-        if not self.path.exists():
-            return False
-        operation.hash_inputs()
         return self._inspect(operation).hit is not None
 
     def find_existing(self, operation: Operation) -> Manifest | None:
         """Also settles what crashed runs have left."""
         refuse_inputs(self.path, operation)
-        operation.hash_inputs()
         recover(self.path)
         try:
             return self._inspect(operation).hit
@@ -73,14 +71,35 @@ class Folder(Target):
 
         with Staging(self.path) as staging:
             staging.wait_for_earlier_builders(operation.progress)
+            if (self.path / MANIFEST).exists():
+                operation.hash_inputs()  # before others have to wait for it
             with exclusive(staging):
                 occupant()
-            self.make_room(staging, operation)
-            folder = staging.path / "new"
-            yield Draft(*write_folder(operation, folder), commit, folder)
+            (folder := staging.path / "new").mkdir()
+            with operation.hashing_meanwhile():
+                files, measures = self._fill(folder, operation)
+            yield Draft(files, measures, commit, folder)
 
-    def make_room(self, staging: Staging, operation: Operation) -> None:
-        require_space(staging.path.parent, operation.plan.size)
+    def _fill(self, folder: Path, operation: Operation) -> tuple[dict[str, FileRecord], dict[str, Any]]:
+        plan, recipe = operation.ready_plan(), operation.recipe
+        shards = split(plan.tensors.values(), recipe.max_shard_size, plan.changed)
+        identities = {shard.name: found for shard in shards if (found := shard.identity(operation.template))}
+        records = in_parallel(
+            lambda name, advance: reuse(identities[name], folder / name, self.in_cache, recipe.rehash, advance),
+            list(identities),
+            recipe.workers,
+            operation.progress,
+        )
+        present = {name: record for name, record in zip(identities, records, strict=True) if record}
+        self.make_room(folder, plan.size - sum(record.size for record in present.values()), present, operation)
+        files, measures = write_folder(operation, shards, folder, present)
+        for name in identities if self.in_cache else ():
+            offer(identities[name], folder / name, files[name].sha256)
+        return files, measures
+
+    def make_room(self, folder: Path, size: int, present: Mapping[str, FileRecord], operation: Operation) -> None:
+        """For `size` more bytes in a staged folder."""
+        require_space(folder.parent.parent, size)
 
     def _inspect(self, operation: Operation) -> Occupant:
         """Raises if the path holds something that must stay."""
@@ -88,6 +107,7 @@ class Folder(Target):
             raise MaterializeError(f"{self.path} exists and is not a folder", OTHER_PATH)
         manifest, own = read_manifest(self.path), set()
         if manifest or (self.in_cache and (self.path / MANIFEST).exists()):
+            operation.hash_inputs()  # only now is the key needed before the merge
             own = {MANIFEST, *((manifest and manifest.files) or self._old_scripts_files(operation))}
         foreign = foreign_files(self.path, own)
         if stray := stray_weights(foreign) if manifest or self.in_cache else []:

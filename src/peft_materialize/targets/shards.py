@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..checkpoints.base import Base
 from ..errors import os_errors
 from ..kernels.kernel import Kernel
 from ..manifest import FileRecord
 from ..operations.operation import Operation
 from ..progress import Advance, in_parallel
-from ..storage.digests import InputFile
+from ..storage.digests import InputFile, digest_of
 from ..storage.files import sync_folder
+from ..storage.hashing import digests
 from ..storage.sink import FileSink
 from ..storage.text import json_bytes
 from ..tensors.dtypes import DTYPES
+from ..version import MERGE_REVISION
 
 if TYPE_CHECKING:
-    from ..kernels.rounding import Measure
+    from ..kernels.measure import Measure
     from ..plan.plan import Plan, PlannedTensor
 
 INDEX = "model.safetensors.index.json"
@@ -60,11 +65,42 @@ class Shard:
             record = FileRecord(sink.finish(), self.size)
         return record, {name: measure for name, measure in measures.items() if measure}
 
+    def identity(self, base: Base | None) -> str | None:
+        """A digest that decides its bytes, if it holds only the base's own values and the base has been hashed."""
+        if base is None or not all(file.sha256 for file in base.files.values()):
+            return None
+        if any(tensor.changes or tensor.fp8 for tensor in self.tensors):
+            return None
+        if not all(
+            tensor.source in (base.tensors.get(tensor.name), base.stored_tensors.get(tensor.name))
+            for tensor in self.tensors
+        ):
+            return None
+        how = base.on_load and dataclasses.astuple(base.on_load)
+        return digest_of([MERGE_REVISION, digests(base.files), how, hashlib.sha256(self.header).hexdigest()])
 
-def split(tensors: Iterable[PlannedTensor], limit: int | None) -> list[Shard]:
-    """No file is larger than the limit, header included, unless one tensor is."""
+
+def split(tensors: Iterable[PlannedTensor], limit: int | None, changed: Container[str] = ()) -> list[Shard]:
+    """No file is larger than the limit, header included, unless one tensor is.
+
+    The tensors that stay as they are get shards of their own, which are then the same for each checkpoint of a run.
+    `changed` names those whose edits an engine has yet to give.
+    """
     tensors = list(tensors)
     limit = limit or default_shard_size(sum(tensor.size for tensor in tensors))
+    if len(groups := _packed(tensors, limit)) == 1:
+        return [Shard("model.safetensors", tensors, {"format": "pt"})]
+    edited = {tensor.name for tensor in tensors if tensor.changes or tensor.name in changed}
+    groups = [
+        group
+        for is_edited in (False, True)
+        for group in _packed([tensor for tensor in tensors if (tensor.name in edited) == is_edited], limit)
+    ]
+    names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
+    return [Shard(name, group, {"format": "pt"}) for name, group in zip(names, groups, strict=True)]
+
+
+def _packed(tensors: list[PlannedTensor], limit: int) -> list[list[PlannedTensor]]:
     groups: list[list[PlannedTensor]] = []
     room = -1
     for tensor in tensors:
@@ -74,9 +110,7 @@ def split(tensors: Iterable[PlannedTensor], limit: int | None) -> list[Shard]:
             room = limit - 64  # the header's length, metadata and padding
         groups[-1].append(tensor)
         room -= cost
-    names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
-    names = names if len(names) > 1 else ["model.safetensors"]
-    return [Shard(name, group, {"format": "pt"}) for name, group in zip(names, groups, strict=True)]
+    return groups
 
 
 def small_files(plan: Plan, shards: list[Shard]) -> dict[str, InputFile | bytes]:
@@ -99,16 +133,17 @@ def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -
         return FileRecord(sink.finish(), size)
 
 
-def write_folder(operation: Operation, folder: Path) -> tuple[dict[str, FileRecord], dict[str, Measure]]:
-    """Every file is on disk when this returns."""
+def write_folder(
+    operation: Operation, shards: list[Shard], folder: Path, present: Mapping[str, FileRecord]
+) -> tuple[dict[str, FileRecord], dict[str, Measure]]:
+    """Every file is on disk when this returns. The shards in `present` are in the folder already."""
     plan, kernel, progress = operation.ready_plan(), operation.kernel, operation.progress
-    shards = split(plan.tensors.values(), operation.recipe.max_shard_size)
+    progress.on_stage("writing", plan.size - sum(record.size for record in present.values()))
     small = small_files(plan, shards)
-    folder.mkdir()
-    progress.on_stage("writing", plan.size)
     files = {name: write_small_file(folder / name, content, progress.advance) for name, content in small.items()}
-    # Pure copies start first, as they need no torch. Then the largest, so that the workers end together.
-    order = sorted(shards, key=lambda shard: (not all(tensor.is_copy for tensor in shard.tensors), -shard.size))
+    files |= present
+    # The largest start first, so that the workers end together.
+    order = sorted((shard for shard in shards if shard.name not in present), key=lambda shard: -shard.size)
     written = in_parallel(
         lambda shard, advance: shard.write(folder / shard.name, kernel, advance),
         order,

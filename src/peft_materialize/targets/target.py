@@ -14,7 +14,7 @@ from ..manifest import FileRecord, Manifest
 from ..operations.operation import Operation
 
 if TYPE_CHECKING:
-    from ..kernels.rounding import Measure
+    from ..kernels.measure import Measure
 
 OTHER_PATH = "choose another output path"
 

@@ -8,10 +8,10 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..storage.digests import InputFile
-from .dtypes import Shape, byte_size, byte_view, code_of, scratch, torch_dtype
+from .dtypes import DTYPES, Shape, byte_size, byte_view, code_of, scratch, torch_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +30,10 @@ class Source(ABC):
 
     def load(self) -> torch.Tensor:
         return self.read(0, self.numel).view(self.shape)
+
+    def floats(self, start: int, stop: int) -> Any:
+        """The same range as a numpy array of fp32. The usual sources give it without torch."""
+        return self.read(start, stop).float().numpy()
 
 
 Tensors = dict[str, Source]
@@ -51,12 +55,23 @@ class Stored(Source):
         self.read_into(start, byte_view(values))
         return values
 
+    def floats(self, start: int, stop: int) -> Any:
+        import numpy
+
+        values = numpy.empty(stop - start, "uint16" if self.dtype == "BF16" else DTYPES[self.dtype][0])
+        self.read_into(start, values.view("uint8").data)
+        return (
+            (values.astype("uint32") << 16).view("float32")
+            if self.dtype == "BF16"
+            else values.astype("float32", copy=False)
+        )
+
 
 class _Recent(threading.local):
     """Keeps alive the computed tensors that a thread has used lately, each with the turn of its last use."""
 
     def __init__(self) -> None:
-        self.values: OrderedDict[Source, tuple[torch.Tensor, int]] = OrderedDict()
+        self.values: OrderedDict[tuple[Source, str], tuple[Any, int]] = OrderedDict()
         self.turn = 0
 
 
@@ -77,22 +92,25 @@ class Computed(Source):
 
     def __init__(self, shape: Shape, dtype: str) -> None:
         super().__init__(shape, dtype)
-        self._alive: Callable[[], torch.Tensor | None] = lambda: None
+        self._alive: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
     @abstractmethod
     def compute(self) -> torch.Tensor: ...
 
     def read(self, start: int, stop: int) -> torch.Tensor:
+        values: torch.Tensor = self._kept("torch", lambda: self.compute().contiguous().view(-1))
+        return values[start:stop]
+
+    def _kept(self, form: str, compute: Callable[[], Any]) -> Any:
         with self._lock:
-            if (values := self._alive()) is None:
-                values = self.compute().contiguous().view(-1)
-                self._alive = weakref.ref(values)
-        _recent.values[self] = values, _recent.turn
-        _recent.values.move_to_end(self)
+            if (values := self._alive.get(form)) is None:
+                values = self._alive[form] = compute()
+        _recent.values[self, form] = values, _recent.turn
+        _recent.values.move_to_end((self, form))
         if len(_recent.values) > _RECENT_COUNT:
             _recent.values.popitem(last=False)
-        return values[start:stop]
+        return values
 
 
 class Permuted(Computed):
@@ -105,6 +123,12 @@ class Permuted(Computed):
     def compute(self) -> torch.Tensor:
         return self._original.load().view(self._view).permute(self._order)
 
+    def floats(self, start: int, stop: int) -> Any:
+        def compute() -> Any:
+            return self._original.floats(0, self.numel).reshape(self._view).transpose(self._order).ravel()
+
+        return self._kept("numpy", compute)[start:stop]
+
 
 class Part(Source):
     """A contiguous stretch of another tensor."""
@@ -115,6 +139,9 @@ class Part(Source):
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         return self._whole.read(self._start + start, self._start + stop)
+
+    def floats(self, start: int, stop: int) -> Any:
+        return self._whole.floats(self._start + start, self._start + stop)
 
 
 class InMemory(Source):

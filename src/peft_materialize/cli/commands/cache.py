@@ -1,10 +1,11 @@
 """`cache`: listing, removing and pruning merges."""
 
-import dataclasses
+from collections import Counter
 from datetime import datetime
 from typing import Any
 
-from ...cache.entries import Entry, budget, find_entry, list_entries, prune, remove_entry
+from ...cache.entries import Entry, budget, disk_usage, find_entries, list_entries, remove_entries
+from ...cache.pruning import prune, remove_leftovers
 from ...errors import MaterializeError
 from ...storage.cache_folder import cache_root
 from ...units import counted, format_size, parse_duration, parse_size
@@ -21,11 +22,12 @@ def declare(parser: CommandParser) -> None:
 
 
 def _as_json(entries: list[Entry]) -> list[dict[str, Any]]:
-    return [dataclasses.asdict(entry) | {"path": str(entry.path)} for entry in entries]
+    shown = ("key", "size", "last_use", "base", "adapter", "in_use")
+    return [{"path": str(entry.path)} | {name: getattr(entry, name) for name in shown} for entry in entries]
 
 
 def _total(entries: list[Entry]) -> str:
-    return f"{counted(len(entries), 'merge')}, {format_size(sum(entry.size for entry in entries))}"
+    return f"{counted(len(entries), 'merge')}, {format_size(disk_usage(entries))}"
 
 
 def run(options: Options, terminal: Terminal) -> int:
@@ -36,10 +38,14 @@ def run(options: Options, terminal: Terminal) -> int:
         terminal.result(str(cache_root()), {"path": str(cache_root())})
     elif action == "list":
         entries = list_entries()[::-1]
+        users = Counter(place for entry in entries for place in entry.stored)
+        own = {e.key: sum(size for place, size in e.stored.items() if users[place] == 1) for e in entries}
+        listed = [row | {"own_size": own[row["key"]]} for row in _as_json(entries)]
         rows = [
             [
                 e.key[:16],
                 format_size(e.size),
+                format_size(own[e.key]),
                 f"{datetime.fromtimestamp(e.last_use):%Y-%m-%d %H:%M}",
                 "in use" if e.in_use else None,
                 e.base,
@@ -47,11 +53,14 @@ def run(options: Options, terminal: Terminal) -> int:
             ]
             for e in entries
         ]
-        text = columns([["key", "size", "last use", "state", "base", "adapter"], *rows]) if rows else None
-        terminal.result(text, {"path": str(cache_root()), "entries": _as_json(entries)}, _total(entries))
+        text = columns([["key", "size", "not shared", "last use", "state", "base", "adapter"], *rows]) if rows else None
+        terminal.result(
+            text, {"path": str(cache_root()), "size": disk_usage(entries), "entries": listed}, _total(entries)
+        )
     elif action == "remove":
-        entries = list({entry.key: entry for entry in map(find_entry, keys)}.values())
-        if busy := [entry for entry in entries if not remove_entry(entry.key)]:
+        entries = find_entries(keys)
+        gone = remove_entries(entry.key for entry in entries)
+        if busy := [entry for entry in entries if entry.key not in gone]:
             raise MaterializeError(
                 f"{busy[0].key[:16]} is in use, and was not removed", "wait for the command using it"
             )
@@ -60,6 +69,7 @@ def run(options: Options, terminal: Terminal) -> int:
         age = parse_duration(options["older_than"], "--older-than") if "older_than" in options else None
         size = parse_size(options["max_size"], "--max-size") if "max_size" in options else budget()
         removed, spared = prune(size, age)
+        remove_leftovers(age)
         lines = [f"removed {e.key}" for e in removed] + [f"spared {e.key} (in use)" for e in spared]
         note = f"removed {_total(removed)}" + ("; give --max-size or --older-than" if size is age is None else "")
         terminal.result("\n".join(lines), {"removed": _as_json(removed), "spared": _as_json(spared)}, note)
