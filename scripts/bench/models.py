@@ -18,6 +18,9 @@ KINDS = {
     "nf4": (28, 3072, 8192, 24, 8, 128256, 0),
     "1.6gb": (7, 3072, 8192, 24, 8, 32064, 0),
     "16gb": (70, 3072, 8192, 24, 8, 320640, 0),
+    "1 layer": (1, 3072, 8192, 24, 8, 8016, 0),
+    "4 layers": (4, 3072, 8192, 24, 8, 8016, 0),
+    "many": (61, 64, 32, 4, 2, 1000, 256),
     "moe": (8, 2048, 512, 16, 4, 128256, 128),
 }
 ITEM_BYTES = {"BF16": 2, "F32": 4, "U8": 1}
@@ -128,6 +131,37 @@ def write_adapter(folder, config, shapes, rank=16, dora=False):
     (folder / "adapter_config.json").write_text(json.dumps(settings))
 
 
+def write_tokenizer(folder, size):
+    """As large as Llama 3's for its vocabulary, and with the truncation that training leaves in an adapter's."""
+    tokens = [f"token{index}" for index in range(size)]
+    model = {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}}
+    model["merges"] = [[token[:cut], token[cut:]] for token in tokens for cut in (3, 5)]
+    truncation = None if folder.name == "base" else {"max_length": 1024, "strategy": "LongestFirst", "stride": 0}
+    definition = {"version": "1.0", "truncation": truncation, "padding": None, "added_tokens": [], "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(definition, indent=2))
+
+
+def write_other_methods(folder):
+    import peft
+    import transformers
+
+    targets = {"target_modules": "all-linear"}
+    configs = {
+        "LoHa": peft.LoHaConfig(r=16, init_weights=False, **targets),
+        "OFT": peft.OFTConfig(oft_block_size=32, init_weights=False, **targets),
+        "IA3": peft.IA3Config(
+            target_modules=["k_proj", "v_proj", "down_proj"], feedforward_modules=["down_proj"], init_ia3_weights=False
+        ),
+        "PiSSA": peft.LoraConfig(r=16, init_lora_weights=False, **targets),
+    }
+    for name, config in configs.items():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+        adapted = peft.get_peft_model(model, config)
+        if name == "PiSSA":  # only merging needs its SVD
+            adapted.peft_config["default"].init_lora_weights = "pissa"
+        adapted.save_pretrained(folder / name)
+
+
 def main(folder, kind):
     torch.manual_seed(0)
     config, shapes = describe(kind)
@@ -142,6 +176,12 @@ def main(folder, kind):
     if kind == "3b":
         write_adapter(folder / "dora", config, shapes, dora=True)
         write_adapter(folder / "rank256", config, shapes, rank=256)
+        for name in ("qv-1", "qv-2"):
+            write_adapter(folder / name, config, {k: v for k, v in shapes.items() if "q_proj" in k or "v_proj" in k})
+    if "layer" in kind:
+        write_other_methods(folder)
+    for path in folder.iterdir():
+        write_tokenizer(path, config["vocab_size"])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ This file imports no torch: a child's peak memory starts from its parent's.
 """
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -101,10 +102,63 @@ def main_suite(bench):
         "axolotl": peer("library_merge", "axolotl", *flags),
         "tinker-cookbook": peer("library_merge", "tinker_cookbook", *flags),
     }
-    bench.compare("3B, LoRA r16", commands, "hashed copy")
+    bench.compare("3B, LoRA r16", commands, "hashed copy, past the page cache")
     bench.see("3b")
     hits = [bench.time([*OURS, *flags], keep_output=True).seconds for _ in range(9)]
     print(f"\nA hit takes {median(hits):.2f} s.")
+
+
+def run_suite(bench):
+    """A run's second checkpoint into the cache, and a merge together with the load that follows it."""
+    flags, cache = bench.flags("3b"), bench.folder / "cache"
+    bench.see("3b")
+
+    def in_cache():
+        return sum({path.stat().st_ino: path.stat().st_size for path in cache.rglob("*") if path.is_file()}.values())
+
+    def second_checkpoint():
+        bench.time([*OURS, "cache", "prune", "--max-size", "0"])
+        bench.time([*OURS, *bench.flags("3b", "qv-1")[:-2]])
+        sizes.append(in_cache())
+        return [*OURS, *bench.flags("3b", "qv-2")[:-2]]
+
+    sizes = []
+    commands = {
+        "a second q,v LoRA": second_checkpoint,
+        "hashed copy": peer("copy_floor", *flags),
+        "hashed copy, past the page cache": peer("copy_floor", "--direct", *flags),
+        "all-linear, and a load": peer("merge_and_load", "direct", *flags),
+        "the same, through the page cache": peer("merge_and_load", "buffered", *flags),
+    }
+    bench.compare("3B, in a run", commands, "hashed copy, past the page cache")
+    print(f"\nThe second checkpoint adds {in_cache() / sizes[-1] - 1:.1%} to the cache.")
+    bench.time([*OURS, "cache", "prune", "--max-size", "0"])
+
+
+def methods_suite(bench):
+    kinds = ("1 layer", "4 layers")
+    for method in ("LoHa", "OFT", "IA3", "PiSSA"):
+        bench.compare(method, {kind: [*OURS, *bench.flags(kind, method)] for kind in kinds}, kinds[0])
+
+
+def many_suite(bench):
+    bench.see("many")
+    bench.compare("Many tensors", {"47,000 tensors": [*OURS, *bench.flags("many")]}, "47,000 tensors")
+    for count in (250, 1000):
+        keys = [f"{index:064x}"[::-1] for index in range(count)]
+        for key in keys:
+            (entry := bench.folder / "cache" / "merges-v1" / key).mkdir(parents=True)
+            (entry / "config.json").write_text("{}")
+            manifest = {
+                "schema": "merged_peft_eval_cache_v1",
+                "key": key,
+                "files": {"config.json": {"sha256": "", "size": 2}},
+            }
+            (entry / "merge_manifest.json").write_text(json.dumps(manifest))
+        removing, pruning = (
+            bench.time([*OURS, "cache", *words]) for words in (["remove", *keys[:20]], ["prune", "--max-size", "0"])
+        )
+        print(f"Of {count} entries, removing 20 takes {removing.cpu:.2f} CPU seconds, and the rest {pruning.cpu:.2f}.")
 
 
 def hard_suite(bench):
@@ -157,7 +211,8 @@ def device_suite(bench):
 
 
 SUITES = {
-    "main": main_suite, "hard": hard_suite, "scale": scale_suite, "blend": blend_suite, "sweep": sweep_suite,
+    "main": main_suite, "run": run_suite, "methods": methods_suite, "many": many_suite,
+    "hard": hard_suite, "scale": scale_suite, "blend": blend_suite, "sweep": sweep_suite,
     "cuda": device_suite,
 }  # fmt: skip
 
