@@ -6,7 +6,7 @@ from support.cases import edit_json, edit_tensors, lora, read_json, weights
 from support.quantizers import SIZES, compress, load_compressed
 
 from peft_materialize import materialize, merged
-from peft_materialize.kernels import tiles
+from peft_materialize.kernels import measure
 from peft_materialize.quantization.codes import e4m3_values
 
 FP8 = dict(num_bits=8, type="float")
@@ -33,7 +33,7 @@ SCHEMES = {
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "_CPU_TILE", 700)
+    monkeypatch.setattr(measure, "CPU_TILE", 700)
 
 
 def assert_decoded(one, decoded):

@@ -11,7 +11,7 @@ from support.tiny_models import FAMILIES, save_adapter
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from peft_materialize import materialize, merged, verify
-from peft_materialize.kernels import tiles
+from peft_materialize.kernels import measure
 
 BITSANDBYTES = {
     "nf4": dict(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
@@ -24,7 +24,7 @@ BITSANDBYTES = {
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "_CPU_TILE", 700)
+    monkeypatch.setattr(measure, "CPU_TILE", 700)
 
 
 def check_against(one, dequantized, config):

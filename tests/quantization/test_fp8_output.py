@@ -12,7 +12,7 @@ from support.tiny_models import MAIN_FAMILIES, logits
 
 from peft_materialize import materialize, merged, verify
 from peft_materialize.errors import CheckFailed
-from peft_materialize.kernels import tiles
+from peft_materialize.kernels import measure
 from peft_materialize.kernels.fp8 import _codes
 
 WIDE = SIZES | dict(hidden_size=256, intermediate_size=256, head_dim=64)
@@ -21,7 +21,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "_CPU_TILE", 1 << 14)
+    monkeypatch.setattr(measure, "CPU_TILE", 1 << 14)
 
 
 def values(folder):

@@ -6,7 +6,7 @@ from support.cases import edit_json, edit_tensors, lora, read_json, weights
 from support.quantizers import SAMPLE_SIZES, SAMPLES, digest, sample
 
 from peft_materialize import materialize
-from peft_materialize.kernels import tiles
+from peft_materialize.kernels import measure
 
 NAMES = sorted(path.parent.name for path in SAMPLES.glob("*/decoded.json"))
 
@@ -14,7 +14,7 @@ NAMES = sorted(path.parent.name for path in SAMPLES.glob("*/decoded.json"))
 @pytest.fixture
 def quantized(case, monkeypatch):
     """quantized(name) is a case on that sample, with an adapter of the right shapes."""
-    monkeypatch.setattr(tiles, "_CPU_TILE", 700)
+    monkeypatch.setattr(measure, "CPU_TILE", 700)
 
     def make(name):
         family = read_json(SAMPLES / name / "config.json")["model_type"]
