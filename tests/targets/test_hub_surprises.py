@@ -109,6 +109,7 @@ def test_offline_a_copy_is_trusted_only_if_it_is_known_to_be_whole(hub, warm):
 
     partial = cli(*flags, env=offline)
     assert partial.returncode == 0 and "warning: the downloaded copy of org/adapter may lack files" in partial.stderr
+    assert cli(*flags, "--strict", env=offline).returncode == 1
     online, whole = cli(*flags, env=hub.env), cli(*flags, env=offline)
     assert whole.stdout == online.stdout != partial.stdout and "downloaded copy" not in whole.stderr
     next(hub.home.rglob("chat_template.jinja")).unlink()

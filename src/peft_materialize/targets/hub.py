@@ -46,9 +46,10 @@ class HubTarget(Target):
         if not self._repo.holds_model and operation.recipe.dry_run:
             return None
         operation.hash_inputs()
-        if (existing := self._repo.whole_merge(operation.key)) is None:
-            self._refuse_another_model(operation.recipe)
-        return existing
+        if (existing := self._repo.whole_merge(operation.key)) and not operation.corrects(existing):
+            return existing
+        self._refuse_another_model(operation.recipe)
+        return None
 
     def _refuse_another_model(self, recipe: Recipe) -> None:
         if self._repo.holds_model and not recipe.overwrite:
