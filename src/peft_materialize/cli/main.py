@@ -1,5 +1,6 @@
 """The `materialize` command."""
 
+import gc
 import importlib
 import json
 import os
@@ -92,6 +93,7 @@ def run() -> NoReturn:
     sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
     # Threads that copy must get the interpreter back soon while another imports torch.
     sys.setswitchinterval(0.0005)
+    gc.set_threshold(100_000)  # imports and plans make many objects and no garbage
     code = main(sys.argv[1:])
     code = 128 + received[-1] if code == Cancelled.exit_code else code
     if "torch" in sys.modules and "ray" not in sys.modules:

@@ -47,8 +47,8 @@ def write_plain_lora(tensor: PlannedTensor, sink: Sink, look_for_errors: Callabl
         right = numpy.ascontiguousarray(right.reshape(edit.rank, -1, block).swapaxes(0, 1))
         greatest = float(numpy.abs(left).max()) * float(numpy.abs(right).max()) * edit.rank
         is_suspect |= not greatest * max(1, abs(edit.scale)) < 1e30
-        energy = numpy.einsum("ij,ij->i", left, left, dtype=numpy.float64)
-        weights = sample_weights([energy], tile_rows, len(starts), max(matrices, edit.experts))
+        energies = [numpy.einsum("ij,ij->i", left, left, dtype=numpy.float64)] if len(starts) > 1 else []
+        weights = sample_weights(energies, tile_rows, len(starts), max(matrices, edit.experts))
         for row, weight in zip(starts, weights, strict=True):
             count = min(tile_rows, rows - row)
             room = sink.reserve(2 * count * columns)
