@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -41,11 +42,21 @@ class Kernel:
             return None
         next_turn()
         if tensor.changes and self == Kernel():
-            from .plain_lora import is_one_lora, write_plain_lora
+            from .plain_lora import is_one_lora
 
             if is_one_lora(tensor):
-                return write_plain_lora(tensor, sink, lambda: self._with_torch(tensor, DiscardSink(), in_pool))
+                return self._plain_lora(tensor, sink, in_pool)
         return self._with_torch(tensor, sink, in_pool)
+
+    def _plain_lora(self, tensor: PlannedTensor, sink: Sink, in_pool: bool) -> Measure:
+        from .plain_lora import write_plain_lora
+
+        with ExitStack() as stack:
+            if not isinstance(tensor.source, Stored):  # torch decodes it
+                from .precision import exact_arithmetic
+
+                stack.enter_context(exact_arithmetic(single_threaded=in_pool))
+            return write_plain_lora(tensor, sink, lambda: self._with_torch(tensor, DiscardSink(), in_pool))
 
     def _with_torch(self, tensor: PlannedTensor, sink: Sink, in_pool: bool) -> Measure | None:
         from .devices import open_device

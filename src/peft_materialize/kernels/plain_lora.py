@@ -9,7 +9,6 @@ import numpy
 from ..plan.edits import LowRank
 from ..plan.plan import Change, PlannedTensor
 from ..storage.sink import Sink
-from ..tensors.sources import Stored
 from .machine_code import Variant, compiled, widest_block
 from .measure import Measure, rows_of_a_tile, sample_weights
 
@@ -20,8 +19,8 @@ _F16_INFINITY = 0x7C00
 def is_one_lora(tensor: PlannedTensor) -> bool:
     match tensor.changes:
         case [Change([LowRank(rank=rank)], strength=1, old_rows=None)] if rank <= _GREATEST_RANK:
-            is_as_stored = isinstance(tensor.source, Stored) and tensor.source.dtype == tensor.dtype and not tensor.fp8
-            return is_as_stored and tensor.dtype in ("BF16", "F16") and widest_block() > 0
+            keeps_its_dtype = tensor.source.dtype == tensor.dtype and not tensor.fp8
+            return keeps_its_dtype and tensor.dtype in ("BF16", "F16") and widest_block() > 0
     return False
 
 
@@ -38,7 +37,7 @@ def _factors(edit: LowRank, matrix: int, rows: int) -> tuple[Any, Any]:
 def write_plain_lora(tensor: PlannedTensor, sink: Sink, look_for_errors: Callable[[], object]) -> Measure:
     """`look_for_errors` computes the tensor another way, and raises if it overflows."""
     source, [edit], measure = tensor.source, tensor.changes[0].edits, Measure()
-    assert isinstance(source, Stored) and isinstance(edit, LowRank)
+    assert isinstance(edit, LowRank)
     matrices, rows, columns = tensor.grid
     tile_rows, block = rows_of_a_tile(rows, columns, edit.rank), math.gcd(columns, widest_block())
     starts, sums, is_suspect = range(0, rows, tile_rows), numpy.zeros((3, block), numpy.float32), False

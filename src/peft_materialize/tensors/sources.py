@@ -28,6 +28,10 @@ class Source(ABC):
     def read(self, start: int, stop: int) -> torch.Tensor:
         """A range of the flattened tensor. The caller must not change it."""
 
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        """As many values from `start` as fill the buffer."""
+        buffer[:] = byte_view(self.read(start, start + len(buffer) // self.itemsize).contiguous())
+
     def load(self) -> torch.Tensor:
         return self.read(0, self.numel).view(self.shape)
 
