@@ -6,22 +6,10 @@ This file imports no torch: a child's peak memory starts from its parent's.
 import argparse
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-from suites import HERE, OURS, Bench, peer
-
-
-class QuantizedBench(Bench):
-    def model(self, kind):
-        if not (self.folder / kind).exists():
-            subprocess.run([sys.executable, HERE / "quantized_models.py", self.folder / kind, kind], check=True)
-            os.sync()
-            time.sleep(2)  # the digest of a file that has just changed is not remembered
-        return self.folder / kind
+from suites import OURS, Bench, peer
 
 
 def weight_bytes(folder):
@@ -55,7 +43,7 @@ if __name__ == "__main__":
     if unknown := set(arguments.kinds) - SUITES.keys():
         parser.error(f"no base is called {unknown.pop()}")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
-        bench = QuantizedBench(Path(scratch).resolve(), arguments.repeats)
+        bench = Bench(Path(scratch).resolve(), arguments.repeats, "quantized_models.py")
         for kind in arguments.kinds:
             SUITES[kind](bench, kind)
             print(f"Load average: {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores.", flush=True)

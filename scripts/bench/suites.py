@@ -31,7 +31,8 @@ class Sample:
 
 
 class Bench:
-    def __init__(self, folder, repeats):
+    def __init__(self, folder, repeats, writer="models.py"):
+        self.writer = HERE / writer
         self.folder, self.repeats, self.output = folder, repeats, folder / "output"
         self.env = os.environ | {
             "MATERIALIZE_CACHE": str(folder / "cache"),
@@ -41,7 +42,7 @@ class Bench:
 
     def model(self, kind):
         if not (self.folder / kind).exists():
-            subprocess.run([sys.executable, HERE / "models.py", self.folder / kind, kind], check=True)
+            subprocess.run([sys.executable, self.writer, self.folder / kind, kind], check=True)
             os.sync()
             time.sleep(2)  # the digest of a file that has just changed is not remembered
         return self.folder / kind

@@ -6,8 +6,7 @@ from typing import Any
 
 from ..storage.digests import InputFile
 from ..storage.text import decode, json_bytes
-from .side_files import TEMPLATE, VOCABULARY
-from .side_files import side_object as side_object
+from .side_files import TEMPLATE, VOCABULARY, side_object
 from .tokenizer import special_token, token_id
 
 Files = dict[str, InputFile | bytes]

@@ -11,7 +11,8 @@ from ..plan.plan import Fp8Rows, PlannedTensor
 from ..quantization.codes import e4m3_values
 from ..storage.sink import Sink
 from ..tensors.dtypes import byte_view, torch_dtype
-from .rounding import Measure, StochasticRounder
+from .measure import Measure
+from .rounding import StochasticRounder
 from .tiles import Renderer
 
 _LARGEST, _LEAST_NORMAL = 448.0, 2.0**-6  # of E4M3

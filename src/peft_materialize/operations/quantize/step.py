@@ -4,7 +4,7 @@ import dataclasses
 
 from ...architecture.lookup import declared_layout
 from ...checkpoints.base import CONFIG, Base
-from ...checkpoints.overlay import side_object
+from ...checkpoints.side_files import side_object
 from ...errors import MaterializeError
 from ...options.recipe import Recipe
 from ...plan.plan import Plan
