@@ -21,6 +21,8 @@ from support.cases import edit_json
 from support.serving import beside_vllm
 from support.vllm_env import SMALL, as_flags, vllm_bin, vllm_environ
 
+from peft_materialize.storage.digests import LocalFile
+from peft_materialize.tensors.files import read_tensors
 from peft_materialize.vllm.client import Client
 from peft_materialize.vllm.refusals import Unreachable
 
@@ -30,14 +32,14 @@ LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_
 class Running:
     """A server, from its start until it has given a first token."""
 
-    def __init__(self, process, port):
+    def __init__(self, process, port, log):
         self.process, self.client = psutil.Process(process.pid), Client(f"http://127.0.0.1:{port}/v1")
         while process.poll() is None:
             with suppress(Unreachable):
                 self.generate()
                 return
             time.sleep(0.1)
-        sys.exit("vLLM did not start")
+        sys.exit(f"vLLM did not start:\n{log.read_text()[-8000:]}")
 
     @property
     def processes(self):
@@ -66,9 +68,10 @@ def running(folder, command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     env, arguments = vllm_environ(MATERIALIZE_CACHE=folder / "cache"), [*command(port), *as_flags(SMALL)]
-    with subprocess.Popen(arguments, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    log = folder / f"{port}.log"
+    with log.open("w") as output, subprocess.Popen(arguments, env=env, stdout=output, stderr=output) as process:
         try:
-            yield Running(process, port)
+            yield Running(process, port, log)
         finally:
             process.terminate()
 
@@ -92,14 +95,17 @@ def shown(times):
 
 def smol_checkpoints(folder, name, targets, count):
     """Each with its tokenizer, as Trainer saves them."""
-    from support.smol import smol_adapter, smol_folder
+    from support.smol import smol_folder
     from transformers import AutoTokenizer
 
+    base = Path(smol_folder())
+    tokenizer, tensors = AutoTokenizer.from_pretrained(base), read_tensors(LocalFile(base / "model.safetensors"))
+    shapes = {name: tensor.shape for name, tensor in tensors.items() if name.split(".")[-2] in targets}
     paths = [folder / f"{name}-{number}" for number in range(count)]
-    for number, path in enumerate(paths, 1):
-        smol_adapter(path, targets, std=0.01 * number)
-        AutoTokenizer.from_pretrained(smol_folder()).save_pretrained(path)
-    return smol_folder(), paths
+    for path in paths:
+        models.write_adapter(path, {}, shapes)
+        tokenizer.save_pretrained(path)
+    return str(base), paths
 
 
 def restart(folder):
