@@ -39,7 +39,7 @@ class Running:
                 self.generate()
                 return
             time.sleep(0.1)
-        sys.exit(f"vLLM did not start:\n{log.read_text()[-8000:]}")
+        sys.exit(f"vLLM did not start:\n{log.read_text()}")
 
     @property
     def processes(self):

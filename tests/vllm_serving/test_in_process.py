@@ -1,11 +1,12 @@
 """`vllm.LLM` with the load format, and `swap`."""
 
+import json
 import shutil
 
 import pytest
 import transformers as tf
 from peft import PeftModel
-from support.cases import edit_json, edit_tensors, lora
+from support.cases import edit_json, edit_tensors, lora, read_json
 from support.serving import FAULTS, SIZES, assert_follows, in_vllm, job, log_probabilities
 from support.smol import SMOL, load, smol_adapter, smol_folder
 from support.tiny_models import save_adapter, save_base
@@ -55,6 +56,10 @@ def test_a_real_model_with_the_load_format_and_with_swap(tmp_path):
 def tied(tmp_path):
     vllm_bin()
     base = save_base("llama_tied", tmp_path / "base", **SIZES)
+    # As some published models are: the end token is the default of the config's class.
+    (base / "generation_config.json").unlink()
+    config = read_json(base / "config.json")
+    (base / "config.json").write_text(json.dumps({key: config[key] for key in config if key != "eos_token_id"}))
     for name, targets in {"first": ["k_proj", "up_proj"], "second": ["v_proj"], "untied": ["lm_head"]}.items():
         save_adapter(load(base), lora(target_modules=targets), tmp_path / name, 0.1)
     return base

@@ -80,14 +80,15 @@ class StartedModel:
             return config.read(0, config.size)
         return untied_if_apart(config, open_base(LocalFolder(self._folder)).tensors)
 
-    def _fields(self, config: dict[str, Any]) -> dict[str, Any]:
+    def _completed(self, config: dict[str, Any]) -> dict[str, Any]:
         """With transformers' defaults and today's names, as the file may have been written by any version."""
         own_code = self._folder if self._served.trust_remote_code and "auto_map" in config else None
         found = model_class(config, None, own_code)
-        return dict(_flattened(found[1].to_dict() if found else config))
+        return dict(found[1].to_dict()) if found else config
 
     def _config_changes(self, config: dict[str, Any]) -> Iterator[str]:
-        old, new = self._fields(side_object({CONFIG: self._config}, CONFIG)), self._fields(config)
+        started = side_object({CONFIG: self._config}, CONFIG)
+        old, new = (dict(_flattened(self._completed(one))) for one in (started, config))
         overrides = self._served.hf_overrides
         overridden = dict(_flattened(overrides)) if isinstance(overrides, dict) else {}
         for name in old | new:
@@ -109,9 +110,10 @@ class StartedModel:
         return settings
 
     def _generation_changes(self, files: Files, operation: Operation) -> Iterator[str]:
-        config = side_object(files, CONFIG)
-        old = self._generation
-        new = side_object(files, _GENERATION) if _GENERATION in files else (config.get("text_config") or {}) | config
+        old, new = self._generation, side_object(files, _GENERATION)
+        if _GENERATION not in files:  # vLLM then takes them from the config, or from its class's defaults
+            config = self._completed(side_object(files, CONFIG))
+            new = (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
         # vLLM always stops at the tokenizer's own end token, which Trainer adds to the list.
         if (ends := _end_tokens(new)) != (before := _end_tokens(old)) and ends ^ before != {self._tokenizers_end()}:
             yield f"the end tokens: they are {sorted(before)} in vLLM and would be {sorted(ends)}"

@@ -23,7 +23,7 @@ from .merges import Order
 from .refusals import NoUsableModel
 
 if TYPE_CHECKING:
-    from ..kernels.rounding import Measure
+    from ..kernels.measure import Measure
     from .compatibility import StartedModel
 
 # vLLM's dtype -> its code, and the dtypes that lose digits when it casts them.

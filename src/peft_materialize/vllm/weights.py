@@ -17,7 +17,7 @@ from ..tensors.dtypes import byte_view, torch_dtype
 from ..tensors.sources import Stored
 
 if TYPE_CHECKING:
-    from ..kernels.rounding import Measure
+    from ..kernels.measure import Measure
 
 # A tensor's name -> the file, place and dtypes that decide its values. A computed tensor has no entry.
 Origins = dict[str, tuple[Any, ...]]
