@@ -198,7 +198,6 @@ def test_on_ray_the_server_lives_in_an_actor(tmp_path):
             HOME=tmp_path / "home", RAY_USAGE_STATS_ENABLED=0, RAY_USAGE_STATS_REPORT_URL="",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, RAY_TMPDIR=short, VLLM_CACHE_ROOT=Path.home() / ".cache" / "vllm",
             RAY_worker_niceness=0,  # on a busy machine, an actor would otherwise hardly run
-            RAY_raylet_start_wait_time_s=600,
         )  # fmt: skip
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         with (
