@@ -18,6 +18,9 @@ _HALF, _WORD, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 # weights, left, right, sums, rows, columns, rank, scale
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3, ctypes.c_float)
 _COMPILING = threading.Lock()
+# llvmlite's library object takes `__dict__` for the name of a function. vLLM on a CPU reads that of everything in every
+# module when it starts a worker, and would crash in a process that has merged.
+binding.ffi.lib._fntab["__dict__"] = {}
 
 
 class Variant(NamedTuple):
