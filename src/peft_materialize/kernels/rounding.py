@@ -6,8 +6,6 @@ import numpy
 import torch
 from torch import Tensor
 
-from .measure import Measure as Measure
-
 
 class StochasticRounder:
     """Rounds to one of the two neighbours, the nearer one more often, so that the mean is exact.
