@@ -130,7 +130,10 @@ JSON = st.recursive(
 HARMLESS = [{}, {"quantization_config": None, "lora_dropout": 0.5}]
 VALID = save({"a": torch.ones(2, 3), "b": torch.ones(1).bfloat16()})
 ENTRY = st.fixed_dictionaries({"dtype": JSON, "shape": JSON | st.just([2]), "data_offsets": JSON | st.just([0, 8])})
-HEADERS = st.dictionaries(st.sampled_from(["a", "__metadata__"]), ENTRY | JSON).map(lambda h: json.dumps(h).encode())
+METADATA = st.none() | st.dictionaries(st.text(max_size=6), st.text(max_size=6), max_size=3)
+HEADERS = st.fixed_dictionaries({}, optional={"a": ENTRY | JSON, "__metadata__": METADATA}).map(
+    lambda header: json.dumps(header).encode()
+)
 FILES = (
     st.binary(max_size=64)
     | HEADERS.map(lambda text: len(text).to_bytes(8, "little") + text + bytes(8))
@@ -139,6 +142,14 @@ FILES = (
     )
 )
 properties = settings(max_examples=250, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+
+@pytest.mark.parametrize("metadata", [[], "text", {"step": 5}])
+def test_metadata_that_safetensors_refuses_does_not_keep_whole_tensors_from_being_read(tmp_path, metadata):
+    """Releases have merged such files, and the output has metadata of its own."""
+    header = json.dumps({"a": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}, "__metadata__": metadata}).encode()
+    (tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes([3, 4]))
+    assert read_tensors(LocalFile(tmp_path / "x.safetensors"))["a"].load().tolist() == [3, 4]
 
 
 @seed(0)
