@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 import transformers as tf
-from bitsandbytes import functional
 from support.cases import edit_json, lora, read_json, weights
+from support.quantizers import decoded_by_bitsandbytes
 
 from peft_materialize import materialize, verify
 
@@ -23,18 +23,7 @@ def as_loaded(one, kind, **options):
     """The model of floats that the trainer computes with, and the config that it has."""
     settings = tf.BitsAndBytesConfig(**KINDS[kind], **options)
     quantized = tf.AutoModelForCausalLM.from_pretrained(one.base, quantization_config=settings, device_map="cpu")
-    oracle = one.load()
-    for name, layer in quantized.named_modules():
-        weight = getattr(layer, "weight", None)
-        if getattr(weight, "quant_state", None):
-            values = functional.dequantize_4bit(weight.data, weight.quant_state).float()
-        elif getattr(weight, "SCB", None) is not None:
-            values = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
-        else:
-            continue
-        plain = oracle.get_submodule(name)
-        plain.weight.data = values if isinstance(plain, torch.nn.Linear) else values.T.contiguous()
-    return oracle, quantized.config
+    return decoded_by_bitsandbytes(quantized, one.load()), quantized.config
 
 
 @pytest.mark.parametrize(

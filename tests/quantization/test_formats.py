@@ -3,10 +3,9 @@
 import pytest
 import torch
 import transformers as tf
-from bitsandbytes import functional
 from safetensors.torch import load_file
 from support.cases import ENGINES, edit_tensors, lora, read_json, weights
-from support.quantizers import to_block_fp8, to_mxfp4
+from support.quantizers import decoded_by_bitsandbytes, to_block_fp8, to_mxfp4
 from support.tiny_models import FAMILIES, save_adapter
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -47,17 +46,7 @@ def to_bitsandbytes(one, kind, **options):
     quantized = tf.AutoModelForCausalLM.from_pretrained(
         one.base, quantization_config=settings, device_map="cpu", dtype="bfloat16"
     )
-    oracle = one.load()
-    for name, layer in quantized.named_modules():
-        weight = getattr(layer, "weight", None)
-        if getattr(weight, "quant_state", None):
-            values = functional.dequantize_4bit(weight.data, weight.quant_state).float()
-        elif getattr(weight, "SCB", None) is not None:
-            values = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
-        else:
-            continue
-        plain = oracle.get_submodule(name)
-        plain.weight.data = values if isinstance(plain, torch.nn.Linear) else values.T.contiguous()
+    oracle = decoded_by_bitsandbytes(quantized, one.load())
     quantized.save_pretrained(one.base)
     one.quantized = quantized
     return oracle

@@ -170,3 +170,20 @@ def to_mxfp4(one):
     edit_json(
         one.base / "config.json", quantization_config=dict(quant_method="mxfp4", modules_to_not_convert=["lm_head"])
     )
+
+
+def decoded_by_bitsandbytes(quantized, floats):
+    """Gives the model `floats` the values that bitsandbytes decodes each quantized layer to."""
+    from bitsandbytes import functional
+
+    for name, layer in quantized.named_modules():
+        weight = getattr(layer, "weight", None)
+        if getattr(weight, "quant_state", None):
+            values = functional.dequantize_4bit(weight.data, weight.quant_state).float()
+        elif getattr(weight, "SCB", None) is not None:
+            values = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+        else:
+            continue
+        plain = floats.get_submodule(name)
+        plain.weight.data = values if isinstance(plain, torch.nn.Linear) else values.T.contiguous()
+    return floats
