@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.cases import edit_json, lora
+from support.smol import SMOL
+from support.tiny_models import load_base, save_adapter
 
 import peft_materialize
 from peft_materialize.cli.main import COMMANDS, _parse
 from peft_materialize.cli.parser import CommandParser
 from peft_materialize.evaluate.records import Record
 from peft_materialize.manifest import BlendManifest, LogitReport, MergeManifest
-from support.cases import edit_json, lora
-from support.smol import SMOL
-from support.tiny_models import load_base, save_adapter
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
