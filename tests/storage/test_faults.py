@@ -102,6 +102,18 @@ def test_sigkill_at_every_step_of_removing_a_cache_entry(warm, kill_at):
 
 
 @pytest.mark.slow
+def test_sigkill_at_every_step_of_removing_an_entry_that_holds_only_our_files(warm, kill_at):
+    for moment in range(1, 100):
+        entry = materialize(warm.base, warm.adapter)
+        assert verify(entry.path)
+        status = kill_at(moment, warm.root, ["cache", "remove", entry.manifest["key"]])
+        assert not entry.path.exists() or verify(entry.path)
+        if status != -signal.SIGKILL:
+            break
+    assert status == 0 and moment > 3 and not list(entry.path.parent.iterdir())
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_cleans_up(warm, number):
     process = subprocess.Popen(
