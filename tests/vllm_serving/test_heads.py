@@ -39,14 +39,19 @@ FAMILIES = {
 
 
 def always_ties(source):
-    """A vLLM module's classes that compute logits from the embedding, or tie their head whatever the config says."""
+    """A vLLM module's classes that compute logits from the embedding, or tie their head whatever the config says.
+
+    A container counts if its language model does.
+    """
     lines = source.splitlines()
-    for node in ast.parse(source).body:
-        code = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+    classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    codes = {node.name: "\n".join(lines[node.lineno - 1 : node.end_lineno]) for node in classes}
+    for name, code in codes.items():
         uses_embedding = re.search(r"logits_processor\(\s*self\.[\w.]*embed|assert [\w.]*tie_word_embeddings", code)
         ties = "tie_weights(" in code and "tie_word_embeddings" not in code
-        if isinstance(node, ast.ClassDef) and "LogitsProcessor(" in code and (uses_embedding or ties):
-            yield node.name
+        if "LogitsProcessor(" in code and (uses_embedding or ties):
+            yield name
+            yield from (outer for outer in codes if f"language_model = {name}(" in codes[outer])
 
 
 def test_the_list_is_what_vllms_own_models_do():
