@@ -43,6 +43,7 @@ def widest_block() -> int:
     return 0 if not (features.get("fma") and features.get("f16c")) else 64 if features.get("avx512bw") else 16
 
 
+@functools.cache
 def compiled(variant: Variant) -> Callable[..., None]:
     """The function runs without the GIL. `right` is laid out as (columns / block, rank, block)."""
     with _COMPILING:

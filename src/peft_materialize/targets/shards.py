@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ..plan.plan import Plan, PlannedTensor
 
 INDEX = "model.safetensors.index.json"
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def default_shard_size(total: int) -> int:
@@ -53,7 +54,7 @@ class Shard:
         for tensor in self.tensors:
             entries[tensor.name] = _entry(tensor, end)
             end += tensor.size
-        text = json.dumps(entries, separators=(",", ":")).encode()
+        text = _compact_json(entries).encode()
         text += b" " * (-len(text) % 8)
         self.header = len(text).to_bytes(8, "little") + text
         self.size = len(self.header) + end
@@ -104,7 +105,7 @@ def _packed(tensors: list[PlannedTensor], limit: int) -> list[list[PlannedTensor
     groups: list[list[PlannedTensor]] = []
     room = -1
     for tensor in tensors:
-        cost = tensor.size + len(json.dumps({tensor.name: _entry(tensor, limit)}, separators=(",", ":")))
+        cost = tensor.size + len(_compact_json({tensor.name: _entry(tensor, limit)}))
         if cost > room:
             groups.append([])
             room = limit - 64  # the header's length, metadata and padding
