@@ -3,6 +3,7 @@
 python models.py FOLDER KIND   makes FOLDER/base and FOLDER/lora, and for "3b" also dora and rank256
 """
 
+import itertools
 import json
 import math
 import sys
@@ -133,9 +134,10 @@ def write_adapter(folder, config, shapes, rank=16, dora=False):
 
 def write_tokenizer(folder, size):
     """As large as Llama 3's for its vocabulary, and with the truncation that training leaves in an adapter's."""
-    tokens = [f"token{index}" for index in range(size)]
+    words = ("".join(letters) for length in range(1, 10) for letters in itertools.product("abcd", repeat=length))
+    tokens = list(itertools.islice(words, size))
     model = {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}}
-    model["merges"] = [[token[:cut], token[cut:]] for token in tokens for cut in (3, 5)]
+    model["merges"] = [[token[:cut], token[cut:]] for token in tokens for cut in (1, 2) if cut < len(token)]
     truncation = None if folder.name == "base" else {"max_length": 1024, "strategy": "LongestFirst", "stride": 0}
     definition = {"version": "1.0", "truncation": truncation, "padding": None, "added_tokens": [], "model": model}
     (folder / "tokenizer.json").write_text(json.dumps(definition, indent=2))
