@@ -123,13 +123,18 @@ def run_suite(bench):
         sizes.append(in_cache())
         return [*OURS, *bench.flags("3b", "qv-2")[:-2]]
 
-    sizes = []
+    def in_empty_cache(command):
+        bench.time([*OURS, "cache", "prune", "--max-size", "0"])
+        return command
+
+    sizes, load = [], peer("load", "{model}")
+    merge_then_load = ["bash", "-c", '"$0" "$1" "$("${@:2}")"', *load[:2], *OURS, *flags[:-2]]
     commands = {
-        "a second q,v LoRA": second_checkpoint,
+        "all-linear, and then a load": lambda: in_empty_cache(merge_then_load),
+        "the same under `run`": lambda: in_empty_cache([*OURS, "run", *flags[:-2], "--", *load]),
         "hashed copy": peer("copy_floor", *flags),
         "hashed copy, past the page cache": peer("copy_floor", "--direct", *flags),
-        "all-linear, and a load": peer("merge_and_load", "direct", *flags),
-        "the same, through the page cache": peer("merge_and_load", "buffered", *flags),
+        "a second q,v LoRA": second_checkpoint,
     }
     bench.compare("3B, in a run", commands, "hashed copy, past the page cache")
     print(f"\nThe second checkpoint adds {in_cache() / sizes[-1] - 1:.1%} to the cache.")

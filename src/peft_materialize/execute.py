@@ -57,8 +57,8 @@ def execute(operation: Operation, target: Target) -> Result:
 
 @contextmanager
 def held_in_cache(operation: Operation) -> Iterator[Result]:
-    """The result as an entry of the cache, which stays until the block ends."""
-    with leased_entry(operation) as entry:
+    """The result as an entry of the cache, for a command to load. It stays until the block ends."""
+    with leased_entry(operation, loaded_next=True) as entry:
         yield execute(operation, entry)
 
 

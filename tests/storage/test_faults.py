@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support.cases import PROGRAM, cli, lora, snapshot
 
@@ -209,3 +210,18 @@ def test_direct_writes_store_exactly_what_was_hashed(tmp_path, monkeypatch, size
         digest = file.finish()
     assert (tmp_path / "file").read_bytes() == b"".join(chunks)
     assert digest == LocalFile(tmp_path / "file").hash() and sum(counted) == sum(sizes)
+
+
+@pytest.mark.parametrize(
+    "words, free_memory, is_direct",
+    [([], 1 << 40, True), (["run", "--", "true"], 1 << 40, False), (["run", "--", "true"], 1000, True)],
+)
+def test_only_a_model_that_is_loaded_next_and_fits_goes_through_the_page_cache(
+    warm, command, monkeypatch, words, free_memory, is_direct
+):
+    asked, memory = [], psutil.virtual_memory()._replace(available=free_memory)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(sink, "_DIRECT_FROM", 20_000)  # the weights, and no side file
+    monkeypatch.setattr(sink.FileSink, "_set_direct", lambda _, direct: asked.append(direct))
+    assert command(*words[:1], *warm.flags, *words[1:])[0] == 0
+    assert (True in asked) == is_direct

@@ -1,4 +1,4 @@
-"""Large buffers, taken straight from the system."""
+"""The machine's memory: large buffers taken straight from the system, and the room that is left."""
 
 import mmap
 from contextlib import suppress
@@ -19,3 +19,10 @@ def new_buffer(size: int) -> memoryview:
         with suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
+
+
+def fits_in_page_cache(size: int) -> bool:
+    """With as much again to spare, for the program that reads it."""
+    import psutil
+
+    return bool(2 * size <= psutil.virtual_memory().available)

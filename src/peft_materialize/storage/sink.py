@@ -28,9 +28,9 @@ class Sink(Protocol):
 
 
 class FileSink:
-    """One buffer is filled while a thread writes the other."""
+    """One buffer is filled while a thread writes the other. `keep_warm` leaves the file in the page cache."""
 
-    def __init__(self, path: Path, size: int, advance: Advance) -> None:
+    def __init__(self, path: Path, size: int, advance: Advance, keep_warm: bool = False) -> None:
         self._advance = advance
         self._digest = hashlib.sha256()
         self._buffer, self._spare = (new_buffer(min(_BUFFER, size + 1)) for _ in range(2))
@@ -38,7 +38,7 @@ class FileSink:
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        self._direct = size >= _DIRECT_FROM and self._set_direct(True)
+        self._direct = not keep_warm and size >= _DIRECT_FROM and self._set_direct(True)
 
     def __enter__(self) -> "FileSink":
         return self

@@ -22,13 +22,13 @@ class CacheEntry(Folder):
 
 
 @contextmanager
-def leased_entry(operation: Operation) -> Iterator[CacheEntry]:
+def leased_entry(operation: Operation, loaded_next: bool = False) -> Iterator[CacheEntry]:
     """Nobody removes the entry until the block ends."""
     with os_errors():
         operation.hash_inputs()
         budget()  # a mistyped one is refused on a hit too
         lease = Lease(operation.key)
-    entry = CacheEntry(entry_path(operation.key), overwrite=True)
+    entry = CacheEntry(entry_path(operation.key), overwrite=True, loaded_next=loaded_next)
     try:
         yield entry
     finally:

@@ -15,6 +15,7 @@ from ..manifest import FileRecord, Manifest, MergeManifest, read_manifest
 from ..operations.operation import Operation
 from ..progress import in_parallel
 from ..storage.files import require_space, sync_folder, write_synced
+from ..storage.memory import fits_in_page_cache
 from ..storage.publish import MANIFEST, exclusive, publish, recover
 from ..storage.staging import Staging, stagings_for
 from ..storage.text import json_bytes
@@ -34,8 +35,9 @@ class Folder(Target):
     path: Path
     in_cache = False  # there, the name says whose folder it is
 
-    def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self._overwrite = path, overwrite
+    def __init__(self, path: Path, overwrite: bool, loaded_next: bool = False) -> None:
+        """`loaded_next`: a command on this machine is about to read the model."""
+        self.path, self._overwrite, self._loaded_next = path, overwrite, loaded_next
 
     def holds(self, operation: Operation) -> bool:
         refuse_inputs(self.path, operation)
@@ -92,7 +94,8 @@ class Folder(Target):
         )
         present = {name: record for name, record in zip(identities, records, strict=True) if record}
         self.make_room(folder, plan.size - sum(record.size for record in present.values()), present, operation)
-        files, measures = write_folder(operation, shards, folder, present)
+        keep_warm = self._loaded_next and fits_in_page_cache(plan.size)
+        files, measures = write_folder(operation, shards, folder, present, keep_warm)
         for name in identities if self.in_cache else ():
             offer(identities[name], folder / name, files[name].sha256)
         return files, measures

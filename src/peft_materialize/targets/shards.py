@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from ..plan.plan import Plan, PlannedTensor
 
 INDEX = "model.safetensors.index.json"
+# Smaller tensors are mostly Python's work, and threads would spend longer on handing over the GIL than on them.
+_THREADS_FROM = 1 << 16
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -59,8 +61,10 @@ class Shard:
         self.header = len(text).to_bytes(8, "little") + text
         self.size = len(self.header) + end
 
-    def write(self, path: Path, kernel: Kernel, advance: Advance) -> tuple[FileRecord, dict[str, Measure]]:
-        with os_errors(path), FileSink(path, self.size, advance) as sink:
+    def write(
+        self, path: Path, kernel: Kernel, advance: Advance, keep_warm: bool = False
+    ) -> tuple[FileRecord, dict[str, Measure]]:
+        with os_errors(path), FileSink(path, self.size, advance, keep_warm) as sink:
             sink.write(self.header)
             measures = {tensor.name: kernel.write(tensor, sink, in_pool=True) for tensor in self.tensors}
             record = FileRecord(sink.finish(), self.size)
@@ -135,7 +139,7 @@ def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -
 
 
 def write_folder(
-    operation: Operation, shards: list[Shard], folder: Path, present: Mapping[str, FileRecord]
+    operation: Operation, shards: list[Shard], folder: Path, present: Mapping[str, FileRecord], keep_warm: bool
 ) -> tuple[dict[str, FileRecord], dict[str, Measure]]:
     """Every file is on disk when this returns. The shards in `present` are in the folder already."""
     plan, kernel, progress = operation.ready_plan(), operation.kernel, operation.progress
@@ -145,10 +149,11 @@ def write_folder(
     files |= present
     # The largest start first, so that the workers end together.
     order = sorted((shard for shard in shards if shard.name not in present), key=lambda shard: -shard.size)
+    has_tiny_tensors = plan.size < _THREADS_FROM * len(plan.tensors)
     written = in_parallel(
-        lambda shard, advance: shard.write(folder / shard.name, kernel, advance),
+        lambda shard, advance: shard.write(folder / shard.name, kernel, advance, keep_warm),
         order,
-        operation.recipe.workers,
+        operation.recipe.workers or (1 if has_tiny_tensors else None),
         progress,
     )
     for parent in {(folder / name).parent for name in files}:
