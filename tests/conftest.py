@@ -18,8 +18,19 @@ with using_peft():  # imports bitsandbytes without its request to the Hub
 
 
 def pytest_collection_modifyitems(items):
-    """The longest tests start first, so that no core is left waiting for one at the end."""
-    items.sort(key=lambda item: item.path.parent.name != "vllm_serving")
+    """Each process starts with some files of the longest tests, so that none is left running alone at the end.
+
+    xdist gives each process an equal, contiguous part of the list.
+    """
+    count = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    longest = sorted({item.path for item in items if item.path.parent.name == "vllm_serving"})
+    others, ordered = [item for item in items if item.path not in longest], []
+    for process in range(count):
+        first = [item for item in items if item.path in longest[process::count]]
+        room = max(0, (len(items) - len(ordered)) // (count - process) - len(first))
+        ordered += first + others[:room]
+        del others[:room]
+    items[:] = ordered + others
 
 
 @pytest.fixture(autouse=True)
