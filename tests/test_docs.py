@@ -27,7 +27,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs"
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
-# Every command of these pages is run, in order. Those of the others need vLLM, the Hub, llama.cpp or a quantized base.
+# These pages' commands are run in order, except with --serve. The rest need vLLM, the Hub, llama.cpp or a quantizer.
 RUNNABLE = [
     "README.md", "merging.md", "verifying.md", "rounding.md", "choosing.md", "checkpoints.md", "cache.md", "blend.md",
 ]  # fmt: skip
@@ -118,7 +118,7 @@ def workspace(inputs, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", RUNNABLE)
 def test_a_pages_commands_run_and_end_as_shown(workspace, command, page):
-    found = list(examples(page))
+    found = [example for example in examples(page) if "--serve" not in example.words]
     assert found
     for example in found:
         words = [{SMOL: "BASE", "python": sys.executable}.get(word, word) for word in example.words]
@@ -136,8 +136,8 @@ def test_the_python_example_runs(workspace):
     assert peft_materialize.verify("from-python").manifest["layers_merged"] == 4
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in RUNNABLE and any(examples(page))])
-def test_the_parser_accepts_the_other_commands(page):
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))])
+def test_the_parser_accepts_every_command(page):
     for example in examples(page):
         module, _ = _parse(example.words)
         name = example.words[0] if example.words[0] in COMMANDS else "merge"

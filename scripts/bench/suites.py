@@ -42,7 +42,7 @@ class Bench:
 
     def model(self, kind):
         if not (self.folder / kind).exists():
-            subprocess.run([sys.executable, self.writer, self.folder / kind, kind], check=True)
+            subprocess.run([sys.executable, self.writer, self.folder / kind, kind], env=self.env, check=True)
             os.sync()
             time.sleep(2)  # the digest of a file that has just changed is not remembered
         return self.folder / kind
