@@ -10,6 +10,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "architectures"
 SAMPLES = {
     "all linear layers": ["inkling2_text", "mistral_large4", "unlimited_ocr", "deepseek_v3", "jamba", "bart", "gemma3"],
     "embedding and head": ["--ends", "dory", "inkling_text", "muse_glimmer", "gemma3_text", "falcon", "m2m_100"],
+    "text tower": ["--text-tower", "granite_speech", "instructblip"],
 }
 
 

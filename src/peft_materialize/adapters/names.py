@@ -39,6 +39,9 @@ class Names:
             self._rewrites += [("", "thinker.")]
         if layout.text_tower:  # trained on a container's text model
             self._rewrites += [("model.", tower), ("", tower)]
+            # That model may be more than the decoder, as OPT's and T5's are.
+            holders = [tower[: dot.end()] for dot in re.finditer(r"\.", layout.text_tower)]
+            self._rewrites += [("", holder) for holder in holders if ("", holder) not in self._rewrites]
         if layout.output_embedding:
             self._rewrites += [("lm_head", layout.output_embedding)]
         if part and not layout.text_tower:  # the model around it is the trainer's own

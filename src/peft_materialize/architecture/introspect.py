@@ -17,7 +17,7 @@ from transformers.quantizers.base import get_keys_to_not_convert
 
 from ..errors import MaterializeError, library_errors
 from ..tensors.dtypes import Shape
-from .configs import untied
+from .configs import text_part, untied
 from .layout import Layout, Placement, is_multimodal
 from .own_forward import unmergeable_modules
 from .quiet import building
@@ -112,7 +112,7 @@ def inspect_model(
             unties_by_config=bool(ties) and _unties_by_config(model, config, task, remote_code),
             states_tying=any(part.to_dict().get(_TIED) for part in (model.config, model.config.get_text_config())),
             prefix=model.base_model_prefix,
-            text_tower=_name_of(model.get_decoder, names) if is_multimodal(config) else "",
+            text_tower=_name_of(model.get_decoder, names) if is_multimodal(config) or text_part(config) else "",
             input_embedding=_name_of(model.get_input_embeddings, names),
             output_embedding=_name_of(model.get_output_embeddings, names),
             optional=_optional(model),
