@@ -82,12 +82,15 @@ def test_a_classifier_gets_its_labels_and_its_tokenizers_pad_id(case):
     assert (config.pad_token_id, config.id2label) == (7, labels)
 
 
-def test_the_truncation_and_padding_of_training_are_dropped(trained):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_truncation_and_padding_of_training_are_dropped(trained, encoding):
     tokenizer = tf.AutoTokenizer.from_pretrained(trained.base, pad_token="t0")
     tokenizer.save_pretrained(trained.root / "clean")
     tokenizer("t5", truncation=True, padding="max_length", max_length=8)
     tokenizer.save_pretrained(trained.adapter)
-    assert all(read_json(trained.adapter / "tokenizer.json")[name] for name in ("truncation", "padding"))
+    saved = trained.adapter / "tokenizer.json"
+    assert all(read_json(saved)[name] for name in ("truncation", "padding"))
+    saved.write_text(saved.read_text("utf-8"), encoding)
     assert (
         snapshot(trained.merge(strict=True).path)["tokenizer.json"]
         == snapshot(trained.root / "clean")["tokenizer.json"]

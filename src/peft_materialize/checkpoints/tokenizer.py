@@ -11,7 +11,8 @@ from msgspec import Raw, Struct
 
 from ..errors import library_errors
 from ..storage.cache_folder import recall, remember
-from ..storage.digests import InputFile, digest_of
+from ..storage.digests import InputFile, digest_of, sha256_of
+from ..storage.spliced import Splice, spliced
 from .side_files import TEMPLATE, is_tokenizer_file, loadable, side_object
 
 Side = Mapping[str, InputFile | bytes]
@@ -55,7 +56,7 @@ def _remembered(files: Side, question: str, answer: Callable[[], Any]) -> Any:
     file = files.get(TOKENIZER)
     if not isinstance(file, InputFile) or file.size < 1 << 20:
         return answer()
-    note = digest_of([file.sha256 or file.hash(), question])
+    note = digest_of([sha256_of(file), question])
     if (found := recall(NOTES, note)) is None or "answer" not in found:
         remember(NOTES, note, found := {"answer": answer()})
     return found["answer"]
@@ -88,30 +89,36 @@ def token_id(files: Side, token: str | None) -> int | None:
     return found
 
 
-def _parts(files: Side) -> dict[str, Raw]:
-    try:
-        return msgspec.json.decode(_content(files.get(TOKENIZER, b"")), type=dict[str, Raw])
-    except msgspec.DecodeError:
-        return {}
-
-
 def _limits(files: Side) -> dict[str, Any]:
+    """The settings of each limit that is on, and where in the file they start and stop."""
+
     def read() -> dict[str, Any]:
-        return {name: msgspec.json.decode(part) for name, part in _parts(files).items() if name in _LIMITS}
+        content = _content(files.get(TOKENIZER, b""))
+        try:
+            parts = msgspec.json.decode(content, type=dict[str, Raw])
+        except msgspec.DecodeError:
+            return {}
+        found = {}
+        for name in _LIMITS:
+            text = bytes(parts.get(name, b"null"))
+            if isinstance(settings := json.loads(text), dict) and settings:
+                start = content.index(text)
+                found[name] = {"settings": settings, "start": start, "stop": start + len(text)}
+        return found
 
-    return dict(_remembered(files, "limits", read))
+    return dict(_remembered(files, "limits and their places", read))
 
 
-def without_training_limits(files: Side, base: Side) -> dict[str, bytes]:
+def without_training_limits(files: Side, base: Side) -> dict[str, InputFile | bytes]:
     """A new tokenizer.json, if it still has the truncation or padding of training's last batch, which cuts prompts."""
     if files.get(TOKENIZER) is base.get(TOKENIZER):
         return {}
-    left = [name for name, limit in _limits(files).items() if limit and limit != _limits(base).get(name)]
-    if not left:
-        return {}
-    parts = _parts(files) | dict.fromkeys(left, Raw(b"null"))
-    lines = (b"  " + json.dumps(name).encode() + b": " + bytes(part) for name, part in parts.items())
-    return {TOKENIZER: b"{\n" + b",\n".join(lines) + b"\n}"}
+    splices = [
+        Splice(limit["start"], limit["stop"], b"null")
+        for name, limit in _limits(files).items()
+        if limit["settings"] != _limits(base).get(name, {}).get("settings")
+    ]
+    return {TOKENIZER: spliced(loadable(TOKENIZER, files[TOKENIZER]), splices)} if splices else {}
 
 
 def with_added_tokens(files: Side, tokens: Sequence[str], trust_remote_code: bool) -> dict[str, InputFile | bytes]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET
@@ -16,6 +15,7 @@ from ..manifest import AdapterRecord, Manifest, MergeManifest
 from ..options.recipe import Recipe
 from ..plan.plan import Plan
 from ..progress import Progress
+from ..storage.digests import sha256_of
 from ..storage.hashing import digests
 from .inputs import open_inputs
 from .operation import Operation
@@ -77,9 +77,9 @@ class AdapterMerge(Operation):
         if existing.evidence is not UNSET or not isinstance(existing, MergeManifest):
             return False
         if existing.contents == (ours := self.contents):
-            rewritten = {name: file for name, file in self.plan.side_files.items() if isinstance(file, bytes)}
+            rewritten = {name: file for name, file in self.plan.side_files.items() if file not in self.files}
             stored = {name: record.sha256 for name, record in existing.files.items()}
-            return any(hashlib.sha256(file).hexdigest() != stored.get(name) for name, file in rewritten.items())
+            return any(sha256_of(file) != stored.get(name) for name, file in rewritten.items())
         as_it_was = {"base": ours["base"], "adapters": ours["adapters"], "options": self.recipe.content_options()}
         if self.inputs.base_was_chosen and existing.base_model == self.labels[0]:
             as_it_was["base"] = existing.contents.get("base")

@@ -69,6 +69,10 @@ class InputFile(ABC):
         return parse_object(self.read(0, self.size), self.label)
 
 
+def sha256_of(file: InputFile | bytes) -> str:
+    return hashlib.sha256(file).hexdigest() if isinstance(file, bytes) else file.sha256 or file.hash()
+
+
 def file_version(status: os.stat_result) -> list[int]:
     return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 

@@ -17,7 +17,7 @@ from ..checkpoints.side_files import is_tokenizer_file, is_usual_model_file, sid
 from ..errors import library_errors
 from ..operations.operation import Operation
 from ..operations.run_config import SILENT
-from ..storage.digests import InputFile, LocalFile, digest_of
+from ..storage.digests import InputFile, LocalFile, digest_of, sha256_of
 from .refusals import RestartNeeded
 from .side_folder import config_for_vllm, untied_if_apart, write_side_files
 
@@ -141,7 +141,7 @@ class StartedModel:
     ) -> list[str]:
         """Loading takes seconds, so it is left out for the very files that vLLM read, and for any that passed."""
         own = {name: file for name, file in files.items() if is_part(name)}
-        seen = digest_of([traits.__name__, {name: _digest(file) for name, file in own.items()}])
+        seen = digest_of([traits.__name__, {name: sha256_of(file) for name, file in own.items()}])
         if seen in self._accepted or _holds_exactly(Path(source), own, is_part):
             return []
         with tempfile.TemporaryDirectory() as folder:
@@ -179,10 +179,6 @@ def _content(file: InputFile | bytes) -> bytes:
 
 def _same_bytes(first: InputFile | bytes, second: InputFile | bytes) -> bool:
     return _content(first) == _content(second)
-
-
-def _digest(file: InputFile | bytes) -> str:
-    return digest_of(file.hex()) if isinstance(file, bytes) else file.sha256 or file.hash()
 
 
 def _holds_exactly(folder: Path, files: Files, is_part: Callable[[str], bool]) -> bool:
