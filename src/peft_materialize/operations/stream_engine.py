@@ -14,16 +14,14 @@ from ..tensors.derived import Product
 from ..tensors.dtypes import Shape
 from ..tensors.sources import Source, kept_whole
 
+_SMALL = 1 << 20
+
 
 class StreamEngine:
     def __init__(self, binding: Binding, strength: float, by_peft: Mapping[str, Source]) -> None:
         """`by_peft` has the parameters whose values PEFT gives, a module at a time."""
         self._binding, self._strength, self._by_peft = binding, strength, by_peft
-        # The experts' columns are interleaved in B, so it is read whole, once for all of them.
-        self._loras = {
-            name: lora if lora.experts == 1 else dataclasses.replace(lora, b=kept_whole(lora.b))
-            for name, lora in binding.loras.items()
-        }
+        self._loras = {name: _read_once(lora) if lora.experts > 1 else lora for name, lora in binding.loras.items()}
 
     def change(self, parameter: str, placement: Placement, shape: Shape, old_rows: int | None) -> Change | None:
         binding = self._binding
@@ -44,6 +42,11 @@ class StreamEngine:
         if len(edits) == 1 and isinstance(edits[0], LowRank) and old_rows is None:
             return Change((dataclasses.replace(edits[0], scale=edits[0].scale * self._strength),))
         return Change(tuple(edits), self._strength, old_rows) if edits else None
+
+
+def _read_once(lora: Lora) -> Lora:
+    """For all its experts. Their columns are interleaved in B. A small A costs less whole than in many reads."""
+    return dataclasses.replace(lora, a=kept_whole(lora.a) if lora.a.numel <= _SMALL else lora.a, b=kept_whole(lora.b))
 
 
 def _require_whole(placement: Placement, what: str) -> None:

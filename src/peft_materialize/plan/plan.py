@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class PlannedTensor:
     def shape(self) -> Shape:
         return (self.source.shape[0], 1) if self.fp8 and self.fp8.part == "scales" else self.source.shape
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return byte_size(math.prod(self.shape), self.dtype)
 
@@ -83,12 +84,12 @@ class Plan:
         for name in ("tensors", "side_files"):
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         side = sum(len(file) if isinstance(file, bytes) else file.size for file in self.side_files.values())
         return side + sum(tensor.size for tensor in self.tensors.values())
 
-    @property
+    @functools.cached_property
     def param_count(self) -> int:
         return sum(tensor.source.numel for tensor in (self.as_floats or self).tensors.values())
 

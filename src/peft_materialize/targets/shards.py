@@ -93,28 +93,28 @@ def split(tensors: Iterable[PlannedTensor], limit: int | None, changed: Containe
     """
     tensors = list(tensors)
     limit = limit or default_shard_size(sum(tensor.size for tensor in tensors))
-    if len(groups := _packed(tensors, limit)) == 1:
+    costs = {tensor.name: tensor.size + len(_compact_json({tensor.name: _entry(tensor, limit)})) for tensor in tensors}
+    if len(groups := _packed(tensors, costs, limit)) == 1:
         return [Shard("model.safetensors", tensors, {"format": "pt"})]
     edited = {tensor.name for tensor in tensors if tensor.changes or tensor.name in changed}
     groups = [
         group
         for is_edited in (False, True)
-        for group in _packed([tensor for tensor in tensors if (tensor.name in edited) == is_edited], limit)
+        for group in _packed([tensor for tensor in tensors if (tensor.name in edited) == is_edited], costs, limit)
     ]
     names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
     return [Shard(name, group, {"format": "pt"}) for name, group in zip(names, groups, strict=True)]
 
 
-def _packed(tensors: list[PlannedTensor], limit: int) -> list[list[PlannedTensor]]:
+def _packed(tensors: list[PlannedTensor], costs: Mapping[str, int], limit: int) -> list[list[PlannedTensor]]:
     groups: list[list[PlannedTensor]] = []
     room = -1
     for tensor in tensors:
-        cost = tensor.size + len(_compact_json({tensor.name: _entry(tensor, limit)}))
-        if cost > room:
+        if costs[tensor.name] > room:
             groups.append([])
             room = limit - 64  # the header's length, metadata and padding
         groups[-1].append(tensor)
-        room -= cost
+        room -= costs[tensor.name]
     return groups
 
 
