@@ -20,6 +20,8 @@ def read_suite(bench, kind):
     flags = bench.flags(kind)
     bench.see(kind)
     commands = {"materialize": [*OURS, *flags], "PEFT script": peer("peft_merge_compressed", *flags)}
+    if kind == "fp8":
+        commands["materialize --quantize fp8"] = [*OURS, *flags, "--quantize", "fp8"]
     bench.compare(f"3B in {kind}, LoRA r16", commands, "materialize")
 
 
