@@ -13,7 +13,7 @@ import transformers as tf
 from peft import PeftModel, get_peft_model
 from support.cases import edit_tensors, lora, need, read_json, snapshot
 from support.tiny_models import logits
-from tokenizers import pre_tokenizers
+from support.trainers import load, plain_trainer, settings, tokenizer_of
 
 from peft_materialize import MaterializeError, materialize, verify
 from peft_materialize.trainer import RecordCallback
@@ -26,28 +26,6 @@ CLASSIFIER = tf.AutoModelForSequenceClassification
 
 def words(seed, count=6):
     return " ".join(f"t{3 + (seed * 7 + index * 11) % 90}" for index in range(count))
-
-
-def settings(folder, **more):
-    steps = dict(max_steps=3, save_steps=1, logging_steps=1, per_device_train_batch_size=2, learning_rate=0.02)
-    return dict(output_dir=str(folder), use_cpu=True, bf16=False, report_to=[], disable_tqdm=True) | steps | more
-
-
-def tokenizer_of(base):
-    tokenizer = tf.AutoTokenizer.from_pretrained(base, pad_token="t1", eos_token="t2")
-    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return tokenizer
-
-
-def load(base, **options):
-    return tf.AutoModelForCausalLM.from_pretrained(base, **{"dtype": torch.float32} | options)
-
-
-def plain_trainer(base, folder, callbacks, model=None, **more):
-    model = get_peft_model(model or load(base), lora(task_type="CAUSAL_LM", lora_dropout=0.1))
-    data = [dict(input_ids=list(range(seed, seed + 40)), labels=list(range(seed, seed + 40))) for seed in range(8)]
-    arguments = tf.TrainingArguments(**settings(folder, **more))
-    return tf.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer_of(base), callbacks=callbacks)
 
 
 def trl_trainer(kind, base, folder, callbacks, model=None):
@@ -149,6 +127,48 @@ def test_the_record_allows_for_the_trainers_precision_and_fails_another_base(cas
     )
     with pytest.raises(MaterializeError, match="adapter off too"):
         one.merge(verify=True)
+
+
+@pytest.mark.parametrize("folder", ["run", "run/final"])
+def test_the_final_save_has_the_record_of_the_checkpoint_with_its_weights(case, folder):
+    one = case(initializer_range=0.2)
+    stretched = load(one.base, rope_parameters=dict(rope_type="linear", factor=8.0, rope_theta=1e4))
+    trainer = plain_trainer(one.base, one.root / "run", [RecordCallback()], stretched)
+    trainer.train()
+    one.adapter = one.root / folder
+    trainer.save_model(one.adapter)
+    judge_by(one, trainer.model)
+    assert one.merge(strict=True, verify=True).manifest["logits"]["reference"] == "trainer" and one.error() < 0.04
+    edit_tensors(one.adapter / "adapter_model.safetensors", lambda tensors: tensors[min(tensors)].mul_(2))
+    assert one.merge(verify=True).manifest["logits"]["reference"] == "peft"
+
+
+def classifier_run(one, model, tokenizer, callbacks):
+    data = [dict(input_ids=list(range(seed, seed + 9)), labels=seed % 2) for seed in range(4, 12)]
+    arguments = tf.TrainingArguments(**settings(one.root / "run", max_steps=1))
+    tf.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer, callbacks=callbacks).train()
+    one.adapter = one.root / "run" / "checkpoint-1"
+
+
+@pytest.mark.parametrize("task", ["SEQ_CLS", None])
+def test_a_classifier_whose_head_went_unsaved(case, task):
+    one = case()
+    model = CLASSIFIER.from_pretrained(one.base, dtype=torch.float32)
+    model.add_adapter(lora(task_type=task))
+    classifier_run(one, model, tokenizer_of(one.base), [RecordCallback()])
+    one.refused("LlamaForSequenceClassification", "went unsaved")
+    if task:
+        (one.adapter / RECORD).unlink()
+        one.warned("went unsaved", "The output is a LlamaForCausalLM")
+
+
+def test_a_classifier_is_checked_with_its_new_padding_token(case):
+    one = case(pad_token_id=None)
+    model, tokenizer = CLASSIFIER.from_pretrained(one.base, dtype=torch.float32), tokenizer_of(one.base)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    model.resize_token_embeddings(len(tokenizer))
+    classifier_run(one, get_peft_model(model, lora(task_type="SEQ_CLS")), tokenizer, [RecordCallback()])
+    assert abs(one.merge(strict=True, verify=True, dtype="float32").manifest["logits"]["kl_ratio"]) < 1e-6
 
 
 def test_a_stage_that_was_merged_in_memory_must_be_given(trained):

@@ -67,7 +67,12 @@ def _record(outer: Any, processor: Any, prompts: list[str], args: Any) -> Traine
         ]
     config = json.loads(inner.config.to_json_string(use_diff=False))
     quantization = find_settings(config, {})
-    return TrainerRecord(config, quantization, _precision(inner, quantization or {}, args), samples)
+    return TrainerRecord(config, quantization, _precision(inner, quantization or {}, args), samples, _class_name(inner))
+
+
+def _class_name(model: Any) -> str:
+    """That of transformers' own class, under any that a trainer or FSDP has derived from it."""
+    return next(kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
 
 
 def _precision(model: Any, quantization: dict[str, Any], args: Any) -> str:

@@ -87,6 +87,9 @@ def test_the_layers_of_a_sentence_transformer_replace_the_bases(trained):
     )
     put(trained.adapter, "2_Dense/model.safetensors", b"trained further")
     assert not trained.merge().cached
+    trained.warned("2_Dense/model.safetensors", "--scale", scale=0.5)
+    put(trained.adapter, "2_Dense/model.safetensors", b"old")
+    assert trained.merge(strict=True, scale=0.5)
 
 
 @pytest.mark.parametrize("around", ["actor/model/huggingface", "model/huggingface"])

@@ -83,3 +83,7 @@ def test_a_quantized_base_is_not_quantized_again(case):
     config.save_pretrained(one.adapter)
     assert "base_quantization" not in one.check(strict=True).manifest["contents"]["options"]
     one.refused("quantized already", base_quantization="int8", overwrite=True)
+
+
+def test_olora_is_refused_since_training_quantized_the_base_that_it_moved(case):
+    case().train(lora(init_lora_weights="olora")).refused("olora on a bitsandbytes base", base_quantization="nf4")

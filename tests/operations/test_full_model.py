@@ -80,6 +80,32 @@ def test_scale_goes_from_the_base_to_the_model_and_leaves_new_rows_whole(tuned, 
         torch.testing.assert_close(values[rows:], after[name][rows:])
 
 
+def test_scale_leaves_a_new_head_whole(tuned):
+    tf.AutoModelForSequenceClassification.from_pretrained(tuned.tuned).save_pretrained(folder := tuned.root / "scorer")
+    half = weights(materialize(tuned.base, model=folder, scale=0.5).path)
+    assert half["score.weight"].equal(weights(folder)["score.weight"])
+    assert not half["model.norm.weight"].equal(weights(folder)["model.norm.weight"])
+
+
+@pytest.mark.parametrize("name", ["value_head.safetensors", "adapter_model.safetensors"])
+def test_other_weights_in_the_folder_are_named_on_a_hit_too(tuned, name):
+    for state in ("optimizer.pt", "random_states_0.pkl", "training_args.bin"):
+        (tuned.tuned / state).touch()
+    materialize(tuned.base, model=tuned.tuned, strict=True)
+    (tuned.tuned / name).touch()
+    result = materialize(tuned.base, model=tuned.tuned)
+    [warning] = result.manifest["warnings"]
+    assert result.cached and f"also holds {name}," in warning
+
+
+def test_tokens_without_rows_are_named(tuned):
+    tokenizer = tf.AutoTokenizer.from_pretrained(tuned.base)
+    tokenizer.add_tokens(list("abcd"))
+    tokenizer.save_pretrained(tuned.tuned)
+    [warning] = materialize(tuned.base, model=tuned.tuned).manifest["warnings"]
+    assert f"has {VOCAB + 4} tokens, and the model rows for {VOCAB + 3}" in warning
+
+
 def test_a_head_that_has_left_its_tie_is_untied_in_the_config(tuned):
     tuned.load(tuned.tuned).save_pretrained(folder := tuned.root / "parted")
     edit_tensors(folder / "model.safetensors", lambda t: t | {"lm_head.weight": 2 * t["model.embed_tokens.weight"]})

@@ -16,6 +16,7 @@ from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import InputFile, LocalFile
+from .final_save import record_of_same_weights
 from .run_files import read_run_files
 from .trainers import TRAINERS
 from .trainers.format import RunFacts
@@ -113,7 +114,8 @@ def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterF
     side_files: dict[str, InputFile] = {}
     for folder in above + folders:
         side_files |= adapter_side_files(folder.location, folder.name)
-    run = read_run_files(above + folders, (*WEIGHTS, CONFIG, *_EXTRAS))
+    record = None if above else record_of_same_weights(location, here[weights])
+    run = read_run_files(above + folders, (*WEIGHTS, CONFIG, *_EXTRAS), record)
     run.warnings += doubts
     if above:  # the user has chosen among that checkpoint's adapters
         run.unused = [one for one in run.unused if CONFIG not in (above[0] / one[1].rstrip("/")).files]

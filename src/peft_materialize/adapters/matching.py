@@ -23,7 +23,8 @@ from .names import Names
 from .reading import Adapter
 from .unknown_models import refuse_guesses
 
-_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+# PEFT's tasks that add a head, and the ends of their classes' names.
+_HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
 
 
 @dataclass
@@ -119,6 +120,26 @@ def _fills_head(before: Layout, layout: Layout, keys: _Sorted) -> bool:
     return set(new) - {*layout.optional, *layout.opaque} <= {*keys.whole.values(), *before.shapes}
 
 
+def _check_head_is_saved(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], layout: Layout) -> list[str]:
+    """For an adapter that fits the base's own model. A record is proof, but a task_type may just be wrong."""
+    task = adapter.config.task
+    if recorded := adapter.files.run.architecture:
+        task = next((name for name, end in _HEADS.items() if recorded.endswith(end)), None)
+    if task not in _HEADS or layout.architecture is None or layout.architecture.endswith(_HEADS[task]):
+        return []
+    try:
+        trained = layouts.of(config, task)
+    except MaterializeError:  # there is no such class for this config
+        return []
+    if not trained.architecture or adapter.left_out or _fills_head(layout, trained, _sort(adapter, trained)):
+        return []
+    cause = f"a {trained.architecture}, but its head started at random in training and went unsaved"
+    hint = "train with that head in modules_to_save, or pass the model that has it as --base"
+    if recorded:
+        raise MaterializeError(f"{adapter.files.label} was trained as {cause}", hint)
+    return [f"{adapter.files.label} names the task of {cause}. The output is a {layout.architecture}: {hint}"]
+
+
 def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, recipe: Recipe) -> Binding:
     """`config` and `before` describe the model that the adapter is applied to."""
     (config, layout, keys), doubts = _with_head(adapter, layouts, config, before)
@@ -127,6 +148,8 @@ def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before:
         keys.unmatched = [key for key in keys.unmatched if key not in adapter.idle]
     if keys.unmatched:
         raise _unmatched(adapter, layout, keys)
+    if layout is before:
+        doubts += _check_head_is_saved(adapter, layouts, config, layout)
     binding = Binding(adapter, config, layout, doubts=doubts)
     embeddings.bind_saved(binding, keys.whole)
     embeddings.bind_rows(binding, keys.tokens)

@@ -46,7 +46,7 @@ MOVING_INITS = ("pissa", "olora", "loftq")
 _DATA_INITS = {"lora_ga": "LoRA-GA", "corda": "CorDA", "astra": "Astra"}
 
 
-def _init(config: AdapterConfig) -> str:
+def initialisation(config: AdapterConfig) -> str:
     return str(config.get("init_lora_weights", True)).lower()
 
 
@@ -56,7 +56,7 @@ def is_plain_lora(config: AdapterConfig) -> bool:
 
 
 def moves_base(config: AdapterConfig) -> bool:
-    return config.method == "LORA" and _init(config) in MOVING_INITS
+    return config.method == "LORA" and initialisation(config) in MOVING_INITS
 
 
 def needs_peft(config: AdapterConfig) -> bool:
@@ -79,7 +79,7 @@ def check_method(config: AdapterConfig) -> None:
             raise refuse(f"{reason[0]} ({name})" if reason[0] != name else name, *reason[1:])
     if config.method != "LORA":
         return
-    init = _init(config)
+    init = initialisation(config)
     if init.startswith("pissa_niter"):
         raise refuse(init, "it moved the base by a random SVD that cannot be repeated", _CONVERT)
     if init in _DATA_INITS:

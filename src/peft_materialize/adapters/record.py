@@ -27,6 +27,7 @@ class TrainerRecord(Struct, tag_field="schema", tag="materialize_record_v1"):
     quantization: dict[str, Any] | None
     precision: str  # of the trainer's arithmetic: float32, float16, bfloat16 or int8
     samples: list[Sample]
+    architecture: str = ""  # the live model's class, which its config does not show
 
 
 def read_trainer_record(file: InputFile) -> TrainerRecord:

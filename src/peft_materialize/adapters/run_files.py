@@ -7,6 +7,7 @@ from ..checkpoints.location import Subfolder
 from ..checkpoints.side_files import holds_weights, is_usual_model_file
 from ..errors import MaterializeError
 from ..quantization.settings import find_settings
+from ..storage.digests import InputFile
 from ..storage.publish import MANIFEST
 from .record import read_trainer_record
 from .trainers import TRAINERS
@@ -25,31 +26,36 @@ _HARMLESS = re.compile(
 _OUR_OWN = {MANIFEST, "sweep.json"}  # the mark of a merge, and of a sweep's results
 
 
+def is_harmless(name: str) -> bool:
+    return bool(_HARMLESS.fullmatch(name))
+
+
 def _is_harmless_folder(folder: Subfolder) -> bool:
     try:
         names = folder.files
     except PermissionError:
         return False
-    return bool(_OUR_OWN & {*names}) or all(_HARMLESS.fullmatch(name) and not holds_weights(name) for name in names)
+    return bool(_OUR_OWN & {*names}) or all(is_harmless(name) and not holds_weights(name) for name in names)
 
 
-def read_run_files(folders: Sequence[Subfolder], used: Collection[str]) -> RunFacts:
-    """`used` names the adapter's own files. Of several folders, the later ones' word wins."""
-    facts = RunFacts()
+def read_run_files(folders: Sequence[Subfolder], used: Collection[str], record: InputFile | None = None) -> RunFacts:
+    """`used` names the adapter's own files. Of several folders, the later ones' word wins, and any over `record`."""
+    facts = RunFacts(record=record)
     for folder in folders:
         known = {*used, *(name for trainer in TRAINERS for name in trainer.read_run(folder, facts))}
         known |= {f"{other.label.removeprefix(f'{folder.label}/').partition('/')[0]}/" for other in folders}
         unknown = [
             name
             for name in [*folder.files, *(f"{name}/" for name in folder.folders)]
-            if not (name in known or _HARMLESS.fullmatch(name) or is_usual_model_file(name))
+            if not (name in known or is_harmless(name) or is_usual_model_file(name))
             and not (name.endswith("/") and _is_harmless_folder(folder / name[:-1]))
         ]
         facts.unused += [(folder.label, name) for name in unknown]
     if facts.record:
         try:
-            record = read_trainer_record(facts.record)
-            facts.config, facts.config_label = record.config, facts.record.label
+            stated = read_trainer_record(facts.record)
+            facts.config, facts.config_label = stated.config, facts.record.label
+            facts.architecture = stated.architecture
         except MaterializeError as error:
             facts.warnings.append(f"{error.message}, so it was not used")
             facts.record = None

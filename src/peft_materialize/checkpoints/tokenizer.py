@@ -30,9 +30,12 @@ class _Model(Struct):
     vocab: dict[str, int] | list[tuple[str, float]]  # a unigram model lists its pieces and their scores
 
 
-class _Definition(Struct):
-    model: _Model
+class _Additions(Struct):
     added_tokens: list[_AddedToken]
+
+
+class _Definition(_Additions):
+    model: _Model
 
 
 def _content(file: InputFile | bytes, name: str = TOKENIZER) -> bytes:
@@ -68,6 +71,19 @@ def tokenizer_size(files: Side) -> int | None:
         return int(_remembered(files, "size", lambda: max(vocabulary(files).values(), default=-1) + 1)) or None
     added = [index for index in side_object(files, "added_tokens.json").values() if isinstance(index, int)]
     return max(added, default=-1) + 1 or None
+
+
+def added_tokens(files: Side) -> dict[int, str]:
+    """By id. Empty if there is no tokenizer.json."""
+
+    def read() -> list[tuple[int, str]]:
+        try:
+            tokens = msgspec.json.decode(_content(files.get(TOKENIZER, b"")), type=_Additions).added_tokens
+        except msgspec.DecodeError:
+            return []
+        return [(token.id, token.content) for token in tokens]
+
+    return dict(_remembered(files, "added tokens", read))
 
 
 def special_token(files: Side, role: str) -> str | None:

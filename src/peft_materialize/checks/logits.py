@@ -14,10 +14,12 @@ from typing import Any, Literal
 import torch
 
 from ..adapters.record import Sample, TrainerRecord
+from ..architecture.configs import text_settings
 from ..architecture.quiet import using_peft
-from ..checkpoints.base import open_base
+from ..checkpoints.base import CONFIG, open_base
 from ..checkpoints.loading import load_model
 from ..checkpoints.location import LocalFolder
+from ..checkpoints.side_files import side_object
 from ..errors import CheckFailed, MaterializeError, library_errors
 from ..kernels.precision import exact_arithmetic
 from ..manifest import LogitReport
@@ -69,8 +71,17 @@ def _running(name: str, load: Callable[[], Any], merge: AdapterMerge) -> Iterato
     gc.collect()
     with library_errors(f"cannot run {name}", "check its hashes alone"):
         model = load().eval()
+        _set_pad_id(model, merge)
         yield model
         model.to("meta")  # frees it, though the caller still has its name
+
+
+def _set_pad_id(model: Any, merge: AdapterMerge) -> None:
+    """A classifier scores the last token that is not padding. A new token's id cannot be set before loading."""
+    config = side_object(merge.plan.side_files, CONFIG)
+    for live, stated in ((model.config, config), (model.config.get_text_config(), text_settings(config))):
+        if stated.get("pad_token_id") is not None:
+            live.pad_token_id = stated["pad_token_id"]
 
 
 def _live_model(merge: AdapterMerge) -> Any:

@@ -1,23 +1,49 @@
 """The models that an output is compared with."""
 
+import dataclasses
 from typing import Any
 
 import torch
 
 from ..adapters.binding import Binding
+from ..adapters.keys import PEFT_PREFIX
 from ..adapters.live import attach, peft_config, resize
 from ..adapters.methods import needs_peft
 from ..architecture.introspect import renames_twice
+from ..architecture.layout import Layout
 from ..checkpoints.base import Base
 from ..checkpoints.loading import load_model
 from ..options.recipe import Recipe
 from ..storage.digests import LocalFile
 
 
+def _within(binding: Binding, final: Layout) -> Binding:
+    """An earlier stage without its changes to a head that a later one has dropped, as a reward model drops SFT's."""
+    dropped = binding.layout.shapes.keys() - final.shapes.keys()
+    modules = {name.rpartition(".")[0] for name in dropped}
+
+    def kept(by_name: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in by_name.items() if name not in dropped and name not in modules}
+
+    prefixes = tuple(f"{PEFT_PREFIX}{module}." for module in modules)
+    ties = [[name for name in group if name not in dropped] for group in binding.layout.ties]
+    return dataclasses.replace(
+        binding,
+        loras=kept(binding.loras),
+        saved=kept(binding.saved),
+        rows=kept(binding.rows),
+        resized=kept(binding.resized),
+        peft_modules=kept(binding.peft_modules),
+        peft_tensors={key: tensor for key, tensor in binding.peft_tensors.items() if not key.startswith(prefixes)},
+        layout=dataclasses.replace(binding.layout, ties=ties),
+        verbatim=binding.verbatim and not dropped,
+    )
+
+
 def plain_base(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
     """With zeros for new rows and heads, so that its logits have the same shape."""
     model = load_model(base, bindings[-1].config, recipe)
-    for binding in bindings:
+    for binding in (_within(one, bindings[-1].layout) for one in bindings):
         resize(model, binding)
         for name, kept in binding.resized.items():
             model.state_dict()[name][kept:] = 0
@@ -27,7 +53,8 @@ def plain_base(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
 def trained_model(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
     """The base with its last adapter live. Earlier ones are merged by PEFT, as that is what "in order" means."""
     model = load_model(base, bindings[-1].config, recipe)
-    for binding, strength in zip(bindings, recipe.scale, strict=True):
+    stages = [*(_within(earlier, bindings[-1].layout) for earlier in bindings[:-1]), bindings[-1]]
+    for binding, strength in zip(stages, recipe.scale, strict=True):
         is_last = binding is bindings[-1]
         if strength == 1 and is_last:
             return _by_peft_alone(model, binding) or attach(model, binding)

@@ -71,7 +71,8 @@ class AdapterMerge(Operation):
         return super().recheck(existing)
 
     def unkeyed_facts(self) -> Any:
-        return [self.inputs.run.warnings, self.inputs.run.expected]
+        classes = [adapter.run.architecture for adapter in self.inputs.adapters]
+        return [self.inputs.run.warnings, self.inputs.run.expected, classes]
 
     def corrects(self, existing: Manifest) -> bool:
         if existing.evidence is not UNSET or not isinstance(existing, MergeManifest):

@@ -14,6 +14,7 @@ from ..progress import Progress
 from ..tensors.dtypes import FLOATS
 from .adapter_plan import AdapterPlanner, merged_side_files
 from .inputs import Inputs
+from .stages import lost_tokens
 
 _HINT = "combine checkpoints that have the same vocabulary and head, or leave --combine out to apply them in order"
 
@@ -39,7 +40,7 @@ class CombinePlanner:
             merged_side_files(inputs) | {CONFIG: config},
             "stream" if all(plan.engine == "stream" for plan in plans) else "transformers",
             frozenset().union(*(plan.changed for plan in plans)),
-            tuple(dict.fromkeys(warning for plan in plans for warning in plan.warnings)),
+            (*dict.fromkeys(warning for plan in plans for warning in plan.warnings), *lost_tokens(inputs.adapters)),
         )
         self._ready = self.plan if self.plan.engine == "stream" else None
 

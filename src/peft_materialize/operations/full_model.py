@@ -3,11 +3,13 @@
 import functools
 from typing import Any
 
-from ..adapters.files import find_weights
+from ..adapters.files import WEIGHTS, find_weights
+from ..adapters.run_files import is_harmless
 from ..architecture.layout import is_multimodal
 from ..checkpoints.base import Base, open_base
 from ..checkpoints.full_model import FullModel, find_model_files
 from ..checkpoints.hub import locate
+from ..checkpoints.side_files import unexplained_weights
 from ..errors import MaterializeError
 from ..manifest import MergeManifest
 from ..options.declaration import flag_of
@@ -32,6 +34,21 @@ def _open_model(recipe: Recipe, base: Base | None, progress: Progress) -> FullMo
         f"{location.label} holds no model: neither transformers' weights, nor FSDP's or verl's shards",
         "pass one checkpoint's folder, or evaluate a run's checkpoints with materialize sweep",
     )
+
+
+def _unused_weights(model: FullModel) -> list[str]:
+    warnings, used = [], {name.rpartition("/")[2] for name in model.files}
+    if others := [name for name in unexplained_weights(model.location, used) if not is_harmless(name)]:
+        warnings.append(
+            f"{model.label} also holds {', '.join(others[:12])}, which the merge does not use. If that is part of "
+            "the trained model, the output lacks it; if not, move it away"
+        )
+    if not model.shards and (adapter := next((name for name in model.location.names() if name in WEIGHTS), None)):
+        warnings.append(
+            f"{model.label} also holds {adapter}, which the merge does not use. Unless its weights have that adapter "
+            "in them already, pass the folder as both --base and --adapter"
+        )
+    return warnings
 
 
 class FullFineTune(Operation):
@@ -62,7 +79,10 @@ class FullFineTune(Operation):
     def float_plan(self) -> Plan:
         from .full_model_plan import plan_full_model
 
-        return plan_full_model(self.model, self.base, self.recipe)
+        return plan_full_model(self.model, self.base, self.recipe, _unused_weights(self.model))
+
+    def unkeyed_facts(self) -> Any:
+        return _unused_weights(self.model)
 
     def describe(self) -> MergeManifest:
         config, tensors = self.model.config, self.float_plan.tensors

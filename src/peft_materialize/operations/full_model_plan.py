@@ -20,12 +20,12 @@ from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
 from ..tensors.sources import Resized, Source, Tensors
 from ..units import counted
-from .plan_warnings import head_in_vllm
+from .plan_warnings import head_in_vllm, tokens_without_rows
 
 Config = dict[str, Any]
 
 
-def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe) -> Plan:
+def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe, doubts: list[str]) -> Plan:
     layouts = BaseLayouts(model, recipe.trust_remote_code)
     config = _with_its_vocabulary(model, layouts)
     layout = layouts.of(config)
@@ -41,8 +41,9 @@ def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe) -> Plan
     files = _side_files(model, base) | ({} if config == model.stored_config else {CONFIG: json_bytes(config)})
     if model.shards and not any(name.startswith(("tokenizer", "vocab", "preprocessor")) for name in files):
         warnings.append(f"{model.label} has no tokenizer, so the output has none. Pass a --base that has one")
+    warnings += tokens_without_rows(model, base, layout) if base else []
     warnings += head_in_vllm(layout, config)
-    return Plan(tensors, files, changed=frozenset(tensors), warnings=tuple(warnings))
+    return Plan(tensors, files, changed=frozenset(tensors), warnings=(*doubts, *warnings))
 
 
 def _with_its_vocabulary(model: FullModel, layouts: BaseLayouts) -> Config:
@@ -98,7 +99,7 @@ def _selected(model: FullModel, layout: Layout, recipe: Recipe) -> tuple[Tensors
 
 
 def _scaled(tensors: dict[str, PlannedTensor], layout: Layout, base: Base, recipe: Recipe) -> dict[str, PlannedTensor]:
-    """base + scale · (model − base). New rows are written whole."""
+    """base + scale · (model − base). New rows and heads are written whole."""
     theirs = BaseLayouts(base, recipe.trust_remote_code).of(base.config)
 
     def in_base(name: str) -> Source | None:
@@ -115,6 +116,8 @@ def _scaled(tensors: dict[str, PlannedTensor], layout: Layout, base: Base, recip
         if tensor.dtype not in FLOATS:
             continue
         before, old_rows = in_base(name), None
+        if before is None and layout.architecture != theirs.architecture and not name.startswith(f"{layout.prefix}."):
+            continue
         if before is None or before.shape[1:] != tensor.shape[1:]:
             raise MaterializeError(
                 f"{base.label} has no {name} of shape {list(tensor.shape)} to scale against",

@@ -5,16 +5,18 @@ from typing import Any
 
 from ..adapters.binding import Binding
 from ..adapters.config import AdapterConfig
+from ..adapters.files import AdapterFiles
 from ..adapters.methods import VARIANT_FIELDS
 from ..adapters.trainers import TRAINERS
 from ..architecture.configs import text_settings
 from ..architecture.layout import Layout
 from ..architecture.lookup import completed_config
 from ..architecture.vllm_heads import always_tied_in_vllm
+from ..checkpoints.base import Base
 from ..checkpoints.tokenizer import tokenizer_size
 from ..units import counted
 from .inputs import Inputs
-from .stages import repeated_stages
+from .stages import lost_tokens, repeated_stages
 
 
 def plan_warnings(inputs: Inputs, bindings: list[Binding], layout: Layout, config: dict[str, Any]) -> Iterator[str]:
@@ -23,7 +25,7 @@ def plan_warnings(inputs: Inputs, bindings: list[Binding], layout: Layout, confi
         yield f"left out on request: {counted(len(left_out), 'adapter tensor')}, of {', '.join(sorted(parts)[:12])}"
     if missing := [name for binding in bindings for name in binding.missing]:
         yield f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}"
-    yield from _tokens_without_rows(inputs, bindings[-1])
+    yield from tokens_without_rows(bindings[-1].adapter.files, inputs.base, bindings[-1].layout)
     yield from inputs.run.warnings
     for binding in bindings:
         yield from binding.doubts
@@ -32,16 +34,17 @@ def plan_warnings(inputs: Inputs, bindings: list[Binding], layout: Layout, confi
     yield from _parameters_without_weights(inputs, bindings)
     yield from head_in_vllm(layout, config)
     yield from repeated_stages(bindings, inputs.recipe)
+    yield from lost_tokens(inputs.adapters)
 
 
-def _tokens_without_rows(inputs: Inputs, binding: Binding) -> list[str]:
+def tokens_without_rows(trained: AdapterFiles | Base, base: Base, layout: Layout) -> list[str]:
     """No refusal, since a padding token is often added and never used. Some bases' own tokenizers have such ids too."""
-    size = tokenizer_size(binding.adapter.files.side_files)
-    shape = binding.layout.shapes.get(f"{binding.layout.input_embedding}.weight")
-    if not shape or not size or size <= shape[0] or size <= (tokenizer_size(inputs.base.side_files) or 0):
+    size = tokenizer_size(trained.side_files)
+    shape = layout.shapes.get(f"{layout.input_embedding}.weight")
+    if not shape or not size or size <= shape[0] or size <= (tokenizer_size(base.side_files) or 0):
         return []
     return [
-        f"the tokenizer of {binding.adapter.files.label} has {size} tokens, and the model rows for {shape[0]}: the "
+        f"the tokenizer of {trained.label} has {size} tokens, and the model rows for {shape[0]}: the "
         "rest cannot be used. If training resized the embeddings, save them with save_embedding_layers=True"
     ]
 

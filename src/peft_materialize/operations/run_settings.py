@@ -1,6 +1,6 @@
 """All that the adapters' runs change or leave in doubt besides tensors. A hit needs it too, so it reads no weights."""
 
-import re
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,19 +11,19 @@ from ..adapters.files import AdapterFiles
 from ..adapters.reading import read_config
 from ..adapters.trainers import sentence_transformers
 from ..adapters.trainers.format import RunFacts
-from ..architecture.configs import Config, for_text_model, text_settings, with_changes
+from ..architecture.configs import Config, for_text_model, text_settings, with_changes, without_token_ids
 from ..architecture.lookup import completed_config
 from ..checkpoints.base import Base
-from ..checkpoints.side_files import unexplained_weights
+from ..checkpoints.side_files import holds_weights, unexplained_weights
 from ..checkpoints.tokenizer import special_token, token_id
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
-from ..quantization.on_load import OnLoad, stated_on_load
-from ..storage.digests import InputFile
+from ..quantization.on_load import OnLoad
+from ..storage.digests import InputFile, sha256_of
 from ..storage.hashing import digests
+from .lineage import lineage_warnings
 from .run_config import compare_configs
-
-_QUANTIZED_NAME = re.compile(r"(?i)(?<![a-z0-9])(bnb|[48]bit|nf4|int[48]|gptq|awq)(?![a-z0-9])")
+from .run_quantization import choose_on_load, quantization_warnings
 
 
 @dataclass
@@ -52,14 +52,22 @@ class RunSettings:
 def read_run_settings(base: Base, adapters: Sequence[AdapterFiles], recipe: Recipe) -> RunSettings:
     settings = RunSettings()
     configs = [read_config(files) or AdapterConfig({}, files.label) for files in adapters]
+    if recipe.combine:
+        _refuse_other_settings(base, adapters)
     for files, config in zip(adapters, configs, strict=True):
         run = files.run
+        if not recipe.combine:  # the output is the last stage's model
+            settings.expected = {}
+            settings.config_changes = settings.config_changes if run.config is None else {}
         settings.warnings += [*run.warnings, *_unused_files(run, base)]
         _carry_config(settings, base, run)
         settings.added_tokens += [token for token in run.added_tokens if token not in settings.added_tokens]
         settings.modules = run.modules or settings.modules
         settings.regrouped |= bool(config.get("grouped_experts"))
-    _choose_quantization(settings, base, adapters, configs[0], recipe)
+    settings.on_load = choose_on_load(base, adapters[0], configs[0], recipe)
+    settings.warnings += quantization_warnings(base, adapters, configs, settings.on_load, recipe)
+    settings.warnings += lineage_warnings(base, adapters, configs, recipe)
+    settings.warnings += _modules_taken_whole(base, adapters, recipe)
     tasks = [str(configs[-1].task), *map(str, base.config.get("architectures") or ())]
     if any(map(is_classifier, tasks)):
         padding = classifier_padding(with_changes(base.config, settings.config_changes), base, adapters)
@@ -106,39 +114,28 @@ def _carry_config(settings: RunSettings, base: Base, run: RunFacts) -> None:
         )
 
 
-def _choose_quantization(
-    settings: RunSettings, base: Base, adapters: Sequence[AdapterFiles], config: AdapterConfig, recipe: Recipe
-) -> None:
-    asked, first = recipe.base_quantization, adapters[0]
-    if base.quantization:
-        own = stated_on_load(base.quantization)
-        if asked not in (None, "none", own and own.kind):
-            raise MaterializeError(
-                f"--base-quantization is {asked}, but {base.label} is quantized already", "drop the flag"
-            )
-        return
-    stated = stated_on_load(first.run.quantization)
-    kind = asked or (stated.kind if stated else "none")
-    if kind != "none":
-        settings.on_load = OnLoad(kind, stated.skipped if stated else None)
+def _refuse_other_settings(base: Base, adapters: Sequence[AdapterFiles]) -> None:
+    """For --combine, among the runs whose settings are known."""
+    known: list[tuple[str, Config]] = []
     for files in adapters:
-        theirs, run = stated_on_load(files.run.quantization), files.run
-        method = run.quantization.get("quant_method") if isinstance(run.quantization, dict) else run.quantization
-        if (trained_on := theirs.kind if theirs else method) and trained_on != kind:
-            settings.warnings.append(
-                f"{files.label} was trained on a base quantized with {trained_on}, and is merged into "
-                + ("the unquantized weights" if kind == "none" else f"{kind} ones")
-                + ". Pass the base as the trainer saw it"
+        if files.run.config is not None or files.run.text_changes:
+            _carry_config(own := RunSettings(), base, files.run)
+            known.append((files.label, without_token_ids(text_settings(own.config_changes) | own.config_changes)))
+    for (first, ours), (second, theirs) in itertools.pairwise(known):
+        if fields := [key for key in ours | theirs if ours.get(key) != theirs.get(key) and not key.endswith("_config")]:
+            raise MaterializeError(
+                f"{first} and {second} give models that differ in {fields[0]}", "combine runs with the same settings"
             )
-    hints = list(first.run.quantization_hints)
-    named = str(config.get("base_model_name_or_path", "")).rstrip("/").rpartition("/")[2]
-    if _QUANTIZED_NAME.search(named) and named != base.label.rpartition("/")[2]:
-        hints.append(f"it names {named} as its base")
-    if hints and not (asked or first.run.quantization or first.run.config):
-        settings.warnings.append(
-            f"{first.label} may have been trained on a quantized base, as in QLoRA: {hints[0]}. If so, pass "
-            "--base-quantization with the run's kind, such as nf4; if not, pass --base-quantization none"
-        )
+
+
+def _modules_taken_whole(base: Base, adapters: Sequence[AdapterFiles], recipe: Recipe) -> Iterator[str]:
+    """sentence-transformers' further layers are copied as files."""
+    if not recipe.combine and set(recipe.scale) == {1}:
+        return
+    holders = [base.side_files, *(files.run.modules for files in adapters)]
+    for name in sorted({name for modules in holders[1:] for name in modules if holds_weights(name)}):
+        if len({sha256_of(modules[name]) for modules in holders if name in modules}) > 1:
+            yield f"{name} was trained too, and is copied from the last adapter: --scale and --combine do not reach it"
 
 
 def is_classifier(task: str) -> bool:

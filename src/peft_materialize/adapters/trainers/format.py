@@ -25,6 +25,7 @@ class RunFacts:
     moved_base: str | None = None  # the subfolder that holds the weights which the adapter was trained on
     base_revision: str | None = None
     record: InputFile | None = None
+    architecture: str = ""  # the live model's class, where a record gives it
     unused: list[tuple[str, str]] = field(default_factory=list)  # each one's folder and name
     warnings: list[str] = field(default_factory=list)
 

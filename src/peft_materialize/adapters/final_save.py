@@ -1,0 +1,35 @@
+"""The record of a folder that `Trainer.save_model` wrote. No callback is told of that save."""
+
+import re
+from contextlib import suppress
+
+from ..checkpoints.location import LocalFolder, Location, Subfolder
+from ..errors import MaterializeError
+from ..storage.digests import InputFile, sha256_of
+from .record import RECORD
+
+_CHECKPOINT = re.compile(r"checkpoint-\d+")
+_SAMPLE = 4096  # bytes
+
+
+def record_of_same_weights(location: Location, weights: str) -> InputFile | None:
+    """From a checkpoint inside the folder or beside it, which holds the very same weights file."""
+    if not isinstance(location, LocalFolder) or _CHECKPOINT.fullmatch(location.path.name):
+        return None
+    for run in filter(None, (location, location.parent())):
+        for name in filter(_CHECKPOINT.fullmatch, reversed(run.subfolders())):
+            checkpoint = Subfolder(run, name)
+            with suppress(OSError, MaterializeError):  # it is being deleted, or is not ours to read
+                if RECORD in checkpoint.files and _are_same(location.open(weights), checkpoint.open(weights)):
+                    return checkpoint.open(RECORD)
+    return None
+
+
+def _are_same(first: InputFile, second: InputFile) -> bool:
+    """A look at their ends spares hashing the run's other checkpoints."""
+    end = max(0, first.size - _SAMPLE), min(first.size, _SAMPLE)
+    if first.size != second.size or first.read(*end) != second.read(*end):
+        return False
+    first.recall_digest()
+    second.recall_digest()
+    return sha256_of(first) == sha256_of(second)
