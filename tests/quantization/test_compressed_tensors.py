@@ -49,6 +49,16 @@ def test_every_value_is_the_librarys_own(case, family, scheme):
     assert_decoded(one, compress(one.base, SCHEMES[scheme]))
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_plain_lora_starts_from_the_librarys_own_values(case, scheme):
+    one = case(**SIZES).train(lora(target_modules="all-linear"))
+    edit_tensors(one.adapter / "adapter_model.safetensors", lambda tensors: {n: 1e-20 * t for n, t in tensors.items()})
+    decoded = compress(one.base, SCHEMES[scheme])
+    output = merged(one.base, one.adapter, dtype="bfloat16")
+    for name, values in decoded.items():
+        torch.testing.assert_close(output[name], values.bfloat16(), rtol=0, atol=1e-30)
+
+
 def test_layers_with_schemes_of_their_own(case):
     one, leaves = case(**SIZES).train(), ["q_proj", "o_proj", "up_proj", "down_proj"]
     schemes = [SCHEMES[name] for name in ("nvfp4", "int4", "packed int8", "fp8 by block", "int3 with zero points")]

@@ -69,7 +69,7 @@ def _codes(values: Tensor, noise: Tensor | None) -> Tensor:
         return values.to(torch.float8_e4m3fn)
     sizes = values.abs()
     # Subnormal codes have the step of the least normal ones, so they are moved up among those to be rounded.
-    lift = (sizes < _LEAST_NORMAL) * _LEAST_NORMAL
+    lift = sizes.clone().lt_(_LEAST_NORMAL).mul_(_LEAST_NORMAL)  # by way of bools, it is several times slower
     # E4M3 keeps 3 of an fp32's 23 bits of mantissa: add noise to the other 20, and cut them off.
     bits = sizes.add_(lift).view(torch.int32).add_(noise, alpha=16).add_(8).bitwise_and_(-(1 << 20))
     return bits.view(torch.float32).sub_(lift).copysign_(values).to(torch.float8_e4m3fn)

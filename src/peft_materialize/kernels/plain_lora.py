@@ -9,7 +9,9 @@ import numpy
 from ..plan.edits import LowRank
 from ..plan.plan import Change, PlannedTensor
 from ..storage.sink import Sink
-from .machine_code import Variant, compiled, widest_block
+from .decoding_code import fastest_reader
+from .lora_code import Variant, compiled
+from .machine_code import widest_block
 from .measure import Measure, rows_of_a_tile, sample_weights
 
 _GREATEST_RANK = 128  # above it, a BLAS is faster
@@ -41,6 +43,7 @@ def write_plain_lora(tensor: PlannedTensor, sink: Sink, look_for_errors: Callabl
     matrices, rows, columns = tensor.grid
     tile_rows, block = rows_of_a_tile(rows, columns, edit.rank), math.gcd(columns, widest_block())
     starts, sums, is_suspect = range(0, rows, tile_rows), numpy.zeros((3, block), numpy.float32), False
+    read_into = fastest_reader(source)
     for matrix in range(matrices):
         left, right = _factors(edit, matrix, rows)
         right = numpy.ascontiguousarray(right.reshape(edit.rank, -1, block).swapaxes(0, 1))
@@ -51,7 +54,7 @@ def write_plain_lora(tensor: PlannedTensor, sink: Sink, look_for_errors: Callabl
         for row, weight in zip(starts, weights, strict=True):
             count = min(tile_rows, rows - row)
             room = sink.reserve(2 * count * columns)
-            source.read_into((matrix * rows + row) * columns, room)
+            read_into((matrix * rows + row) * columns, room)
             bits = numpy.frombuffer(room, numpy.uint16)
             merge = compiled(Variant(tensor.dtype, math.gcd(count, 4), block, bool(weight)))
             addresses = (array.ctypes.data for array in (bits, left[row:], right, sums))

@@ -32,13 +32,13 @@ class PackedInts(Dequantized):
         expect(stored.dtype in ("I32", "U32") and 1 <= bits <= 8, f"{bits}-bit codes in {stored.dtype}")
         expect(words == -(-width * bits // 32), "wrong sizes")
         super().__init__((*rows, width), width)
-        self._stored, self._bits, self._offset = stored, bits, offset
+        self.stored, self.bits, self.offset = stored, bits, offset
 
     def decode(self, first: int, last: int) -> torch.Tensor:
-        words = self._stored.shape[-1]
-        packed = self._stored.read(first * words, last * words).view(-1, words)
-        values = unpack_fields(packed, self._bits)[:, : self.shape[-1]].float().contiguous()
-        return values.add_(self._offset) if self._offset else values
+        words = self.stored.shape[-1]
+        packed = self.stored.read(first * words, last * words).view(-1, words)
+        values = unpack_fields(packed, self.bits)[:, : self.shape[-1]].float().contiguous()
+        return values.add_(self.offset) if self.offset else values
 
 
 class PackedFp4(Dequantized):
@@ -47,10 +47,10 @@ class PackedFp4(Dequantized):
     def __init__(self, stored: Source) -> None:
         expect(stored.dtype == "U8", f"4-bit floats in {stored.dtype}")
         super().__init__((*stored.shape[:-1], 2 * stored.shape[-1]), 2 * stored.shape[-1])
-        self._stored = stored
+        self.stored = stored
 
     def decode(self, first: int, last: int) -> torch.Tensor:
-        return unpack_e2m1(self._stored.read(first * self._stored.shape[-1], last * self._stored.shape[-1]))
+        return unpack_e2m1(self.stored.read(first * self.stored.shape[-1], last * self.stored.shape[-1]))
 
 
 def e4m3_values(codes: torch.Tensor) -> torch.Tensor:

@@ -59,21 +59,22 @@ class Scaled(Dequantized):
             return numbers[..., None] if columns is None else numbers.index_select(1, columns)
 
         if self.zeros:
-            blocks.sub_(spread(self._for_rows(self.zeros, first, last)))
+            blocks.sub_(spread(self.for_rows(self.zeros, first, last)))
         blocks.mul_(spread(self.scales_of_rows(first, last)))
         rounded = blocks.to(torch_dtype(self.dtype))
-        return rounded.add_(spread(self._for_rows(self.biases, first, last)).to(rounded)) if self.biases else rounded
+        return rounded.add_(spread(self.for_rows(self.biases, first, last)).to(rounded)) if self.biases else rounded
 
     def scales_of_rows(self, first: int, last: int) -> torch.Tensor:
         """(rows, blocks across)"""
-        scales = self._for_rows(self.scales, first, last)
+        scales = self.for_rows(self.scales, first, last)
         if self.scales.dtype == "U8":
             scales = (scales - 127).exp2()
         if self.times:
             scales = scales * self.times.read(0, 1).float()
         return scales / self.over.read(0, 1).float() if self.over else scales
 
-    def _for_rows(self, by_block: Source, first: int, last: int) -> torch.Tensor:
+    def for_rows(self, by_block: Source, first: int, last: int) -> torch.Tensor:
+        """The scales, zero points or biases, in fp32, as (rows, blocks across)."""
         import torch
 
         (rows, width), (tall, wide) = self.shape[-2:], self.block
