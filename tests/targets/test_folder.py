@@ -19,6 +19,12 @@ def again(one, **options):
     return materialize(one.base, one.adapter, one.output, **options)
 
 
+def flip_a_byte(file, seconds_later):
+    status, content = file.stat(), file.read_bytes()
+    file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns + seconds_later * 10**9))
+
+
 def test_the_manifest_keeps_the_contract(case):
     one = case().train()
     manifest = again(one).manifest
@@ -51,6 +57,7 @@ def test_the_same_merge_is_a_hit_from_other_paths_and_engines(trained):
     [
         lambda folder: (folder / "config.json").unlink(),
         lambda folder: os.truncate(folder / "model.safetensors", 99),
+        lambda folder: flip_a_byte(folder / "model.safetensors", seconds_later=60),
         lambda folder: edit_json(folder / MANIFEST, merge_revision=0, key="0" * 64),
         lambda folder: edit_json(folder / MANIFEST, merge_revision=0),
     ],
@@ -62,10 +69,17 @@ def test_a_damaged_or_outdated_merge_is_rebuilt(trained, damage):
     assert verify(trained.output).manifest["files"] == expected
 
 
+def test_a_file_that_was_only_touched_is_still_a_hit(trained):
+    later = (again(trained).path / MANIFEST).stat().st_mtime + 60
+    os.utime(trained.output / "model.safetensors", (later, later))
+    assert again(trained).cached
+
+
 def test_rehash_rebuilds_a_merge_with_a_flipped_bit(trained):
     again(trained)
     file = trained.output / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    flip_a_byte(file, seconds_later=0)
+    assert again(trained).cached
     with pytest.raises(MaterializeError, match=r"model\.safetensors has another sha256") as caught:
         verify(trained.output)
     assert caught.value.exit_code == 1

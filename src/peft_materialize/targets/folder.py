@@ -9,7 +9,7 @@ from typing import Any
 
 from ..cache.shared_shards import offer, reuse
 from ..checkpoints.side_files import is_usual_model_file
-from ..checks.hashes import changed_files, damaged_files, foreign_files, stray_weights
+from ..checks.hashes import changed_files, damaged_files, edited_files, foreign_files, stray_weights
 from ..errors import MaterializeError
 from ..manifest import FileRecord, Manifest, MergeManifest, read_manifest
 from ..operations.operation import Operation
@@ -138,8 +138,12 @@ class Folder(Target):
     def _is_whole(self, manifest: Manifest, operation: Operation) -> bool:
         if manifest.merge_revision != MERGE_REVISION or damaged_files(self.path, manifest):
             return False
-        recipe = operation.recipe
-        return not (recipe.rehash and changed_files(self.path, manifest, recipe.workers, operation.progress))
+        if operation.recipe.rehash:
+            return not changed_files(self.path, manifest, operation.recipe.workers, operation.progress)
+        try:
+            return not edited_files(self.path, manifest)
+        except FileNotFoundError:  # another process is replacing it
+            return False
 
     def _old_scripts_files(self, operation: Operation) -> list[str]:
         """Without a list, only what `save_pretrained` writes, or the base has too, is taken for the script's."""
