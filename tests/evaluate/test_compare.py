@@ -86,6 +86,21 @@ def test_samples_that_do_not_match_are_not_paired(swept, verdicts, other, words)
     assert (verdicts()["acc"]["paired"], verdicts()["acc"]["beats_base"]) == (False, False)
 
 
+def test_losing_the_hard_samples_is_no_gain(swept, verdicts):
+    assert "It was scored on other samples than base." in swept(answers(range(500)), answers(range(500), 600))
+    assert verdicts()["acc"]["beats_base"] is False
+
+
+def test_scores_that_the_command_rounded_are_ranked_by_their_samples(swept, verdicts):
+    swept(None, *(answers(range(right)) | own(acc=0.5) for right in (496, 504)))
+    assert (verdicts()["acc"]["best"], verdicts()["acc"]["tied_with"]) == ("checkpoint-2", [])
+
+
+def test_equal_scores_and_missing_ones_are_said(swept):
+    err = swept(None, own(acc=0.5), own(acc=0.5), own(f1=1))
+    assert "acc: Every row has the same score (0.5). There is no score for checkpoint-3.\n" in err
+
+
 def test_a_direction_is_asked_for_and_a_sweep_remembers_it(run, swept, verdicts, command):
     scores = None, own(length=5, kl=2), own(length=9, kl=1)
     assert "Pass --higher-is-better length or" in swept(*scores) and verdicts()["length"]["best"] is None
@@ -112,6 +127,8 @@ def test_bad_input_is_refused(run, swept, command):
     ]:
         code, _, err = command("compare", *arguments)
         assert code == 2 and words in err
+    (run.results / "checkpoint-1" / "outcome.json").write_text("{")
+    assert "delete that folder" in command("compare", run.results)[2]
 
 
 def test_an_older_sweeps_errors_are_read_from_its_files_without_evaluating_again(run, swept, verdicts):

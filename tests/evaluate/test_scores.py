@@ -25,6 +25,16 @@ def test_lm_evals_latest_file_gives_the_metrics_their_noise_and_their_direction(
     }
 
 
+@pytest.mark.parametrize("folder, shots", [("five", 0), ("model", 5)])
+def test_two_settings_of_one_lm_eval_task_are_warned_of(tmp_path, folder, shots):
+    for day, place, count in ((1, "model", 0), (2, folder, shots)):
+        (tmp_path / place).mkdir(exist_ok=True)
+        content = {"results": {"t": {"acc,none": day / 10}}, "n-shot": {"t": count}}
+        write_scores(tmp_path / place, {f"results_2026-01-0{day}T00-00-00.json": content})
+    scores = read_scores(tmp_path)
+    assert scores.metrics == {"t/acc": 0.2} and "01T00-00-00.json has t as the later" in scores.warnings[0]
+
+
 @pytest.mark.parametrize(
     "value, words", [("0.75", "the text '0.75'"), ("75%", "the text"), (None, "null"), ("n/a", "'n/a'")]
 )
@@ -63,7 +73,8 @@ def test_doubtful_samples_are_warned_of(tmp_path, files, words, counts):
 @pytest.mark.parametrize(
     "name, lower",
     [("kl", True), ("latency_ms", True), ("eval/loss", True), ("pass@1", False), ("error_detection/acc", False),
-     ("length", None), ("weekly", None)],
+     ("length", None), ("weekly", None), ("reward_model_loss", True), ("toxicity_score", True), ("toxicity_f1", None),
+     ("gloss_acc", False), ("lossless", None)],
 )  # fmt: skip
 def test_a_name_gives_a_direction_only_if_it_is_well_known(name, lower):
     assert lower_by_name(name) is lower

@@ -143,6 +143,11 @@ def test_watching_a_folder_that_never_appears_is_no_success(run, command):
     assert code == 2 and f"{run.folder}: no such folder" in err
 
 
+def test_a_command_that_fails_on_an_unfilled_placeholder_is_told_why(run, command):
+    run.command = ["false", "{url}/completions"]
+    assert "Only --serve and --url fill in {url}" in command(*run.save(1).arguments())[2]
+
+
 def test_min_delta_kept_fails_a_checkpoint(run, command):
     assert command(*run.save(1).arguments("--scale", "1e-4", "--min-delta-kept", "0.5"))[0] == 1
     assert run.names() == [] and run.statuses() == {"checkpoint-1": "failed"}

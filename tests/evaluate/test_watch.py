@@ -109,3 +109,9 @@ def test_watch_follows_verls_marker_and_stops_when_idle(run, background):
     run.save(1, 2, prefix="global_step_")
     (run.folder / "latest_checkpointed_iteration.txt").write_text("1")
     assert background("--watch", "--idle-timeout", "2s").result(60) == 0 and run.names() == ["global_step_1"]
+
+
+def test_what_a_watch_could_not_evaluate_is_named(run, command):
+    (run.finish(1, 2).folder / "checkpoint-2" / "adapter_model.safetensors").write_bytes(b"cut")
+    code, _, err = command(*run.arguments("--watch", "--idle-timeout", "1s", "--steps", "1,2,7"))
+    assert code == 1 and list(run.statuses().values()) == ["ok", "failed"] and "had no step 7" in err

@@ -1,7 +1,7 @@
 """Finding a training run's checkpoints, and choosing among them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,11 @@ class Selection:
         chosen = [one for one in checkpoints if not self.steps or any(one.step in steps for steps in self.steps)]
         return chosen[self.every - 1 :: self.every][-(self.last or 0) :]
 
+    def absent_from(self, checkpoints: Iterable[Checkpoint]) -> list[int]:
+        """The steps that were named one by one, and that none of them has."""
+        steps = {one.step for one in checkpoints}
+        return [wanted.start for wanted in self.steps if len(wanted) == 1 and wanted.start not in steps]
+
 
 def choose(run: Path, selection: Selection) -> list[Checkpoint]:
     if not run.is_dir():
@@ -76,8 +81,7 @@ def choose(run: Path, selection: Selection) -> list[Checkpoint]:
             f"{run} holds no checkpoint-N, global_step_N, step_N, epoch_N or N_adapters.safetensors",
             "pass the folder that holds them",
         )
-    steps = [one.step for one in found]
-    absent = [wanted.start for wanted in selection.steps if len(wanted) == 1 and wanted.start not in steps]
+    steps, absent = [one.step for one in found], selection.absent_from(found)
     if absent or not (chosen := selection.pick(found)):
         raise MaterializeError(
             f"{run} has no step {absent[0]}" if absent else f"no checkpoint of {run} is selected",

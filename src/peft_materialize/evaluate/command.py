@@ -4,9 +4,12 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..errors import MaterializeError
+from ..storage.digests import LocalFile
 from ..storage.process_tree import ProcessTree
 
 _PLACEHOLDER = re.compile(r"\{(model|name|results|url|tokenizer)\}")
@@ -22,6 +25,21 @@ def check_command(command: Sequence[str], here: bool = True) -> None:
             f"{command[0]}: command not found, or not executable",
             "give the program and its arguments as separate words; no shell is involved",
         )
+
+
+def script_digests(command: Sequence[str], directory: Path) -> dict[str, str]:
+    """Of the scripts and settings that the command names. Other files may be its own logs, which always change."""
+    names = (word.rpartition("=")[2] for word in command if word.endswith((".py", ".sh", ".yaml", ".yml")))
+    digests = {}
+    for name in names:
+        with suppress(OSError, MaterializeError):  # the word only looks like a file's name
+            digests[name] = LocalFile(directory / name).hash()
+    return digests
+
+
+def unfilled(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    """The placeholders that reach the command as they are."""
+    return sorted({match[0] for word in command for match in _PLACEHOLDER.finditer(word) if match[1] not in values})
 
 
 def start(command: Sequence[str], values: Mapping[str, str], env: Mapping[str, str], **options: Any) -> ProcessTree:

@@ -1,6 +1,6 @@
 """`compare`: the verdicts on the rows of one or more results folders."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ..errors import MaterializeError
 from .checkpoints import short_names
-from .records import BASE, Record, read_records, with_directions, with_noise
+from .comparable import is_base_of, mixtures, was_saved_again
+from .records import BASE, Record, records_by_folder, with_directions, with_noise
 from .scores.directions import Directions, lower_by_name, read_directions, spellings
 from .scores.metrics import is_about_noise, read_scores
 from .scores.significance import Measurement
@@ -19,10 +20,7 @@ from .scores.verdict import Verdict, judge
 class Row:
     record: Record  # with several results folders, its name and its run start with its folder's name
     folder: Path
-
-    @property
-    def is_base(self) -> bool:
-        return self.folder.name == BASE
+    is_base: bool
 
 
 @dataclass(frozen=True)
@@ -33,17 +31,16 @@ class Comparison:
 
 
 def _rows(results: Path, label: str | None) -> list[Row]:
-    if not (records := read_records(results)):
+    if not (records := records_by_folder(results)):
         state = "holds no sweep's results" if results.is_dir() else "is not a folder"
         raise MaterializeError(f"{results} {state}", "pass a sweep's --results")
     rows, stated = [], read_directions(results)
-    for record in records:
-        folder = results / record.name
-        record = with_directions(with_noise(record, folder), stated)
+    for folder, stored in records.items():
+        record = with_directions(with_noise(stored, folder), stated)
         if label:
             run = f"{label}--{record.run}" if record.run else label
             record = replace(record, name=f"{label}--{record.name}", run=run)
-        rows.append(Row(record, folder))
+        rows.append(Row(record, folder, stored.name == BASE))
     return rows
 
 
@@ -63,19 +60,34 @@ def _chosen(names: list[str], wanted: Sequence[str]) -> list[str]:
     return [name for name in names if not wanted or set(wanted) & set(spellings(name))]
 
 
-def _mixed(scored: list[Row]) -> list[str]:
-    """Rows of earlier sweeps stay in the table, where they could be taken for comparable."""
-    trained, bases = ([row.record for row in scored if row.is_base == wanted] for wanted in (False, True))
-    traits: list[tuple[str, list[Record], Callable[[Record], object]]] = [
-        ("training runs", [one for one in trained if not one.run], lambda record: Path(record.checkpoint).parent),
-        ("commands", trained + bases, lambda record: record.command),
-        ("bases or merge options", trained, lambda record: record.setup),
-    ]
-    return [
-        f"the table mixes {what}: {other.name} and {among[0].name} differ"
-        for what, among, trait in traits
-        if (other := next((record for record in among if trait(record) != trait(among[0])), None))
-    ]
+def _candidates(rows: list[Row]) -> list[Row]:
+    """The checkpoints, each once. Adding a run or --scales to a sweep renames its rows, and the old ones stay."""
+    by_model = {}
+    for row in sorted((row for row in rows if not row.is_base), key=lambda row: row.record.started):
+        record = row.record
+        by_model[row.folder.parent, record.path, record.identity or record.name, *record.command] = record.name
+    names = set(by_model.values())
+    return [row for row in rows if row.record.name in names]
+
+
+def _verdict(metric: str, measured: dict[str, Measurement], rows: list[Row], stated: Directions) -> Verdict:
+    having = [row for row in rows if row.record.name in measured]
+    bases = {row.folder.parent: row.record for row in having if row.is_base}
+    shared = next(iter(bases.values()), None)  # for a folder that has no base of its own
+    base_of, unfit = {}, {}
+    for row in _candidates(having):
+        name, base = row.record.name, bases.get(row.folder.parent, shared)
+        base_of[name] = base.name if base and is_base_of(base, row.record) else None
+        if base and not base_of[name]:
+            unfit[name] = base.name
+    verdict = judge(metric, _is_lower(metric, having, stated), measured, base_of)
+    verdict.unscored = [row.record.name for row in rows if row.record.name not in measured]
+    if verdict.best in unfit:
+        verdict.warnings.append(
+            f"{verdict.best} is not compared with {unfit[verdict.best]}, which had another base, first stage or merge "
+            "options. Sweep it with --include-base"
+        )
+    return verdict
 
 
 def compare(folders: Sequence[Path], stated: Directions, wanted: Sequence[str] = ()) -> Comparison:
@@ -92,13 +104,15 @@ def compare(folders: Sequence[Path], stated: Directions, wanted: Sequence[str] =
             samples = found.samples.get(metric) if found.metrics.get(metric) == value else None
             noise = (record.stderr or {}).get(metric), (record.n or {}).get(metric)
             measured[metric][record.name] = Measurement(value, *noise, samples)
-    verdicts = {}
-    for metric, by_name in measured.items():
-        having = [row for row in scored if row.record.name in by_name]
-        bases = {row.folder.parent: row.record.name for row in having if row.is_base}
-        shared = next(iter(bases.values()), None)  # for a folder that has no base of its own
-        base_of = {row.record.name: bases.get(row.folder.parent, shared) for row in having if not row.is_base}
-        verdicts[metric] = judge(metric, _is_lower(metric, having, stated), by_name, base_of)
-    warnings = _mixed(scored)
+    verdicts = {metric: _verdict(metric, by_name, rows, stated) for metric, by_name in measured.items()}
+    warnings = mixtures(*([row.record for row in scored if row.is_base == is_base] for is_base in (False, True)))
+    warnings += [
+        f"{row.record.path} was saved again, so the scores of {row.record.name} are those of other weights. "
+        "Sweep it again"
+        for row in scored
+        if any(verdict.best == row.record.name for verdict in verdicts.values())
+        and was_saved_again(row.record, row.folder)
+    ]
     warnings += [f"no row has the metric {name}, whose direction was given" for name in stated.unknown_among(names)]
-    return Comparison(rows, verdicts, warnings + [one for verdict in verdicts.values() for one in verdict.warnings])
+    warnings += dict.fromkeys(one for verdict in verdicts.values() for one in verdict.warnings)
+    return Comparison(rows, verdicts, warnings)

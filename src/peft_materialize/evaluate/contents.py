@@ -1,6 +1,7 @@
 """What a checkpoint holds, and so how it is merged."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..adapters.files import find_weights, open_adapter
@@ -87,3 +88,11 @@ def setup_of(merge: Merge, ignoring_scale: bool) -> str:
     if isinstance(merge, FullFineTune):  # whose key has the base's weights only if it is scaled
         base = digests(merge.base.side_files) if merge.base else {}
     return digest_of([base, options, *contents.get("adapters", [])[:-1]])
+
+
+def origin_of(merge: Merge, vllm_args: Sequence[str]) -> str | None:
+    """The digest of what the base's row has in common with the others. A full model does not depend on the base."""
+    if isinstance(merge, FullFineTune):
+        return None
+    options = merge.recipe.content_options() | {"scale": None}
+    return digest_of([merge.contents["base"], merge.contents["adapters"][:-1], options, vllm_args])

@@ -27,8 +27,8 @@ from ..storage.files import list_files, replace_file, sync_folder
 from ..storage.publish import MANIFEST
 from ..storage.text import json_bytes
 from .checkpoints import Checkpoint
-from .command import start
-from .contents import base_identity, is_deleted, setup_of
+from .command import script_digests, start, unfilled
+from .contents import base_identity, is_deleted, origin_of, setup_of
 from .losses import keep_losses
 from .provider import Prepared, Provider
 from .records import BASE, LOG, Record, read_record, restore, set_aside, with_noise, write_record
@@ -99,6 +99,7 @@ class Attempt:
                 if job.vllm_args:
                     identity, setup = (digest_of([part, job.vllm_args]) for part in (identity, setup))
                 self._update(key=merge.key, identity=identity, setup=setup)
+                self._update(origin=origin_of(merge, job.vllm_args) or UNSET)
                 if earlier and earlier.status != "ok":  # a mistyped flag must not cost a finished evaluation
                     earlier = restore(job.folder, self._is_done) or earlier
                 if earlier and self._is_done(earlier):
@@ -129,7 +130,8 @@ class Attempt:
         if self.job.recipe.strict:
             manifest = read_manifest(self.job.folder)
             check_strictly([*merge.plan.warnings, *(rounding_warnings(manifest) if manifest else ())], merge.recipe)
-        record = with_noise(earlier, self.job.folder)
+        moved_to = UNSET if self.record.checkpoint == earlier.checkpoint else self.record.checkpoint
+        record = replace(with_noise(earlier, self.job.folder), moved_to=moved_to, origin=self.record.origin)
         if (check := _logit_check(self.job.recipe)) and check != earlier.verified:
             self._held.enter_context(self._provider.prepare(merge))
             record = replace(record, verified=check)
@@ -175,6 +177,7 @@ class Attempt:
         """`slot` is added to the command's environment."""
         assert self._prepared
         job, began = self.job, time.monotonic()
+        self._update(scripts=script_digests(job.command, job.directory) or UNSET)
         try:
             with os_errors(job.command[0]), self._log(self._prepared) as log, self._prepared.in_use(slot) as model:
                 values = {**model, "name": job.name, "results": str(job.folder)}
@@ -184,6 +187,8 @@ class Attempt:
             self._update(status="failed" if code else "ok", exit_code=code)
             if code:
                 self.record.error = f"the command exited with {code}; see {job.folder / LOG}"
+                if left := unfilled(job.command, values):
+                    self.record.error += f". Only --serve and --url fill in {' and '.join(left)}"
             else:
                 self._update(**read_scores(job.folder).for_record())
         except Cancelled:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from ..errors import library_errors
+from ..errors import MaterializeError, library_errors
 from ..storage.files import replace_file
 from ..storage.text import json_bytes, read_object
 from .scores.directions import Directions, read_directions
@@ -30,6 +30,7 @@ class Record(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     run: str | UnsetType = UNSET  # with several --checkpoints
     scale: float | UnsetType = UNSET  # with --scales
     checkpoint: str
+    moved_to: str | UnsetType = UNSET  # where a later sweep found the same checkpoint
     command: list[str]
     status: Literal["running", "ok", "failed", "skipped", "interrupted"] = "running"
     key: str | None = None
@@ -48,9 +49,16 @@ class Record(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     warnings: list[str] = []
     identity: str | UnsetType = UNSET  # with the command, it decides whether the evaluation is done
     setup: str | UnsetType = UNSET  # the digest of the base and the merge options
+    origin: str | UnsetType = UNSET  # the same without the scale, so that the base's row shares it
+    scripts: dict[str, str] | UnsetType = UNSET  # the digests of those that the command names
     finished: str | UnsetType = UNSET
     seconds: float | UnsetType = UNSET
     resumed: bool | UnsetType = UNSET
+
+    @property
+    def path(self) -> Path:
+        """Where its checkpoint was last seen."""
+        return Path(self.moved_to or self.checkpoint)
 
     @property
     def series(self) -> str:
@@ -60,11 +68,14 @@ class Record(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
 
 def read_record(folder: Path) -> Record | None:
     """None if no sweep wrote the folder's outcome.json, or if it has none."""
+    hint = "delete that folder to evaluate its checkpoint again"
     try:
         stored = read_object(folder / OUTCOME)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    with library_errors(f"{folder / OUTCOME} is damaged", "delete that folder to evaluate its checkpoint again"):
+    except MaterializeError as error:
+        raise MaterializeError(error.message, hint) from error
+    with library_errors(f"{folder / OUTCOME} is damaged", hint):
         return msgspec.convert(stored, Record) if stored.get("schema") == SCHEMA else None
 
 
@@ -105,14 +116,22 @@ def with_noise(record: Record, folder: Path) -> Record:
     )
 
 
-def read_records(results: Path) -> list[Record]:
+def records_by_folder(results: Path) -> dict[Path, Record]:
     """The base, then by run and step. Those of earlier sweeps, and of checkpoints since deleted, are among them."""
-    records = filter(None, (read_record(folder) for folder in results.glob("*") if folder.is_dir()))
-    stated = read_directions(results)
-    return sorted(
-        (with_directions(record, stated) for record in records),
-        key=lambda record: (record.name != BASE, record.run or "", record.step, record.scale or 0, record.name),
-    )
+    stated, by_name = read_directions(results), {}
+    for folder in sorted(filter(Path.is_dir, results.glob("*"))):
+        # A folder that the user has copied or renamed counts only while none has the row's own name.
+        if (record := read_record(folder)) and (record.name not in by_name or record.name == folder.name):
+            by_name[record.name] = folder, with_directions(record, stated)
+    return dict(sorted(by_name.values(), key=lambda pair: _place(pair[1])))
+
+
+def _place(record: Record) -> tuple[bool, str, int, float, str]:
+    return record.name != BASE, record.run or "", record.step, record.scale or 0, record.name
+
+
+def read_records(results: Path) -> list[Record]:
+    return list(records_by_folder(results).values())
 
 
 def with_directions(record: Record, stated: Directions) -> Record:

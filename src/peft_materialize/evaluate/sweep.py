@@ -21,7 +21,7 @@ from ..vllm.installation import check_vllm
 from ..vllm.server import Launch
 from .checkpoints import Checkpoint, choose
 from .claims import Claims
-from .command import check_command
+from .command import check_command, script_digests
 from .job import Job
 from .local_executor import gpu_slots, run_locally
 from .outcomes import Outcomes
@@ -131,6 +131,16 @@ def _checkpoints(sweep: Sweep, store: Store, stack: ExitStack, progress: Progres
     return stack.enter_context(watching(runs, sweep.selection, sweep.recipe, sweep.idle_timeout, store, progress))
 
 
+def _warn_of_edited_scripts(sweep: Sweep, records: Iterable[Record], progress: Progress) -> None:
+    """Most edits change no score, so they do not cost an evaluation unless the user says so."""
+    for name, digest in script_digests(sweep.command, Path.cwd()).items():
+        if older := [record.name for record in records if (record.scripts or {}).get(name, digest) != digest]:
+            progress.on_warning(
+                f"{name} has changed since it evaluated {len(older)} of the rows, such as {older[0]}. To evaluate "
+                "them again, delete their folders or choose another --results"
+            )
+
+
 def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
     """The outcomes of this run. The table in the results folder is rewritten after each evaluation."""
     with os_errors(sweep.results), ExitStack() as stack:
@@ -160,4 +170,5 @@ def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
             _chosen(sweep)  # names the cause, if it is the folder or the steps
             runs = ", ".join(map(str, sweep.checkpoints))
             raise MaterializeError(f"no checkpoint of {runs} was complete in time", "raise --idle-timeout")
+        _warn_of_edited_scripts(sweep, outcomes.records.values(), progress)
     return list(outcomes.records.values())

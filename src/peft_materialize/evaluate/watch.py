@@ -110,9 +110,13 @@ class _RunWatcher:
         total = self._state.get("max_steps")
         return isinstance(total, int) and 0 < total <= self._state["step"]
 
-    @property
-    def untaken(self) -> list[Checkpoint]:
-        return [checkpoint for checkpoint, followed in self._followed.items() if followed.taken_at is None]
+    def left_out(self) -> list[str]:
+        """A warning for each checkpoint that was wanted, and not taken."""
+        untaken = [checkpoint for checkpoint, followed in self._followed.items() if followed.taken_at is None]
+        absent = self._selection.absent_from(self._seen) if self._seen else []
+        return [f"{checkpoint.path} is still incomplete, and was not evaluated" for checkpoint in untaken] + [
+            f"{self._run} had no step {step} while it was watched" for step in absent
+        ]
 
     def _follow(self, checkpoint: Checkpoint, has_successor: bool, timed_out: bool) -> bool:
         now, followed = time.monotonic(), self._followed.get(checkpoint)
@@ -136,7 +140,8 @@ class _RunWatcher:
         if is_gone or (readable and (marked or (not self._marks and (has_successor or timed_out)))):
             ready = quiet >= _QUIET_SECONDS
         else:  # a broken one that nobody is writing any more is taken too, and fails with its cause
-            ready = quiet >= _QUIET_UNMARKED_SECONDS and (has_successor or marked or (readable and not self._marks))
+            is_left = quiet >= (_QUIET_SECONDS if timed_out else _QUIET_UNMARKED_SECONDS)
+            ready = is_left and (has_successor or marked or (readable and not self._marks))
         if not ready:
             return not (timed_out and quiet >= _QUIET_SECONDS)
         followed.taken_at = self.last_activity = now
@@ -168,8 +173,8 @@ def watching(
             waiting = [watcher.poll(timed_out) for watcher in watchers]
             store.make_room()
             if not any(waiting) and (timed_out or all(watcher.has_ended for watcher in watchers)):
-                for checkpoint in (one for watcher in watchers for one in watcher.untaken):
-                    progress.on_warning(f"{checkpoint.path} is still incomplete, and was not evaluated")
+                for warning in (one for watcher in watchers for one in watcher.left_out()):
+                    progress.on_warning(warning)
                 return
             stop.wait(_POLL_SECONDS)
 

@@ -75,7 +75,7 @@ def _loss_charts(rows: list[Row]) -> dict[str, Chart]:
         by_run[row.record.run or ""].append(row)
     series: dict[str, dict[str, list[Datum]]] = defaultdict(dict)
     for run, latest_first in sorted(by_run.items()):
-        found = (read_losses(Path(row.record.checkpoint), row.folder) for row in latest_first)
+        found = (read_losses(row.record.path, row.folder) for row in latest_first)
         for name, points in next(filter(None, found), {}).items():
             series[name][run] = [Datum(step, loss) for step, loss in points]
     return {name: chart(lines) for name, lines in series.items()}

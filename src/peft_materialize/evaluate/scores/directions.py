@@ -15,7 +15,7 @@ from ...storage.text import json_bytes, read_object
 
 _STORED = ".directions.json"
 _LOWER = re.compile(
-    r"loss|perplexity|bits_per_byte|latency|toxicity|brier"
+    r"(?<!g)loss(?!less)|perplexity|bits_per_byte|latency|toxicity|brier"
     r"|(?<![a-z])(errors?|ppl|wer|cer|nll|mse|mae|rmse|kl|kld|bpb|ece)(?![a-z])"
 )
 _HIGHER = re.compile(
@@ -27,8 +27,11 @@ _HIGHER = re.compile(
 def lower_by_name(metric: str) -> bool | None:
     """None for a name that does not tell. The part after the last slash counts first, since a task's name precedes."""
     for part in (metric.lower().rpartition("/")[2], metric.lower()):
-        if _LOWER.search(part) or _HIGHER.search(part):
-            return bool(_LOWER.search(part))
+        if lower := list(_LOWER.finditer(part)):
+            # reward_model_loss is a loss, and so is toxicity_score. toxicity_f1 and loss_correct could be either.
+            return None if _HIGHER.search(part[lower[-1].end() :].replace("score", "")) else True
+        if _HIGHER.search(part):
+            return False
     return None
 
 

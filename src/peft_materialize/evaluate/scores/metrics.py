@@ -81,6 +81,21 @@ def _add_own(scores: Scores, path: Path, prefix: str) -> None:
             scores.warnings.append(f"{path}: {name} is {'null' if leaf is None else repr(leaf)}, and was left out")
 
 
+def _note_tasks(scores: Scores, runs: dict[str, tuple[Path, Any]], path: Path, content: dict[str, Any]) -> None:
+    """`runs` has each task's file and number of shots. A second try of the same run is no cause for a warning."""
+    shots, replaced = _leaves(content.get("n-shot"), ""), {}
+    for task in {name.rpartition("/")[0] for name in _leaves(content.get("results"), "")}:
+        earlier, its_shots = runs.get(task, (path, shots.get(task)))
+        if earlier.parent != path.parent or its_shots != shots.get(task):
+            replaced[task] = earlier
+        runs[task] = path, shots.get(task)
+    if replaced:
+        scores.warnings.append(
+            f"{replaced[min(replaced)]} has {min(replaced)} as the later {path} does, and was left out. "
+            "Give each setting of a task a sweep of its own"
+        )
+
+
 def _add_lm_eval(scores: Scores, content: dict[str, Any]) -> None:
     results, counts = _leaves(content.get("results"), ""), _leaves(content.get("n-samples"), "")
     for name, leaf in results.items():
@@ -143,12 +158,14 @@ def read_scores(folder: Path, with_texts: bool = False) -> Scores:
     sample_homes = {path.parent for path in paths if path.name == samples.OWN_FILE}
     scores, lm_eval_samples = Scores(), {}
     groups: dict[str, list[str]] = {}
+    runs: dict[str, tuple[Path, Any]] = {}
     for path in paths:
         with _reading(folder / path, scores):
             if path.name == _OWN_FILE:
                 _add_own(scores, folder / path, "/".join(path.parent.parts) if len(homes) > 1 else "")
             elif _LM_EVAL_FILE.fullmatch(path.name):
                 _add_lm_eval(scores, content := read_object(folder / path))
+                _note_tasks(scores, runs, folder / path, content)
                 members = _leaves(content.get("group_subtasks"), "")
                 groups |= {name: list(map(str, tasks)) for name, tasks in members.items() if isinstance(tasks, list)}
             elif match := samples.LM_EVAL_FILE.fullmatch(path.name):

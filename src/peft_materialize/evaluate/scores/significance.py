@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
-from .samples import Samples
+from .samples import Samples, scale_to
 
 
 @dataclass(frozen=True)
@@ -13,11 +14,22 @@ class Measurement:
     n: int | None = None
     samples: Samples | None = None
 
+    @property
+    def unrounded(self) -> float:
+        """A command may round its score, so that two rows look equal whose samples are not."""
+        if self.samples and (scale := scale_to(self.value, self.samples)):
+            return scale * _mean(self.samples)
+        return self.value
+
 
 @dataclass(frozen=True)
 class Test:
     p: float
     paired: bool
+
+
+def _mean(samples: Samples) -> float:
+    return fmean(sample.value for sample in samples.values())
 
 
 def mismatch(first: Samples, second: Samples) -> str | None:
@@ -66,9 +78,22 @@ def _unpaired(first: Measurement, second: Measurement) -> float | None:
     return float(2 * stats.norm.sf(abs(first.value - second.value) / error))
 
 
+def _on_shared_samples(first: Samples, second: Samples) -> float:
+    """A row that has lost its hard samples leads on the rest. So a lead must hold on the shared samples too."""
+    shared = [key for key, sample in first.items() if key in second and sample.asked == second[key].asked]
+    if not shared:
+        return 0.0
+    ours, theirs = ({key: samples[key] for key in shared} for samples in (first, second))
+    agrees = (_mean(ours) - _mean(theirs)) * (_mean(first) - _mean(second)) > 0
+    return _paired(ours, theirs) if agrees else 1.0
+
+
 def difference_test(first: Measurement, second: Measurement) -> Test | None:
     """None if the noise is unknown."""
     if first.samples and second.samples and not mismatch(first.samples, second.samples):
         return Test(_paired(first.samples, second.samples), paired=True)
-    p = _unpaired(first, second)
-    return None if p is None else Test(p, paired=False)
+    if (p := _unpaired(first, second)) is None:
+        return None
+    if first.samples and second.samples:
+        p = max(p, _on_shared_samples(first.samples, second.samples))
+    return Test(p, paired=False)

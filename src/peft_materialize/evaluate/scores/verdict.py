@@ -19,6 +19,7 @@ class Verdict:
     base: str | None = None  # the one that the best is compared with
     tied_with: list[str] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)  # those of `tied_with` whose noise is unknown
+    unscored: list[str] = field(default_factory=list)  # the table's other rows
     told_apart: int = 0
     beats_base: bool | None = None
     worse_than_base: bool = False
@@ -34,6 +35,13 @@ class Verdict:
         return "best" if name == self.best else "tied" if name in self.tied_with and name not in self.untested else ""
 
     def sentence(self) -> str:
+        parts = [self._ranking()]
+        if self.best and (ours := self.rows[self.best].samples):
+            others = [name for name, row in self.rows.items() if row.samples and mismatch(ours, row.samples)]
+            parts += [f"It was scored on other samples than {_listed(others)}."] if others else []
+        return " ".join([*parts, f"There is no score for {_listed(self.unscored)}."] if self.unscored else parts)
+
+    def _ranking(self) -> str:
         if self.lower_is_better is None:
             return (
                 "No best is named, because the direction is unknown. "
@@ -46,6 +54,8 @@ class Verdict:
         tied = [name for name in self.tied_with if name not in self.untested]
         side, base = "lower" if self.lower_is_better else "higher", f"the base ({scores.get(self.base or '')})"
         if not (tied or self.told_apart or self.beats_base is not None) and self.rows[self.best].stderr is None:
+            if len(self.rows) > 1 and len({row.value for row in self.rows.values()}) == 1:
+                return f"Every row has the same score ({scores[self.best]})."
             against = f", against {scores[self.base]} for the base" if self.base else ""
             return (
                 f"{self.best} scores best ({scores[self.best]}; {side} is better){against}, "
@@ -80,7 +90,7 @@ def judge(metric: str, lower: bool | None, rows: dict[str, Measurement], base_of
     if lower is None or not base_of:
         return verdict
     sign, count = -1 if lower else 1, len(base_of)
-    best = verdict.best = max(base_of, key=lambda name: sign * rows[name].value)
+    best = verdict.best = max(base_of, key=lambda name: sign * rows[name].unrounded)
     verdict.base = base_of[best]
     others = [name for name in (*base_of, verdict.base) if name is not None and name != best]
     tests = {name: difference_test(rows[best], rows[name]) for name in others}
@@ -92,7 +102,7 @@ def judge(metric: str, lower: bool | None, rows: dict[str, Measurement], base_of
                 verdict.tied_with.append(name)
                 verdict.untested += [] if test else [name]
         elif test:
-            differs, lead = test.p * count <= LEVEL, sign * (rows[best].value - rows[name].value)
+            differs, lead = test.p * count <= LEVEL, sign * (rows[best].unrounded - rows[name].unrounded)
             verdict.beats_base, verdict.worse_than_base = differs and lead > 0, differs and lead < 0
     verdict.paired = bool(tests) and all(test and test.paired for test in tests.values())
     unpaired = [name for name, test in tests.items() if not (test and test.paired)]
