@@ -91,6 +91,7 @@ def test_scale_leaves_a_new_head_whole(tuned):
 def test_other_weights_in_the_folder_are_named_on_a_hit_too(tuned, name):
     for state in ("optimizer.pt", "random_states_0.pkl", "training_args.bin"):
         (tuned.tuned / state).touch()
+    tf.AutoTokenizer.from_pretrained(tuned.base).save_pretrained(tuned.tuned)
     materialize(tuned.base, model=tuned.tuned, strict=True)
     (tuned.tuned / name).touch()
     result = materialize(tuned.base, model=tuned.tuned)
@@ -104,6 +105,13 @@ def test_tokens_without_rows_are_named(tuned):
     tokenizer.save_pretrained(tuned.tuned)
     [warning] = materialize(tuned.base, model=tuned.tuned).manifest["warnings"]
     assert f"has {VOCAB + 4} tokens, and the model rows for {VOCAB + 3}" in warning
+
+
+def test_a_tokenizer_that_was_not_saved_is_named(tuned):
+    [warning] = materialize(tuned.base, model=tuned.tuned).manifest["warnings"]
+    assert "3 embedding rows more than the base, but no tokenizer" in warning
+    [warning] = materialize(None, model=tuned.tuned).manifest["warnings"]
+    assert "has no tokenizer, so the output has none" in warning
 
 
 def test_a_head_that_has_left_its_tie_is_untied_in_the_config(tuned):

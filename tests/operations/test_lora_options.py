@@ -193,6 +193,19 @@ def test_a_tokenizer_with_more_tokens_than_the_model_is_warned_of(trained):
     assert not trained.merge().manifest["warnings"]
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("saved_in", ["adapter", "base"])
+def test_new_rows_without_a_tokenizer_are_warned_of(case, family, saved_in):
+    one = case(family)
+    model, tokenizer = one.load(), tf.AutoTokenizer.from_pretrained(one.base)
+    model.resize_token_embeddings(VOCAB + 4)
+    [warning] = one.train(lora(modules_to_save=[EMBED, HEAD]), model).merge().manifest["warnings"]
+    assert "4 embedding rows more than the base, but no tokenizer" in warning
+    tokenizer.add_tokens(["a"])  # the other rows are padding
+    tokenizer.save_pretrained(getattr(one, saved_in))
+    assert not one.merge().manifest["warnings"]
+
+
 def test_a_smaller_vocabulary(case):
     one = case(vocab_size=VOCAB + 32)
     model = one.load()

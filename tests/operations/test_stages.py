@@ -43,6 +43,7 @@ def test_a_later_stage_may_resize_the_vocabulary_again(case):
     model = one.load()
     model.resize_token_embeddings(VOCAB + 1)
     state_config(one, one.train(config, model).adapter, vocab_size=VOCAB + 1)
+    tf.AutoTokenizer.from_pretrained(one.base).save_pretrained(one.adapter)
     model = one.live_model.merge_and_unload()
     model.resize_token_embeddings(VOCAB + 2)
     second_stage(one, model, lora(r=2, modules_to_save=["embed_tokens", "lm_head"]))

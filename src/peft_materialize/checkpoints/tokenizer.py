@@ -13,7 +13,7 @@ from ..errors import library_errors
 from ..storage.cache_folder import recall, remember
 from ..storage.digests import InputFile, digest_of, sha256_of
 from ..storage.spliced import Splice, spliced
-from .side_files import TEMPLATE, is_tokenizer_file, loadable, side_object
+from .side_files import TEMPLATE, VOCABULARY, is_tokenizer_file, loadable, side_object
 
 Side = Mapping[str, InputFile | bytes]
 TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -41,6 +41,10 @@ class _Definition(_Additions):
 def _content(file: InputFile | bytes, name: str = TOKENIZER) -> bytes:
     plain = loadable(name, file)
     return plain if isinstance(plain, bytes) else plain.read(0, plain.size)
+
+
+def has_vocabulary(files: Side) -> bool:
+    return any(map(VOCABULARY.fullmatch, files))
 
 
 def vocabulary(files: Side) -> dict[str, int]:

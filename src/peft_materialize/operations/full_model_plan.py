@@ -11,7 +11,7 @@ from ..checkpoints.full_model import FullModel
 from ..checkpoints.overlay import Files, overlay
 from ..checkpoints.side_files import is_usual_model_file, loadable
 from ..checkpoints.ties import BaseLayouts
-from ..checkpoints.tokenizer import without_training_limits
+from ..checkpoints.tokenizer import has_vocabulary, without_training_limits
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..plan.edits import Replace
@@ -20,7 +20,7 @@ from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
 from ..tensors.sources import Resized, Source, Tensors
 from ..units import counted
-from .plan_warnings import head_in_vllm, tokens_without_rows
+from .plan_warnings import head_in_vllm, rows_without_tokens, tokens_without_rows
 
 Config = dict[str, Any]
 
@@ -39,9 +39,11 @@ def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe, doubts:
     if base and recipe.scale != (1,):
         tensors = _scaled(tensors, layout, base, recipe)
     files = _side_files(model, base) | ({} if config == model.stored_config else {CONFIG: json_bytes(config)})
-    if model.shards and not any(name.startswith(("tokenizer", "vocab", "preprocessor")) for name in files):
+    reads_input = has_vocabulary(files) or any(name.startswith(("tokenizer", "preprocessor")) for name in files)
+    if "vocab_size" in configs.text_settings(config) and not reads_input:
         warnings.append(f"{model.label} has no tokenizer, so the output has none. Pass a --base that has one")
-    warnings += tokens_without_rows(model, base, layout) if base else []
+    if base:
+        warnings += tokens_without_rows(model, base, layout) + rows_without_tokens([model], base, config)
     warnings += head_in_vllm(layout, config)
     return Plan(tensors, files, changed=frozenset(tensors), warnings=(*doubts, *warnings))
 

@@ -1,6 +1,6 @@
 """What leaves doubt about a merge, once its adapters are bound to the base."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..adapters.binding import Binding
@@ -13,7 +13,7 @@ from ..architecture.layout import Layout
 from ..architecture.lookup import completed_config
 from ..architecture.vllm_heads import always_tied_in_vllm
 from ..checkpoints.base import Base
-from ..checkpoints.tokenizer import tokenizer_size
+from ..checkpoints.tokenizer import has_vocabulary, tokenizer_size
 from ..units import counted
 from .inputs import Inputs
 from .stages import lost_tokens, repeated_stages
@@ -26,6 +26,8 @@ def plan_warnings(inputs: Inputs, bindings: list[Binding], layout: Layout, confi
     if missing := [name for binding in bindings for name in binding.missing]:
         yield f"partial adapter: no weights for {counted(len(missing), 'layer')}, from {missing[0]}"
     yield from tokens_without_rows(bindings[-1].adapter.files, inputs.base, bindings[-1].layout)
+    if not inputs.run.added_tokens:
+        yield from rows_without_tokens(inputs.adapters, inputs.base, config)
     yield from inputs.run.warnings
     for binding in bindings:
         yield from binding.doubts
@@ -46,6 +48,19 @@ def tokens_without_rows(trained: AdapterFiles | Base, base: Base, layout: Layout
     return [
         f"the tokenizer of {trained.label} has {size} tokens, and the model rows for {shape[0]}: the "
         "rest cannot be used. If training resized the embeddings, save them with save_embedding_layers=True"
+    ]
+
+
+def rows_without_tokens(trained: Sequence[AdapterFiles | Base], base: Base, config: dict[str, Any]) -> list[str]:
+    """No refusal, since the rows may be padding. A run that saved its tokenizer leaves no doubt either way."""
+    before, after = (text_settings(one).get("vocab_size") for one in (base.config, config))
+    if not (before and after and after > before) or any(has_vocabulary(one.side_files) for one in trained):
+        return []
+    if not has_vocabulary(base.side_files) or (tokenizer_size(base.side_files) or 0) > before:
+        return []
+    return [
+        f"{trained[-1].label} has {counted(after - before, 'embedding row')} more than the base, but no tokenizer, so "
+        "the output has no tokens for them. Unless they are padding, save the run's tokenizer in that folder"
     ]
 
 
