@@ -38,6 +38,7 @@ def cluster(tmp_path):
         env = os.environ | dict(
             HOME=str(tmp_path / "home"), RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_TMPDIR=short,
+            RAY_worker_niceness="0",  # on a busy machine, a worker would otherwise hardly run
         )  # fmt: skip
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         with subprocess.Popen([sys.executable, "-c", CLUSTER, *caches], env=env, **pipes) as process:

@@ -78,6 +78,8 @@ def lora(**options):
 dist.init_process_group("gloo", init_method=(ROOT / "rendezvous").as_uri(), rank=RANK, world_size=2)
 fsdp2("full", "llama")
 fsdp2("tied", "llama_tied", change=lambda model: model.resize_token_embeddings(VOCAB + 3))
+if RANK == 0:  # a run that has added rows saves its tokenizer
+    tf.AutoTokenizer.from_pretrained(ROOT / "llama_tied").save_pretrained(ROOT / "tied" / "checkpoint-2")
 fsdp2("experts", "qwen3_moe")
 fsdp2("columns", "llama", shard_placement_fn=lambda parameter: Shard(parameter.ndim - 1))
 fsdp2("replicated", "llama", mesh=(2, 1))
