@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -31,6 +32,13 @@ def pytest_collection_modifyitems(items):
         ordered += first + others[:room]
         del others[:room]
     items[:] = ordered + others
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Each logit check collects garbage. Walking all that the libraries have imported would double the tests' time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -67,7 +67,8 @@ def running(folder, command):
     """`command(port)` starts a server."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    env, arguments = vllm_environ(MATERIALIZE_CACHE=folder / "cache"), [*command(port), *as_flags(SMALL)]
+    env = vllm_environ(MATERIALIZE_CACHE=folder / "cache", VLLM_CPU_KVCACHE_SPACE=1)
+    arguments = [*command(port), *as_flags(SMALL)]
     log = folder / f"{port}.log"
     with log.open("w") as output, subprocess.Popen(arguments, env=env, stdout=output, stderr=output) as process:
         try:

@@ -56,6 +56,10 @@ def run(job):
 
 
 def main(jobs, output):
+    from vllm.model_executor.models import registry
+
+    # To keep CUDA out of this process, vLLM would import itself again for each architecture that it has not seen.
+    registry._run_in_subprocess = lambda inspect: inspect()
     results = []
     for job in jobs:
         results.append(run(job))

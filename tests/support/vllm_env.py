@@ -19,8 +19,8 @@ ROOT = Path(__file__).parents[2]
 KEPT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "peft-materialize-dev")
 SETTINGS = dict(
     VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1",
-    HF_DATASETS_OFFLINE="1", VLLM_TARGET_DEVICE="cpu", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind",
-    OMP_NUM_THREADS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", TORCHDYNAMO_DISABLE="1",
+    HF_DATASETS_OFFLINE="1", VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS="1",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0", TORCHDYNAMO_DISABLE="1",
 )  # fmt: skip
 LIMITS = dict(dtype="bfloat16", enforce_eager=True, max_model_len=256, max_num_seqs=4, max_num_batched_tokens=256)
 SMALL = LIMITS | dict(kv_cache_memory_bytes=100_000_000)
