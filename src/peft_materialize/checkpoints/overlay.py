@@ -7,7 +7,7 @@ from typing import Any
 from ..storage.digests import InputFile
 from ..storage.text import decode, json_bytes
 from .side_files import TEMPLATE, VOCABULARY, side_object
-from .tokenizer import special_token, token_id
+from .tokenizer import has_vocabulary, special_token, token_id
 
 Files = dict[str, InputFile | bytes]
 _TOKENIZER, _PROCESSOR, _GENERATION = "tokenizer_config.json", "processor_config.json", "generation_config.json"
@@ -27,7 +27,7 @@ def overlay(base: Mapping[str, InputFile | bytes], adapter: Mapping[str, InputFi
     if not adapter:
         return files
     settings = side_object(adapter, _TOKENIZER)
-    if any(map(VOCABULARY.fullmatch, adapter)):
+    if has_vocabulary(adapter):
         _drop(files, VOCABULARY)
         if _TOKENIZER in adapter:
             _drop(files, re.compile(r"(special_tokens_map|added_tokens)\.json"))

@@ -7,7 +7,7 @@ from ..checkpoints.side_files import holds_weights
 from ..errors import CheckFailed, MaterializeError
 from ..manifest import Manifest, read_manifest
 from ..progress import Progress, in_parallel
-from ..storage.digests import LocalFile, sha256_of
+from ..storage.digests import LocalFile, was_edited
 from ..storage.files import list_files
 from ..storage.publish import MANIFEST
 from ..storage.staging import is_staging
@@ -30,12 +30,8 @@ def damaged_files(folder: Path, manifest: Manifest) -> dict[str, str]:
 
 def edited_files(folder: Path, manifest: Manifest) -> list[str]:
     """Those that were written after the manifest, and no longer have its digests. Usually none needs reading."""
-    stamped, edited = (folder / MANIFEST).stat().st_mtime_ns, []
-    for name, entry in manifest.files.items():
-        if (folder / name).stat().st_mtime_ns > stamped:
-            (file := LocalFile(folder / name)).recall_digest()
-            edited += [name] if sha256_of(file) != entry.sha256 else []
-    return edited
+    stamped = (folder / MANIFEST).stat().st_mtime_ns
+    return [name for name, entry in manifest.files.items() if was_edited(folder / name, entry.sha256, stamped)]
 
 
 def changed_files(folder: Path, manifest: Manifest, workers: int | None, progress: Progress) -> dict[str, str]:

@@ -10,7 +10,7 @@ from ..checkpoints.location import LocalFolder
 from ..checkpoints.side_files import holds_weights
 from ..errors import MaterializeError
 from ..manifest import read_manifest
-from ..storage.digests import LocalFile, sha256_of
+from ..storage.digests import was_edited
 from .records import Record
 
 
@@ -51,8 +51,6 @@ def was_saved_again(record: Record, folder: Path) -> bool:
     """Whether its checkpoint now holds other weights. Only files that were written since are read."""
     with suppress(OSError, MaterializeError):  # it is gone, or on another machine
         for path, digest in _evaluated_weights(record.path, folder).items():
-            if path.stat().st_mtime > datetime.fromisoformat(record.started).timestamp():
-                (file := LocalFile(path)).recall_digest()
-                if sha256_of(file) != digest:
-                    return True
+            if was_edited(path, digest, since_ns=int(datetime.fromisoformat(record.started).timestamp() * 1e9)):
+                return True
     return False

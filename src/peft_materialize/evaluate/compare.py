@@ -105,7 +105,9 @@ def compare(folders: Sequence[Path], stated: Directions, wanted: Sequence[str] =
             noise = (record.stderr or {}).get(metric), (record.n or {}).get(metric)
             measured[metric][record.name] = Measurement(value, *noise, samples)
     verdicts = {metric: _verdict(metric, by_name, rows, stated) for metric, by_name in measured.items()}
-    warnings = mixtures(*([row.record for row in scored if row.is_base == is_base] for is_base in (False, True)))
+    warnings = mixtures(
+        trained=[row.record for row in scored if not row.is_base], bases=[row.record for row in scored if row.is_base]
+    )
     warnings += [
         f"{row.record.path} was saved again, so the scores of {row.record.name} are those of other weights. "
         "Sweep it again"

@@ -129,3 +129,12 @@ class LocalFile(InputFile):
         if settled and self.size >= _REMEMBER_FROM:
             remember(NOTES, self._note, {"version": self._version, "sha256": digest, "path": self.label})
         return digest
+
+
+def was_edited(path: Path, sha256: str, since_ns: int) -> bool:
+    """Whether a file that had this digest then has another now. It is read only if it was written since."""
+    if path.stat().st_mtime_ns <= since_ns:
+        return False
+    file = LocalFile(path)
+    file.recall_digest()
+    return sha256_of(file) != sha256

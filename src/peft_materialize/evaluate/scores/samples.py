@@ -123,9 +123,13 @@ def read_lm_eval(path: Path, task: str, with_texts: bool) -> dict[str, Samples]:
     return found
 
 
+def mean_of(samples: Samples) -> float:
+    return fmean(sample.value for sample in samples.values())
+
+
 def scale_to(value: float, samples: Samples) -> float | None:
     """1 if the value is the samples' mean and 100 if it is that in per cent, to the digits that it was given with."""
-    mean = fmean(sample.value for sample in samples.values())
+    mean = mean_of(samples)
     decimals = len(f"{value:.12f}".rstrip("0").partition(".")[2])
     rounding = 0.5001 * 10.0 ** -max(decimals, 2)
     fits = [scale for scale in (1.0, 100.0) if math.isclose(scale * mean, value, rel_tol=1e-6, abs_tol=rounding)]

@@ -2,9 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from statistics import fmean
 
-from .samples import Samples, scale_to
+from .samples import Samples, mean_of, scale_to
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Measurement:
     def unrounded(self) -> float:
         """A command may round its score, so that two rows look equal whose samples are not."""
         if self.samples and (scale := scale_to(self.value, self.samples)):
-            return scale * _mean(self.samples)
+            return scale * mean_of(self.samples)
         return self.value
 
 
@@ -26,10 +25,6 @@ class Measurement:
 class Test:
     p: float
     paired: bool
-
-
-def _mean(samples: Samples) -> float:
-    return fmean(sample.value for sample in samples.values())
 
 
 def mismatch(first: Samples, second: Samples) -> str | None:
@@ -84,7 +79,7 @@ def _on_shared_samples(first: Samples, second: Samples) -> float:
     if not shared:
         return 0.0
     ours, theirs = ({key: samples[key] for key in shared} for samples in (first, second))
-    agrees = (_mean(ours) - _mean(theirs)) * (_mean(first) - _mean(second)) > 0
+    agrees = (mean_of(ours) - mean_of(theirs)) * (mean_of(first) - mean_of(second)) > 0
     return _paired(ours, theirs) if agrees else 1.0
 
 
