@@ -72,7 +72,11 @@ def anchors(path):
 
 
 def section(title):
-    return prose(PAGES["reference.md"]).split(f"\n## {title}\n")[1].partition("\n## ")[0]
+    return (
+        (prose(PAGES["reference.md"]) + prose(PAGES["sweep-reference.md"]))
+        .split(f"\n## {title}\n")[1]
+        .partition("\n## ")[0]
+    )
 
 
 def first_cells(text):
@@ -156,14 +160,14 @@ def test_links_resolve(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(re.findall(r"\(docs/(\w+\.md)", prose(PAGES["README.md"]))) == PAGES.keys() - {"README.md"}
+    assert set(re.findall(r"\(docs/([\w-]+\.md)", prose(PAGES["README.md"]))) == PAGES.keys() - {"README.md"}
 
 
 @pytest.mark.parametrize("name", ["merge", *COMMANDS])
 def test_the_reference_lists_a_commands_flags_and_no_others(name):
     own = section("Merge flags" if name == "merge" else name)
     listed = set(FLAG.findall(first_cells(own)))
-    shared = section("Every command") + (section("Merge flags") if "(#merge-flags)" in own else "")
+    shared = section("Every command") + (section("Merge flags") if "#merge-flags)" in own else "")
     assert listed <= flags_of(name) <= listed | set(FLAG.findall(first_cells(shared)))
 
 
@@ -184,6 +188,6 @@ def test_the_reference_lists_every_public_name(module):
 def test_the_page_of_errors_quotes_the_source():
     trees = (ast.parse(path.read_text()) for path in Path(peft_materialize.__file__).parent.rglob("*.py"))
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    quotes = re.findall(r"`(.*?)`", first_cells(prose(PAGES["errors.md"])))
+    quotes = re.findall(r"`(.*?)`", first_cells(prose(PAGES["errors.md"]) + section("Messages")))
     assert quotes
     assert [quote for quote in quotes if not all(part.strip() in texts for part in quote.split("…"))] == []

@@ -11,7 +11,7 @@ from .version import __version__
 
 if TYPE_CHECKING:
     from .api import materialize, merged, verify
-    from .checks.findings import Verification
+    from .checks.verification import Verification
     from .execute import Result
     from .merged_model import MergedModel
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .checks.findings import Verification
+from .checks.verification import Verification
 from .checks.verify import verify_folder
 from .errors import MaterializeError, os_errors
 from .execute import Result, open_merge, run_recipe
@@ -58,6 +58,7 @@ def verify(
     prompts: PathLike | None = None,
     tolerance: float | None = None,
     strict: bool = False,
+    accept: str | Sequence[str] | None = None,
     trust_remote_code: bool = False,
     workers: int | None = None,
     token: str | bool | None = None,
@@ -69,7 +70,7 @@ def verify(
     options = {"base": base, "adapter": adapter, "prompts": prompts, "tolerance": tolerance, "workers": workers}
     with os_errors():
         folder = parse_path(path, "the path")
-        access = {"strict": strict or None, "trust_remote_code": trust_remote_code, "token": token}
+        access = {"strict": strict or None, "accept": accept, "trust_remote_code": trust_remote_code, "token": token}
         if url is not None:
             from .vllm.verification import verify_server
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .checks.prompts import read_prompts
-from .checks.publishing import check_plan, run_checks, warnings_of
+from .checks.publishing import check_plan, run_checks
 from .errors import os_errors
+from .findings import Finding
 from .operations.adapter_merge import AdapterMerge
 from .operations.full_model import FullFineTune
 from .operations.operation import Operation
@@ -35,24 +36,29 @@ class Result:
     adapters: list[str]
     url: str | None = None
     plan: dict[str, Any] | None = None  # for a dry run
+    findings: list[Finding] = field(default_factory=list)
 
 
 def execute(operation: Operation, target: Target) -> Result:
     with os_errors(target.path):
         manifest, cached = target.find_existing(operation), True
         if manifest is None:
-            check_plan(operation)  # most refusals come here, before the target is touched
+            # Most refusals come here, before the target is touched.
+            of_target = target.findings(operation, operation.findings)
+            check_plan(operation, of_target)
             try:
                 with target.draft(operation) as draft:
-                    checked = run_checks(operation, operation.manifest(draft.files, draft.measures), draft.folder)
+                    drafted = operation.manifest(draft.files, draft.measures)
+                    checked = run_checks(operation, drafted, draft.folder, of_target)
                     manifest, cached = draft.commit(checked), False
             except AlreadyThere as race:
                 manifest = race.manifest
         if cached:
-            manifest = run_checks(operation, operation.recheck(manifest), target.path)
-    for warning in warnings_of(manifest):
-        operation.progress.on_warning(warning)
-    return Result(target.path, cached, manifest.as_dict(), operation.labels[0], operation.labels[1:], target.url)
+            manifest = operation.recheck(manifest)
+            manifest = run_checks(operation, manifest, target.path, target.findings(operation, manifest.findings))
+    operation.progress.report(manifest.findings)
+    base, *adapters = operation.labels
+    return Result(target.path, cached, manifest.as_dict(), base, adapters, target.url, findings=manifest.findings)
 
 
 @contextmanager
@@ -70,9 +76,8 @@ def preview(merge: Merge, target: Target | None) -> Result:
             for source in binding.adapter.tensors.values():
                 source.load()  # refuses NaN and infinity
         cached = target is not None and target.holds(merge)
-    check_plan(merge)
-    for warning in plan.warnings:
-        merge.progress.on_warning(warning)
+    findings = check_plan(merge, target.findings(merge, merge.findings) if target else ())
+    merge.progress.report(findings)
     shown = {
         "engine": plan.engine,
         "dtype": plan.main_dtype,
@@ -88,7 +93,7 @@ def preview(merge: Merge, target: Target | None) -> Result:
             for name, tensor in plan.tensors.items()
         },
     }
-    return Result(merge.recipe.output, cached, {}, merge.labels[0], merge.labels[1:], plan=shown)
+    return Result(merge.recipe.output, cached, {}, merge.labels[0], merge.labels[1:], plan=shown, findings=findings)
 
 
 def open_merge(recipe: Recipe, progress: Progress) -> Merge:

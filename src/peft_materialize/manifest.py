@@ -1,12 +1,13 @@
 """merge_manifest.json. Every field has a default, since an older script's manifest has only a few of them."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from .errors import MaterializeError
+from .findings import Finding, warnings_in
 from .storage.digests import digest_of
 from .storage.files import is_plain_name
 from .storage.publish import MANIFEST
@@ -55,12 +56,16 @@ class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
     engine: str = ""
     versions: dict[str, str] = {}
     param_count: int = 0
-    warnings: list[str] = []
+    findings: list[Finding] = []
+    warnings: list[str] = []  # the message of each finding that is no note
     # The digest of what, outside the key, the warnings were worked out from. Older releases left it out.
     evidence: str | UnsetType = UNSET
     contents: dict[str, Any] = {}  # what the key is the digest of
     files: dict[str, FileRecord] = {}  # empty: the folder cannot be checked
     tensors: dict[str, TensorRecord] = {}
+
+    def with_findings(self, findings: list[Finding]) -> Self:
+        return msgspec.structs.replace(self, findings=findings, warnings=warnings_in(findings))
 
     def as_dict(self) -> dict[str, Any]:
         """As the file has it, with the long tables last."""

@@ -3,11 +3,12 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from .errors import Cancelled
+from .findings import Finding
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -31,7 +32,17 @@ class Progress:
         logging.getLogger("peft_materialize").info(message)
 
     def on_warning(self, message: str) -> None:
+        """Called directly only for trouble around the result, such as a tracker that failed."""
         logging.getLogger("peft_materialize").warning(message)
+
+    def on_finding(self, finding: Finding) -> None:
+        """Something about the result, which has passed the gate."""
+        say = self.on_note if finding.severity == "note" else self.on_warning
+        say(f"{finding.message} [{finding.code}]")
+
+    def report(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self.on_finding(finding)
 
     def advance(self, count: int = 0) -> None:
         if self.cancelled.is_set():

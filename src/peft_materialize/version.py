@@ -6,4 +6,4 @@ __version__ = "0.1.0"
 MERGE_REVISION = 1
 
 # Raise this when a release adds a warning: a hit on an older merge then works its warnings out afresh.
-WARNINGS_REVISION = 1
+WARNINGS_REVISION = 2

@@ -10,8 +10,8 @@ from support.tiny_models import FAMILIES, MAIN_FAMILIES, MROPE, QWEN_VIT, TEXT, 
 
 from peft_materialize import materialize
 from peft_materialize.checkpoints.base import open_base
-from peft_materialize.checkpoints.location import LocalFolder
 from peft_materialize.checkpoints.ties import BaseLayouts
+from peft_materialize.sources.location import LocalFolder
 
 
 def shapes_and_dtypes(folder):

@@ -2,9 +2,9 @@
 
 import re
 
-from ..checkpoints.location import natural_order
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
+from ..sources.location import natural_order
 from .binding import Binding
 from .config import ends_with
 from .keys import module_name, normal_key

@@ -8,13 +8,13 @@ from itertools import chain
 from pathlib import Path
 
 from ..checkpoints.base import holds_model
-from ..checkpoints.hub import locate
-from ..checkpoints.location import LocalFolder, Location, Subfolder
 from ..checkpoints.sharded import SHARD_HOMES, Shards, find_shards
-from ..checkpoints.side_files import adapter_side_files, holds_weights
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..progress import Progress
+from ..sources.hub import locate
+from ..sources.location import LocalFolder, Location, Subfolder
+from ..sources.side_files import adapter_side_files, holds_weights
 from ..storage.digests import InputFile, LocalFile
 from .final_save import record_of_same_weights
 from .run_files import read_run_files

@@ -3,8 +3,8 @@
 import re
 from contextlib import suppress
 
-from ..checkpoints.location import LocalFolder, Location, Subfolder
 from ..errors import MaterializeError
+from ..sources.location import LocalFolder, Location, Subfolder
 from ..storage.digests import InputFile, sha256_of
 from .record import RECORD
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection, Sequence
 
-from ..checkpoints.location import Subfolder
-from ..checkpoints.side_files import holds_weights, is_usual_model_file
 from ..errors import MaterializeError
 from ..quantization.settings import find_settings
+from ..sources.location import Subfolder
+from ..sources.side_files import holds_weights, is_usual_model_file
 from ..storage.digests import InputFile
 from ..storage.publish import MANIFEST
 from .record import read_trainer_record

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ..checkpoints.side_files import holds_weights, is_usual_model_file
 from ..progress import Progress
+from ..sources.side_files import holds_weights, is_usual_model_file
 from ..storage.cache_folder import cache_root, recall
 from ..storage.digests import file_version
 from ..storage.files import replace_file

@@ -13,14 +13,14 @@ from ..quantization.dequantized import Dequantized, Transposed
 from ..quantization.formats import dequantized
 from ..quantization.on_load import OnLoad, as_loaded
 from ..quantization.settings import find_settings, without_settings
+from ..sources.location import Location
+from ..sources.side_files import base_side_names
 from ..storage.digests import InputFile
 from ..storage.files import is_plain_name
 from ..storage.text import INDEX_LIMIT
 from ..tensors.dtypes import FLOATS
 from ..tensors.files import read_tensors
 from ..tensors.sources import Source, transposed
-from .location import Location
-from .side_files import base_side_names
 
 CONFIG = "config.json"
 # In the order in which transformers looks for them.

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ..architecture.lookup import declared_layout
 from ..errors import MaterializeError
+from ..sources.location import LocalFolder, Location
+from ..sources.side_files import base_side_names
 from ..storage.digests import InputFile
 from ..tensors.sources import Tensors
 from .base import CONFIG, ENTRY_POINTS, Base, open_weights
 from .disk_names import as_saved
-from .location import LocalFolder, Location
 from .sharded import SHARD_HOMES, Shards, find_shards, is_adapter_state
-from .side_files import base_side_names
 
 # Where verl saves a gathered copy, if it is asked to.
 _FOLDERS = ("", "huggingface", "model/huggingface", "actor/huggingface", "actor/model/huggingface")

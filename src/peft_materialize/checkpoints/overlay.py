@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..sources.side_files import TEMPLATE, VOCABULARY, side_object
 from ..storage.digests import InputFile
 from ..storage.text import decode, json_bytes
-from .side_files import TEMPLATE, VOCABULARY, side_object
 from .tokenizer import has_vocabulary, special_token, token_id
 
 Files = dict[str, InputFile | bytes]

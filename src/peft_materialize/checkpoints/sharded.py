@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import MaterializeError, library_errors
+from ..sources.location import Location, natural_order
 from ..storage.digests import InputFile
 from ..tensors.shards.distributed import AGAIN, METADATA, read_distributed
 from ..tensors.shards.per_rank import read_per_rank, read_rank
 from ..tensors.sources import Tensors
-from .location import Location, natural_order
 
 # Where the shards lie in a checkpoint -> where its other files may lie, the last one winning.
 SHARD_HOMES = {

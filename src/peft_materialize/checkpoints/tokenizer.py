@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ..errors import library_errors
+from ..sources.side_files import TEMPLATE, VOCABULARY, is_tokenizer_file, loadable, side_object
 from ..storage.cache_folder import recall, remember
 from ..storage.digests import InputFile, digest_of, sha256_of
 from ..storage.spliced import Splice, spliced
-from .side_files import TEMPLATE, VOCABULARY, is_tokenizer_file, loadable, side_object
 
 Side = Mapping[str, InputFile | bytes]
 TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"

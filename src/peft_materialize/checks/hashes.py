@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from ..checkpoints.side_files import holds_weights
 from ..errors import CheckFailed, MaterializeError
 from ..manifest import Manifest, read_manifest
 from ..progress import Progress, in_parallel
+from ..sources.side_files import holds_weights
 from ..storage.digests import LocalFile, was_edited
 from ..storage.files import list_files
 from ..storage.publish import MANIFEST

@@ -18,20 +18,20 @@ from ..architecture.configs import text_settings
 from ..architecture.quiet import using_peft
 from ..checkpoints.base import CONFIG, open_base
 from ..checkpoints.loading import load_model
-from ..checkpoints.location import LocalFolder
-from ..checkpoints.side_files import side_object
 from ..errors import CheckFailed, MaterializeError, library_errors
 from ..kernels.precision import exact_arithmetic
 from ..manifest import LogitReport
 from ..operations.adapter_merge import AdapterMerge
+from ..sources.location import LocalFolder
+from ..sources.side_files import side_object
 from .combined_reference import combined_model
-from .findings import describe_logits
 from .memory import check_fits_in_memory
 from .prompts import read_prompts
 from .quantized_base import quantized_alike
 from .reference import plain_base, trained_model
 from .sampling import listed_kl, log_probabilities, sample_of, token_batches
 from .trainer_record import check_reading, check_tokenizer, computed, record_for, recorded
+from .verification import describe_logits
 
 # Below this KL, two models differ by no more than the order of fp32 additions.
 _NOISE = 1e-10

@@ -5,41 +5,32 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..errors import CheckFailed
+from ..audit.rounding import MEASURED, check_delta_kept, rounding_findings
+from ..findings import Finding
 from ..manifest import Manifest
 from ..operations.adapter_merge import AdapterMerge
 from ..operations.operation import Operation
-from ..options.recipe import Recipe
-from ..units import counted
 from .memory import check_fits_in_memory
-from .rounding import check_delta_kept, rounding_warnings
 
 
-def warnings_of(manifest: Manifest) -> list[str]:
-    return manifest.warnings + rounding_warnings(manifest)
-
-
-def check_strictly(warnings: Sequence[str], recipe: Recipe) -> None:
-    if recipe.strict and warnings:
-        raise CheckFailed(
-            "\n  ".join([f"--strict refuses a result that has {counted(len(warnings), 'warning')}", *warnings]),
-            "remove the cause, or drop --strict to accept it",
-        )
-
-
-def check_plan(operation: Operation) -> None:
+def check_plan(operation: Operation, of_target: Sequence[Finding] = ()) -> list[Finding]:
     """What can be refused before anything is written."""
-    check_strictly(operation.plan.warnings, operation.recipe)
+    findings = operation.recipe.policy.enforce([*operation.findings, *of_target])
     if operation.recipe.verify:
         check_fits_in_memory(operation)
+    return findings
 
 
-def run_checks(operation: Operation, manifest: Manifest, folder: Path | None) -> Manifest:
-    """Returns the manifest, with what the checks measured. `folder` holds the model, if it lies on this machine."""
-    check_delta_kept(manifest, operation.recipe.min_delta_kept)
-    check_strictly(warnings_of(manifest), operation.recipe)
-    if operation.recipe.verify and folder and isinstance(operation, AdapterMerge):
+def run_checks(
+    operation: Operation, manifest: Manifest, folder: Path | None, of_target: Sequence[Finding] = ()
+) -> Manifest:
+    """Returns the manifest, with what the checks found. `folder` holds the model, if it lies on this machine."""
+    recipe = operation.recipe
+    check_delta_kept(manifest, recipe.min_delta_kept)
+    planned = [one for one in manifest.findings if one.code not in MEASURED]
+    findings = recipe.policy.enforce([*planned, *rounding_findings(manifest, recipe.in_sweep), *of_target])
+    if recipe.verify and folder and isinstance(operation, AdapterMerge):
         from .logits import check_logits
 
         manifest = replace(manifest, logits=check_logits(folder, operation))
-    return manifest
+    return manifest.with_findings(findings)

@@ -6,17 +6,16 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
-from ..checkpoints.location import pinned
 from ..errors import Cancelled, CheckFailed, MaterializeError
 from ..manifest import MergeManifest
 from ..operations.adapter_merge import AdapterMerge
 from ..options.declaration import parse_options
 from ..options.recipe import OPTIONS, make_recipe
 from ..progress import Progress
+from ..sources.location import pinned
 from ..units import counted
-from .findings import Verification
 from .hashes import check_hashes
-from .publishing import check_strictly, warnings_of
+from .verification import Verification
 
 _POINT = "pass --base and --adapter, with the inputs that it was built from"
 
@@ -33,7 +32,7 @@ def verify_folder(folder: Path, logits: bool, options: dict[str, Any], progress:
     from .logits import check_logits
 
     merge = original_merge(manifest, {name: options[name] for name in given}, progress)
-    check_strictly(warnings_of(merge.recheck(manifest)), merge.recipe)
+    merge.recipe.policy.enforce(merge.recheck(manifest).findings)
     return Verification(folder, manifest.as_dict(), msgspec.to_builtins(check_logits(folder, merge)))
 
 

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from ..errors import Cancelled, MaterializeError, os_errors
+from ..findings import Refused, findings_as_json
 from ..options.parsers import parse_switch
 from ..options.recipe import OPTIONS
 from .parser import CommandParser, Options
@@ -74,7 +75,9 @@ def main(arguments: list[str]) -> int:
     with suppress(OSError):  # a closed pipe
         terminal.say(f"error: {error}")
         if terminal.as_json and not terminal.has_result:
-            print(json.dumps({"ok": False, "error": error.message, "hint": error.hint, "exit_code": error.exit_code}))
+            findings = dict.fromkeys([*terminal.findings, *(error.findings if isinstance(error, Refused) else ())])
+            failure = {"ok": False, "error": error.message, "hint": error.hint, "exit_code": error.exit_code}
+            print(json.dumps(failure | {"findings": findings_as_json(findings)}))
     return error.exit_code
 
 

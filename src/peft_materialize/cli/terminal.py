@@ -6,6 +6,7 @@ import sys
 import threading
 from typing import Any
 
+from ..findings import Finding, findings_as_json
 from ..progress import Progress
 
 
@@ -19,7 +20,7 @@ class Terminal(Progress):
         super().__init__()
         self.quiet, self.as_json = quiet, as_json
         self.has_result = False
-        self.warnings: list[str] = []
+        self.findings: list[Finding] = []
         self._bar: Any = None
         self._printing = threading.RLock()
 
@@ -54,10 +55,20 @@ class Terminal(Progress):
 
     def on_warning(self, message: str) -> None:
         """Shown under --quiet too: a warning says that the model may not be what was meant."""
-        self.warnings.append(message)
         self.say(f"warning: {message}")
 
+    def on_finding(self, finding: Finding) -> None:
+        with self._printing:
+            if finding in self.findings:
+                return
+            self.findings.append(finding)
+            super().on_finding(finding)
+            if finding.severity == "doubt" and not finding.accepted:
+                self.say(f"  hint: {finding.hint}")
+
     def result(self, text: str | None, data: dict[str, Any], summary: str | None = None) -> None:
+        """Unless `data` has `findings` of its own, it gets all that were reported."""
+        data = {"findings": findings_as_json(self.findings)} | data
         self.close_bar()
         if summary:
             self.on_note(summary)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import MaterializeError
+from ..processes.process_tree import ProcessTree
 from ..storage.digests import LocalFile
-from ..storage.process_tree import ProcessTree
 
 _PLACEHOLDER = re.compile(r"\{(model|name|results|url|tokenizer)\}")
 

@@ -6,10 +6,10 @@ from datetime import datetime
 from pathlib import Path
 
 from ..adapters.files import find_weights
-from ..checkpoints.location import LocalFolder
-from ..checkpoints.side_files import holds_weights
 from ..errors import MaterializeError
 from ..manifest import read_manifest
+from ..sources.location import LocalFolder
+from ..sources.side_files import holds_weights
 from ..storage.digests import was_edited
 from .records import Record
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ..adapters.files import find_weights, open_adapter
 from ..checkpoints.full_model import find_model_files, holds_full_model
-from ..checkpoints.location import LocalFolder
 from ..errors import MaterializeError
 from ..execute import Merge
 from ..operations.full_model import FullFineTune
 from ..options.recipe import Recipe
 from ..progress import Progress
+from ..sources.location import LocalFolder
 from ..storage.digests import InputFile, LocalFile, digest_of
 from ..storage.hashing import digests
 from ..tensors.files import read_tensors

@@ -14,9 +14,8 @@ from typing import IO, Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from ..audit.rounding import rounding_findings
 from ..checks.prompts import read_prompts
-from ..checks.publishing import check_strictly
-from ..checks.rounding import rounding_warnings
 from ..errors import Cancelled, MaterializeError, os_errors
 from ..execute import Merge, open_merge
 from ..manifest import read_manifest
@@ -129,7 +128,7 @@ class Attempt:
         """The evaluation stands, but the checks that it has not had are made now."""
         if self.job.recipe.strict:
             manifest = read_manifest(self.job.folder)
-            check_strictly([*merge.plan.warnings, *(rounding_warnings(manifest) if manifest else ())], merge.recipe)
+            merge.recipe.policy.enforce([*merge.findings, *(rounding_findings(manifest, True) if manifest else ())])
         moved_to = UNSET if self.record.checkpoint == earlier.checkpoint else self.record.checkpoint
         record = replace(with_noise(earlier, self.job.folder), moved_to=moved_to, origin=self.record.origin)
         if (check := _logit_check(self.job.recipe)) and check != earlier.verified:

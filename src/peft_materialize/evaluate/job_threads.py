@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from ..processes.process_tree import hurry_all
 from ..progress import Progress
-from ..storage.process_tree import hurry_all
 from .job import Job
 
 Jobs = Iterable[Job | None]  # None: no job is ready, but more may come

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from ..errors import os_errors
+from ..processes.keeper import GRACE_SECONDS, PASSED_ON
 from ..progress import Progress
-from ..storage.keeper import GRACE_SECONDS, PASSED_ON
 from .command import start
 
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)

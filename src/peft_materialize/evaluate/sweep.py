@@ -9,13 +9,13 @@ from pathlib import Path
 from ..adapters.files import open_adapter
 from ..cache.entries import budget
 from ..checkpoints.base import open_base
-from ..checkpoints.hub import locate
-from ..checkpoints.location import LocalFolder, pinned
 from ..checks.prompts import read_prompts
 from ..errors import MaterializeError, os_errors
 from ..kernels.kernel import Kernel
 from ..options.recipe import Recipe
 from ..progress import Progress
+from ..sources.hub import locate
+from ..sources.location import LocalFolder, pinned
 from ..vllm.client import Client
 from ..vllm.installation import check_vllm
 from ..vllm.server import Launch

@@ -14,21 +14,21 @@ from ..adapters.trainers import sentence_transformers
 from ..architecture import configs
 from ..checkpoints.base import CONFIG
 from ..checkpoints.overlay import Files, overlay
-from ..checkpoints.side_files import loadable
 from ..checkpoints.ties import BaseLayouts
 from ..checkpoints.tokenizer import tokenizer_size, with_added_tokens, without_training_limits
+from ..engines.by_module import ModuleMerger
+from ..engines.stream_engine import StreamEngine
+from ..engines.template import Template
 from ..errors import NotStreamable
 from ..plan.edits import Replace
 from ..plan.plan import Change, Plan, PlannedTensor
 from ..progress import Progress
+from ..sources.side_files import loadable
 from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
-from .by_module import ModuleMerger
 from .inputs import Inputs
 from .plan_warnings import plan_warnings
 from .run_settings import classifier_padding, is_classifier
-from .stream_engine import StreamEngine
-from .template import Template
 
 
 class AdapterPlanner:
@@ -74,7 +74,7 @@ class AdapterPlanner:
             return self._ready
 
     def _merged_by_peft(self) -> dict[str, PlannedTensor]:
-        from .transformers_engine import merged_values
+        from ..engines.transformers_engine import merged_values
 
         template, bindings, recipe = self._template, self.bindings, self._inputs.recipe
         values = merged_values(self._inputs.base, template, bindings, recipe, self._progress)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from ..architecture.configs import untied
 from ..checkpoints.base import CONFIG
-from ..checkpoints.side_files import side_object
 from ..errors import MaterializeError
 from ..plan.edits import Branch, Combine, LowRank
 from ..plan.plan import Change, Plan, PlannedTensor
 from ..progress import Progress
+from ..sources.side_files import side_object
 from ..tensors.dtypes import FLOATS
 from .adapter_plan import AdapterPlanner, merged_side_files
 from .inputs import Inputs

@@ -8,14 +8,14 @@ from ..adapters.run_files import is_harmless
 from ..architecture.layout import is_multimodal
 from ..checkpoints.base import Base, open_base
 from ..checkpoints.full_model import FullModel, find_model_files
-from ..checkpoints.hub import locate
-from ..checkpoints.side_files import unexplained_weights
 from ..errors import MaterializeError
 from ..manifest import MergeManifest
 from ..options.declaration import flag_of
 from ..options.recipe import OPTIONS, Recipe
 from ..plan.plan import Plan
 from ..progress import Progress
+from ..sources.hub import locate
+from ..sources.side_files import unexplained_weights
 from ..storage.hashing import digests
 from .operation import Operation
 

@@ -9,13 +9,13 @@ from ..architecture.layout import Layout
 from ..checkpoints.base import CONFIG, Base
 from ..checkpoints.full_model import FullModel
 from ..checkpoints.overlay import Files, overlay
-from ..checkpoints.side_files import is_usual_model_file, loadable
 from ..checkpoints.ties import BaseLayouts
 from ..checkpoints.tokenizer import has_vocabulary, without_training_limits
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..plan.edits import Replace
 from ..plan.plan import Change, Plan, PlannedTensor, output_dtype
+from ..sources.side_files import is_usual_model_file, loadable
 from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
 from ..tensors.sources import Resized, Source, Tensors

@@ -9,11 +9,11 @@ from ..adapters.config import AdapterConfig
 from ..adapters.files import AdapterFiles, find_weights, open_adapter
 from ..adapters.reading import check_lora_flags, read_config
 from ..checkpoints.base import Base, holds_model, open_base, with_moved_weights
-from ..checkpoints.hub import locate
-from ..checkpoints.location import LocalFolder
 from ..errors import Cancelled, MaterializeError
 from ..options.recipe import Recipe
 from ..progress import Progress
+from ..sources.hub import locate
+from ..sources.location import LocalFolder
 from .run_settings import RunSettings, read_run_settings
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from ..adapters.config import AdapterConfig
 from ..adapters.files import AdapterFiles
 from ..checkpoints.base import Base
-from ..checkpoints.location import LocalFolder, Location
 from ..errors import MaterializeError
 from ..manifest import MergeManifest, parse_manifest
 from ..options.recipe import Recipe
+from ..sources.location import LocalFolder, Location
 from ..storage.digests import LocalFile, sha256_of
 from ..storage.publish import MANIFEST
 

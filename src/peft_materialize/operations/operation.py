@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ..checkpoints.base import Base
+from ..findings import Finding, finding
 from ..kernels.kernel import Kernel
 from ..manifest import FileRecord, Manifest, MergeManifest, TensorRecord, key_of
 from ..options.recipe import Recipe
@@ -78,6 +79,11 @@ class Operation(ABC):
         return quantize_plan(floats, self.template, self.recipe)
 
     @property
+    def findings(self) -> list[Finding]:
+        """All that is known before anything is computed."""
+        return [finding("head-tied" if "vLLM" in text else "older-warning", text) for text in self.plan.warnings]
+
+    @property
     def evidence(self) -> str:
         """The digest of all outside the key that warnings depend on."""
         return digest_of([WARNINGS_REVISION, self.unkeyed_facts()])
@@ -87,7 +93,7 @@ class Operation(ABC):
 
     def recheck(self, existing: Manifest) -> Manifest:
         """For a result that is already there: give the refusals and warnings that planning it now would."""
-        return existing if existing.evidence == self.evidence else replace(existing, warnings=list(self.plan.warnings))
+        return existing if existing.evidence == self.evidence else existing.with_findings(self.findings)
 
     def corrects(self, existing: Manifest) -> bool:
         """Whether it is what an older release made of this very command, and we now make something else."""
@@ -135,7 +141,7 @@ class Operation(ABC):
             engine=self.plan.engine,
             versions={"peft-materialize": __version__} | libraries,
             param_count=self.plan.param_count,
-            warnings=list(self.plan.warnings),
+            findings=self.findings,
             evidence=self.evidence,
             contents=self.contents,
             files=dict(sorted(files.items())),

@@ -14,11 +14,11 @@ from ..adapters.trainers.format import RunFacts
 from ..architecture.configs import Config, for_text_model, text_settings, with_changes, without_token_ids
 from ..architecture.lookup import completed_config
 from ..checkpoints.base import Base
-from ..checkpoints.side_files import holds_weights, unexplained_weights
 from ..checkpoints.tokenizer import special_token, token_id
 from ..errors import MaterializeError
 from ..options.recipe import Recipe
 from ..quantization.on_load import OnLoad
+from ..sources.side_files import holds_weights, unexplained_weights
 from ..storage.digests import InputFile, sha256_of
 from ..storage.hashing import digests
 from .lineage import lineage_warnings

@@ -1,5 +1,6 @@
 """Each parser takes a value from a flag, a recipe or Python, and the flag to name if it is not valid."""
 
+import difflib
 import math
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import MaterializeError
+from ..findings import CATALOGUE
 from ..units import parse_size
 
 Parser = Callable[[Any, str], Any]
@@ -67,6 +69,14 @@ class Several:
             items = items or [""]
         parsed = [self.parse(item, flag) for item in items]
         return tuple(sorted(set(parsed)) if self.as_set else parsed)
+
+
+def parse_code(value: Any, flag: str) -> str:
+    code = parse_text(value, flag)
+    if code not in CATALOGUE:
+        near = difflib.get_close_matches(code, CATALOGUE, 1)
+        raise _bad(flag, value, "the code that a finding shows in brackets" + (f", such as {near[0]}" if near else ""))
+    return code
 
 
 def parse_regex(value: Any, flag: str) -> str:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import MaterializeError
+from ..findings import Policy
 from .declaration import declared, option, parse_options, switch
 from .parsers import (
     OneOf,
     Several,
     parse_amount,
+    parse_code,
     parse_count,
     parse_device,
     parse_device_map,
@@ -135,13 +137,24 @@ class WhatToCheck:
     min_delta_kept: float | None = option(
         None, parse_amount, "exit 1 if rounding keeps less of the change", "X", in_swap=True
     )
-    strict: bool = switch("exit 1 on any warning about the result, and publish nothing", in_swap=True)
+    strict: bool = switch("exit 1 on a doubt about the result too, and publish nothing", in_swap=True)
+    accept: tuple[str, ...] = option(
+        (),
+        Several(parse_code, commas=True, as_set=True),
+        "let the findings with this code pass; repeatable",
+        "CODE",
+        in_swap=True,
+    )
     verify: bool = switch("compare logits with the trained model before publishing")
     tolerance: float = option(
         0.1, parse_amount, "the largest KL to the live model, as a share of the base's (0.1)", "X"
     )
     prompts: Path | None = option(None, parse_path, "prompts for the logit check, one on each line", "FILE")
     rehash: bool = switch("read every file again, and trust no remembered digest")
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.strict, self.accept)
 
 
 @dataclass(frozen=True)
@@ -162,6 +175,8 @@ class HowToRun:
 class Recipe(WhatToMerge, WhereToWrite, WhatToCheck, HowToRun):
     # Every input is a Hub id, and nothing on this machine is looked at. For pages that strangers can reach.
     hub_only: bool = False
+    # A row of a sweep: a checkpoint that equals the base is then step 0, and no mistake.
+    in_sweep: bool = False
     rounding_left_out: bool = False  # the default then depends on the base, which an operation knows once it is open
 
     def for_base(self, is_quantized: bool) -> "Recipe":

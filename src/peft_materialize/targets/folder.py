@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..cache.shared_shards import offer, reuse
-from ..checkpoints.side_files import is_usual_model_file
 from ..checks.hashes import changed_files, damaged_files, edited_files, foreign_files, stray_weights
 from ..errors import MaterializeError
 from ..manifest import FileRecord, Manifest, MergeManifest, read_manifest
 from ..operations.operation import Operation
 from ..progress import in_parallel
+from ..sources.side_files import is_usual_model_file
 from ..storage.files import require_space, sync_folder, write_synced
 from ..storage.memory import fits_in_page_cache
 from ..storage.publish import MANIFEST, exclusive, publish, recover

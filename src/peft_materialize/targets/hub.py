@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..checkpoints.hub_client import cancellable
 from ..errors import MaterializeError
 from ..manifest import FileRecord, Manifest, MergeManifest
 from ..operations.adapter_merge import AdapterMerge
 from ..operations.operation import Operation
 from ..options.recipe import Recipe
 from ..progress import Advance, in_parallel
+from ..sources.hub_client import cancellable
 from ..storage.cache_folder import cache_folder
 from ..storage.files import require_space
 from ..storage.publish import MANIFEST

@@ -9,13 +9,13 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
 from huggingface_hub.errors import HfHubHTTPError
 
-from ..checkpoints.hub_client import Token, hub_errors, list_repo, no_write_access, retried, status_of
-from ..checkpoints.hub_file import RemoteFile
-from ..checkpoints.side_files import holds_weights, is_usual_model_file
 from ..checks.hashes import stray_weights
 from ..errors import Cancelled, CheckFailed, MaterializeError
 from ..manifest import FileRecord, Manifest, parse_manifest
 from ..progress import Advance, Progress
+from ..sources.hub_client import Token, hub_errors, list_repo, no_write_access, retried, status_of
+from ..sources.hub_file import RemoteFile
+from ..sources.side_files import holds_weights, is_usual_model_file
 from ..storage.publish import MANIFEST
 from ..storage.text import INDEX_LIMIT
 

@@ -6,9 +6,9 @@ from typing import Any
 import yaml
 
 from ..checkpoints.base import Base
-from ..checkpoints.hub import HubFolder
 from ..manifest import MergeManifest
 from ..operations.adapter_merge import AdapterMerge
+from ..sources.hub import HubFolder
 from ..storage.text import CONFIG_LIMIT
 
 CARD = "README.md"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import MaterializeError
+from ..findings import Finding
 from ..manifest import FileRecord, Manifest
 from ..operations.operation import Operation
 
@@ -47,6 +48,10 @@ class Target(ABC):
     def holds(self, operation: Operation) -> bool:
         """The same question for a dry run, which must change nothing."""
         return False
+
+    def findings(self, operation: Operation, found: list[Finding]) -> list[Finding]:
+        """What holds for this target alone, given what was `found` anyway. Asked before it is touched, and on a hit."""
+        return []
 
     @abstractmethod
     def draft(self, operation: Operation) -> AbstractContextManager[Draft]:

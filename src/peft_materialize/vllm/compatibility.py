@@ -12,11 +12,11 @@ import transformers
 from ..architecture.introspect import model_class
 from ..architecture.quiet import building
 from ..checkpoints.base import CONFIG, open_base
-from ..checkpoints.location import LocalFolder
-from ..checkpoints.side_files import is_tokenizer_file, is_usual_model_file, side_object
 from ..errors import library_errors
 from ..operations.operation import Operation
 from ..operations.run_config import SILENT
+from ..sources.location import LocalFolder
+from ..sources.side_files import is_tokenizer_file, is_usual_model_file, side_object
 from ..storage.digests import InputFile, LocalFile, digest_of, sha256_of
 from .refusals import RestartNeeded
 from .side_folder import config_for_vllm, untied_if_apart, write_side_files

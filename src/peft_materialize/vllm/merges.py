@@ -11,8 +11,6 @@ import msgspec
 from ..adapters.files import AdapterFiles
 from ..architecture import configs
 from ..checkpoints.base import CONFIG, open_base
-from ..checkpoints.hub import locate
-from ..checkpoints.side_files import loadable
 from ..errors import EnvironmentFailure, MaterializeError, os_errors
 from ..execute import open_merge
 from ..manifest import MergeManifest
@@ -22,6 +20,8 @@ from ..options.declaration import flag_of, parse_options
 from ..options.recipe import OPTIONS, Recipe, make_recipe
 from ..plan.plan import Plan, PlannedTensor, output_dtype
 from ..progress import Progress
+from ..sources.hub import locate
+from ..sources.side_files import loadable
 from ..storage.hashing import digests
 from ..storage.text import json_bytes
 

@@ -18,7 +18,7 @@ from typing import IO, Any
 from ..checkpoints.base import CONFIG
 from ..errors import EnvironmentFailure, MaterializeError, os_errors
 from ..operations.operation import Operation
-from ..storage.process_tree import ProcessTree
+from ..processes.process_tree import ProcessTree
 from .client import Client
 from .installation import plugins_with_ours
 from .merges import order_for

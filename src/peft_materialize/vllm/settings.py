@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.location import pinned
 from ..errors import MaterializeError
 from ..options.declaration import declared, option, option_name, parse_options
 from ..options.parsers import Several, parse_path, parse_text
+from ..sources.location import pinned
 from .merges import Options
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..architecture import configs
 from ..checkpoints.base import CONFIG
-from ..checkpoints.side_files import side_object
 from ..plan.plan import Plan
+from ..sources.side_files import side_object
 from ..storage.digests import InputFile
 from ..storage.text import json_bytes
 from ..tensors.sources import Source, same_values

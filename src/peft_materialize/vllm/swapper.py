@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 
-from ..checks.publishing import warnings_of
 from ..errors import EnvironmentFailure, os_errors
 from ..execute import execute
 from ..manifest import Manifest, parse_manifest
@@ -40,7 +39,7 @@ class Swapper:
 
     def _hold(self, order: Order, manifest: Manifest) -> None:
         self.manifest, self.turn, self._gate.key = manifest, uuid.uuid4().hex, manifest.key
-        self.served = self._describe(order, manifest, warnings_of(manifest))
+        self.served = self._describe(order, manifest, manifest.warnings)
 
     def _describe(self, order: Order, manifest: Manifest, warnings: list[str]) -> Served:
         inputs = order["labels"][1:]

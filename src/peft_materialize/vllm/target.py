@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from ..audit.rounding import WARN_BELOW
 from ..cache.entries import remove_entry
-from ..checks.publishing import check_strictly
-from ..checks.rounding import WARN_BELOW
 from ..errors import EnvironmentFailure
 from ..execute import Result, execute, held_in_cache
+from ..findings import finding
 from ..kernels.kernel import Kernel
 from ..manifest import Manifest
 from ..operations.operation import Operation
@@ -94,8 +94,7 @@ def warn_of_cast(operation: Operation, dtype: str) -> None:
             f"vLLM serves {dtype}, and rounding to that keeps only {kept / delta:.1%} of the change; "
             f"start vLLM with --dtype {operation.plan.main_dtype}"
         )
-        check_strictly([warning], operation.recipe)
-        operation.progress.on_warning(warning)
+        operation.progress.report(operation.recipe.policy.enforce([finding("serving-cast", warning)]))
 
 
 def reload_workers(rpc: Callable[..., list[Any]], order: Order, only_changes: bool) -> None:

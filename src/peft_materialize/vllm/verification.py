@@ -12,11 +12,10 @@ from ..adapters.record import Sample
 from ..architecture.quiet import using_peft
 from ..checkpoints.base import open_base
 from ..checkpoints.loading import load_model
-from ..checkpoints.location import LocalFolder
-from ..checks.findings import Verification, describe_logits
 from ..checks.logits import reference_samples
 from ..checks.sampling import at_ids, listed_kl, log_probabilities
 from ..checks.trainer_record import in_precision, record_for
+from ..checks.verification import Verification, describe_logits
 from ..checks.verify import original_merge, verify_folder
 from ..errors import CheckFailed, MaterializeError, library_errors
 from ..kernels.precision import exact_arithmetic
@@ -25,6 +24,7 @@ from ..operations.adapter_merge import AdapterMerge
 from ..options.declaration import parse_options
 from ..options.recipe import OPTIONS
 from ..progress import Progress
+from ..sources.location import LocalFolder
 from .client import Client, parse_url
 
 _LISTED = 20  # the most log-probabilities that vLLM gives for a position, unless it is told otherwise

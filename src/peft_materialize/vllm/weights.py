@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..checkpoints.location import natural_order
 from ..operations.operation import Operation
 from ..plan.plan import Plan
+from ..sources.location import natural_order
 from ..storage.sink import MemorySink
 from ..tensors.dtypes import byte_view, torch_dtype
 from ..tensors.sources import Stored

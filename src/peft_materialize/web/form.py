@@ -5,10 +5,10 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checkpoints.hub import could_be_hub_id
 from ..errors import MaterializeError
 from ..options.declaration import Option, flag_of
 from ..options.recipe import OPTIONS, Recipe, make_recipe
+from ..sources.hub import could_be_hub_id
 
 HUB, FOLDER = "Hub repo", "Local folder"
 FIELDS = {name: one for name, one in OPTIONS.items() if one.label}

@@ -5,8 +5,8 @@ from html import escape
 from ..errors import Cancelled, MaterializeError
 from ..execute import Result
 from ..progress import Progress
-from ..report.pages import heat_maps_html
-from ..report.words import summary
+from ..reports.pages import heat_maps_html
+from ..reports.words import summary
 from ..units import format_size
 
 _BLUE, _AMBER, _RED, _GREY = "#2563eb", "#d97706", "#b91c1c", "#6b7280"

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...checkpoints.location import Subfolder
-from ...checkpoints.side_files import holds_weights
+from ...sources.location import Subfolder
+from ...sources.side_files import holds_weights
 from .format import RunFacts, TrainerFormat
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...checkpoints.location import Subfolder
+from ...sources.location import Subfolder
 from ...storage.digests import InputFile
 from ...tensors.sources import Source, Tensors
 

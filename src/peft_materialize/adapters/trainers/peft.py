@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from ...checkpoints.base import CONFIG
-from ...checkpoints.location import LocalFolder, Subfolder
 from ...errors import MaterializeError
+from ...sources.location import LocalFolder, Subfolder
 from ...storage.text import CONFIG_LIMIT
 from ..record import RECORD
 from .format import RunFacts, TrainerFormat

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ...checkpoints.location import Subfolder
+from ...sources.location import Subfolder
 from ...storage.digests import InputFile
 from .format import RunFacts, TrainerFormat
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...checkpoints.location import Subfolder
 from ...errors import MaterializeError
+from ...sources.location import Subfolder
 from .format import RunFacts, TrainerFormat
 
 _ARGUMENTS = "args.json"

@@ -1,7 +1,8 @@
 """`blend`: two models, interpolated."""
 
 from ...execute import execute
-from ...operations.blend import Blend, HowToBlend
+from ...findings import warnings_in
+from ...operations.blend.operation import Blend, HowToBlend
 from ...options.parsers import parse_path
 from ...options.recipe import Recipe
 from ...targets.folder import Folder
@@ -21,6 +22,7 @@ def declare(parser: CommandParser) -> None:
         "quantize",
         "min_delta_kept",
         "strict",
+        "accept",
         "overwrite",
         "max_shard_size",
         "workers",
@@ -37,7 +39,7 @@ def run(options: Options, terminal: Terminal) -> int:
     data = {"path": str(out), "cached": result.cached, "manifest": result.manifest if a.is_dir() else None}
     terminal.result(
         str(out),
-        data | {"delta_kept": result.manifest["delta_kept"], "warnings": terminal.warnings},
+        data | {"delta_kept": result.manifest["delta_kept"], "warnings": warnings_in(result.findings)},
         "already blended" if result.cached else f"blended by {how.method} at alpha {how.alpha:g}",
     )
     return 0

@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import MaterializeError
 from ...execute import Result, run_recipe
 from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge, WhereToWrite, make_recipe
-from ...report.words import summary
+from ...reports.words import summary
 from ...units import format_size
 from ..parser import CommandParser, Options
 from ..terminal import Terminal, columns

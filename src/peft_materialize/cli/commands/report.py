@@ -2,7 +2,7 @@
 
 from ...evaluate.scores.directions import Directions
 from ...options.parsers import parse_path
-from ...report.pages import write_report
+from ...reports.pages import write_report
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal
 

@@ -11,7 +11,7 @@ from ...evaluate.run import run_command
 from ...execute import held_in_cache, open_merge
 from ...options.declaration import switch
 from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge, make_recipe
-from ...report.words import summary
+from ...reports.words import summary
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal
 from .merge import refuse_destination, result_as_json

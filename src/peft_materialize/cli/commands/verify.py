@@ -1,6 +1,6 @@
 """`verify`: is a folder what its manifest says, and what was trained?"""
 
-from ...checks.findings import describe_logits
+from ...checks.verification import describe_logits
 from ...checks.verify import verify_folder
 from ...manifest import LogitReport
 from ...options.parsers import parse_path
@@ -16,7 +16,7 @@ def declare(parser: CommandParser) -> None:
     parser.add_argument("--url", help="also compare the vLLM server there with the trained model; ends in /v1")
     parser.add_argument("--base", "--base-model", help="the base, if it has moved")
     parser.add_argument("--adapter", action="append", help="each adapter, if they have moved")
-    parser.add_options(Recipe, "prompts", "tolerance", "strict", "trust_remote_code", "workers")
+    parser.add_options(Recipe, "prompts", "tolerance", "strict", "accept", "trust_remote_code", "workers")
 
 
 def run(options: Options, terminal: Terminal) -> int:

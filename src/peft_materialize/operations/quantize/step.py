@@ -4,7 +4,6 @@ import dataclasses
 
 from ...architecture.lookup import declared_layout
 from ...checkpoints.base import CONFIG, Base
-from ...checkpoints.side_files import side_object
 from ...errors import MaterializeError
 from ...options.recipe import Recipe
 from ...plan.plan import Plan
@@ -12,6 +11,7 @@ from ...quantization import modelopt
 from ...quantization.format import ACTIVATIONS
 from ...quantization.formats import quantized_at_run_time
 from ...quantization.settings import with_settings
+from ...sources.side_files import side_object
 from ...storage.text import json_bytes
 from .fp8 import to_fp8
 from .keep import keep

@@ -13,14 +13,14 @@ from transformers import AutoConfig
 
 from ...architecture.quiet import building
 from ...checkpoints.base import Base, open_base
-from ...checkpoints.location import LocalFolder
-from ...checkpoints.side_files import holds_weights
 from ...checkpoints.ties import BaseLayouts
 from ...checks.hashes import changed_files
 from ...errors import CheckFailed, MaterializeError, library_errors, os_errors
 from ...manifest import read_manifest
 from ...plan.plan import output_dtype
 from ...progress import Progress
+from ...sources.location import LocalFolder
+from ...sources.side_files import holds_weights
 from ...storage.files import require_space
 from ...storage.publish import new_file
 from ...tensors.sources import InMemory, Source

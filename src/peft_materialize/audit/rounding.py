@@ -1,21 +1,25 @@
 """Whether the change survived rounding."""
 
 from ..errors import CheckFailed
+from ..findings import Finding, finding
 from ..manifest import Manifest, MergeManifest
 
+MEASURED = ("untrained", "changes-nothing", "rounding-loss")  # worked out from the manifest again on every hit
 WARN_BELOW = 0.5
 _FP32_NOISE = 3e-7  # an untrained DoRA changes the weights by this much
 _WAYS_OUT = "use --dtype float16 or --dtype float32, and serve in that dtype, or use --rounding stochastic"
 
 
-def rounding_warnings(manifest: Manifest) -> list[str]:
+def rounding_findings(manifest: Manifest, in_sweep: bool) -> list[Finding]:
     changes = [entry.relative_change for entry in manifest.tensors.values()]
     if changes and all(change is not None and change < _FP32_NOISE for change in changes):
         if isinstance(manifest, MergeManifest) and any(manifest.options["scale"]):
-            return ["the adapter changes nothing, as when every lora_B is zero: the output equals the base"]
+            message = "the adapter changes nothing, as when every lora_B is zero: the output equals the base"
+            return [finding("untrained" if in_sweep else "changes-nothing", message)]
     elif (kept := manifest.delta_kept) is not None and kept < WARN_BELOW:
         dtype, ways_out = _rounded_to(manifest)
-        return [f"rounding to {dtype} lost most of the change: only {kept:.1%} of it is kept (delta_kept); {ways_out}"]
+        message = f"rounding to {dtype} lost most of the change: only {kept:.1%} of it is kept (delta_kept)"
+        return [finding("rounding-loss", message, ways_out)]
     return []
 
 

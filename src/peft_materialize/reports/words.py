@@ -1,6 +1,6 @@
 """A result in one line."""
 
-from ..checks.findings import describe_logits
+from ..checks.verification import describe_logits
 from ..execute import Result
 from ..manifest import LogitReport
 from ..units import counted, format_size

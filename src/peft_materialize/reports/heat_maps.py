@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
-from ..checkpoints.location import natural_order
+from ..sources.location import natural_order
 
 _LAYER = re.compile(r"(?P<stack>.*?)\.(?P<layer>[0-9]{1,6})\.(?P<module>.+)")
 _BLUES = ((239, 246, 255), (96, 165, 250), (30, 58, 138))

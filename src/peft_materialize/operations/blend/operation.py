@@ -9,26 +9,26 @@ from typing import Any
 
 from msgspec import UNSET
 
-from ..adapters.files import find_weights
-from ..architecture.configs import with_dtype
-from ..checkpoints.base import CONFIG, holds_model, open_base
-from ..checkpoints.location import LocalFolder
-from ..checkpoints.tokenizer import TOKENIZER
-from ..errors import MaterializeError
-from ..manifest import BlendManifest, Manifest
-from ..options.declaration import option
-from ..options.parsers import OneOf, parse_number
-from ..options.recipe import OPTIONS, Recipe
-from ..plan.plan import Plan
-from ..progress import Progress
-from ..storage.digests import InputFile, LocalFile
-from ..storage.hashing import digests
-from ..storage.text import json_bytes
-from ..tensors.files import read_tensors
-from ..units import counted
-from .blend_pair import Pair, line_up, tokenizer_warnings, with_prefix_of
-from .blend_plan import plan_blend
-from .operation import Operation
+from ...adapters.files import find_weights
+from ...architecture.configs import with_dtype
+from ...checkpoints.base import CONFIG, holds_model, open_base
+from ...checkpoints.tokenizer import TOKENIZER
+from ...errors import MaterializeError
+from ...manifest import BlendManifest, Manifest
+from ...options.declaration import option
+from ...options.parsers import OneOf, parse_number
+from ...options.recipe import OPTIONS, Recipe
+from ...plan.plan import Plan
+from ...progress import Progress
+from ...sources.location import LocalFolder
+from ...storage.digests import InputFile, LocalFile
+from ...storage.hashing import digests
+from ...storage.text import json_bytes
+from ...tensors.files import read_tensors
+from ...units import counted
+from ..operation import Operation
+from .pair import Pair, line_up, tokenizer_warnings, with_prefix_of
+from .plan import plan_blend
 
 _MERGE_THEM = "To average two adapters, run materialize --base BASE --adapter A --adapter B --combine mean"
 _FACTORS = f"these are LoRA factors, and averaging factors is not averaging the models that they give. {_MERGE_THEM}"

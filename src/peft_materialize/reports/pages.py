@@ -7,7 +7,6 @@ from typing import Any
 import jinja2
 import msgspec
 
-from ..checks.publishing import warnings_of
 from ..errors import MaterializeError, library_errors
 from ..evaluate.records import read_records
 from ..evaluate.scores.directions import Directions
@@ -19,7 +18,7 @@ from .sweep_page import sweep_page
 
 _MARK = b'<meta name="generator" content="peft-materialize">'
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("peft_materialize.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    loader=jinja2.PackageLoader("peft_materialize.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 _TEMPLATES.filters["size"] = format_size
 
@@ -53,7 +52,7 @@ def _merge_page(manifest: Manifest) -> str:
     }
     return _TEMPLATES.get_template("merge.html").render(
         facts={name: value for name, value in facts.items() if value},
-        warnings=warnings_of(manifest),
+        warnings=manifest.warnings,
         maps=heat_maps(msgspec.to_builtins(manifest.tensors)),
         files=manifest.files,
     )

@@ -2,11 +2,11 @@
 
 import re
 
-from ..errors import MaterializeError
-from ..plan.edits import Interpolate
-from ..plan.plan import Change, Plan, PlannedTensor, output_dtype
-from ..tensors.dtypes import FLOATS
-from ..tensors.sources import Tensors
+from ...errors import MaterializeError
+from ...plan.edits import Interpolate
+from ...plan.plan import Change, Plan, PlannedTensor, output_dtype
+from ...tensors.dtypes import FLOATS
+from ...tensors.sources import Tensors
 
 _SCALES = re.compile(r"(?P<holder>.+?)[._](\w*scale\w*|\w*absmax|\w*quant_map|SCB|biases)")
 

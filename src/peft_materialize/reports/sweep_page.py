@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checks.publishing import warnings_of
 from ..evaluate.compare import Row, compare
 from ..evaluate.losses import read_losses
 from ..evaluate.scores.digits import distinct_format, with_error
@@ -87,7 +86,7 @@ def _row_warnings(rows: list[Row]) -> list[str]:
     for row in rows:
         record, manifest = row.record, read_manifest(row.folder)
         failure = [f"{record.status}: {record.error}"] if record.error else []
-        for warning in failure + record.warnings + (warnings_of(manifest) if manifest and not row.is_base else []):
+        for warning in failure + record.warnings + (manifest.warnings if manifest and not row.is_base else []):
             names[warning].append(record.name)
     return [f"{', '.join(rows)}: {warning}" for warning, rows in names.items()]
 

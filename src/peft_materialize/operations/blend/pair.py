@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..architecture.configs import untied
-from ..architecture.layout import Layout
-from ..architecture.lookup import declared_layout
-from ..checkpoints.base import Base
-from ..checkpoints.tokenizer import vocabulary
-from ..errors import MaterializeError
-from ..tensors.sources import Tensors, same_values
-from ..units import counted
+from ...architecture.configs import untied
+from ...architecture.layout import Layout
+from ...architecture.lookup import declared_layout
+from ...checkpoints.base import Base
+from ...checkpoints.tokenizer import vocabulary
+from ...errors import MaterializeError
+from ...tensors.sources import Tensors, same_values
+from ...units import counted
 
 
 class Pair(NamedTuple):

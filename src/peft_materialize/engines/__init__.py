@@ -1,0 +1,1 @@
+"""The ways to compute a merged tensor: by tiles, by module, or on the whole model."""

@@ -1,0 +1,1 @@
+"""Where input files lie: a local folder or the Hub."""
