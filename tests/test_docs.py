@@ -19,8 +19,8 @@ from support.tiny_models import load_base, save_adapter
 import peft_materialize
 from peft_materialize.cli.main import COMMANDS, _parse
 from peft_materialize.cli.parser import CommandParser
-from peft_materialize.evaluate.records import Record
 from peft_materialize.manifest import BlendManifest, LogitReport, MergeManifest
+from peft_materialize.results.records import Record
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

@@ -16,10 +16,10 @@ from support.runs import Run
 from support.vllm_env import vllm_environ
 
 from peft_materialize import MaterializeError
-from peft_materialize.evaluate.local_executor import gpu_slots
-from peft_materialize.evaluate.request_cache import refuse_shared_cache
 from peft_materialize.progress import Progress
 from peft_materialize.sources.side_files import side_object
+from peft_materialize.sweeping.executors.local_executor import gpu_slots
+from peft_materialize.sweeping.models.request_cache import refuse_shared_cache
 from peft_materialize.vllm.confinement import Confinement
 from peft_materialize.vllm.installation import plugins_with_ours
 from peft_materialize.vllm.merges import Warnings, open_for_vllm, order_for, reopen

@@ -8,9 +8,9 @@ import jinja2
 import msgspec
 
 from ..errors import MaterializeError, library_errors
-from ..evaluate.records import read_records
-from ..evaluate.scores.directions import Directions
 from ..manifest import BlendManifest, Manifest, MergeManifest, read_manifest
+from ..results.directions import Directions
+from ..results.records import read_records
 from ..storage.publish import new_file
 from ..units import format_size
 from .heat_maps import heat_maps

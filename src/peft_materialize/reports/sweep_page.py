@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..evaluate.compare import Row, compare
-from ..evaluate.losses import read_losses
-from ..evaluate.scores.digits import distinct_format, with_error
-from ..evaluate.scores.directions import Directions
-from ..evaluate.scores.metrics import Scores, read_scores
-from ..evaluate.scores.samples import Sample
-from ..evaluate.scores.significance import mismatch
-from ..evaluate.scores.verdict import Verdict
-from ..evaluate.table import readable, table
+from ..decide.compare import Row, compare
+from ..decide.significance import mismatch
+from ..decide.verdict import Verdict
 from ..manifest import read_manifest
+from ..results.digits import distinct_format, with_error
+from ..results.directions import Directions
+from ..results.losses import read_losses
+from ..results.readers.metrics import Scores, read_scores
+from ..results.samples import Sample
+from ..results.table import readable, table
 from . import charts
 from .charts import Chart, Datum, chart
 

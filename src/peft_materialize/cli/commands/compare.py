@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ...decide.compare import compare
+from ...decide.verdict import Verdict
 from ...errors import MaterializeError
-from ...evaluate.compare import compare
-from ...evaluate.scores.digits import distinct_format
-from ...evaluate.scores.directions import Directions
-from ...evaluate.scores.verdict import Verdict
 from ...options.declaration import option
 from ...options.parsers import Several, parse_path, parse_text
+from ...results.digits import distinct_format
+from ...results.directions import Directions
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal, columns, printable
 

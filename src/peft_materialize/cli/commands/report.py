@@ -1,8 +1,8 @@
 """`report`: an HTML page."""
 
-from ...evaluate.scores.directions import Directions
 from ...options.parsers import parse_path
 from ...reports.pages import write_report
+from ...results.directions import Directions
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal
 

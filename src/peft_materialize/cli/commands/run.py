@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from ...cache.entries import remove_entry
 from ...errors import MaterializeError
-from ...evaluate.command import check_command
-from ...evaluate.run import run_command
 from ...execute import held_in_cache, open_merge
 from ...options.declaration import switch
 from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge, make_recipe
 from ...reports.words import summary
+from ...sweeping.command import check_command
+from ...sweeping.run import run_command
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal
 from .merge import refuse_destination, result_as_json

@@ -5,15 +5,15 @@ from typing import Any
 
 import msgspec
 
+from ...decide.compare import compare
 from ...errors import MaterializeError
-from ...evaluate.compare import compare
-from ...evaluate.records import read_records
-from ...evaluate.scores.directions import Directions
-from ...evaluate.settings import Sweep, WhatToSweep
-from ...evaluate.sweep import plan_sweep, run_sweep
-from ...evaluate.table import readable, table
 from ...options.declaration import parse_options
 from ...options.recipe import OPTIONS, HowToRun, WhatToCheck, WhatToMerge, WhereToWrite, make_recipe
+from ...results.directions import Directions
+from ...results.records import read_records
+from ...results.table import readable, table
+from ...sweeping.settings import Sweep, WhatToSweep
+from ...sweeping.sweep import plan_sweep, run_sweep
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal, columns
 from .merge import refuse_destination

@@ -1,1 +1,0 @@
-"""What an evaluation measured, and what can be concluded from it."""

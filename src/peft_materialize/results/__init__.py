@@ -1,0 +1,1 @@
+"""A results folder: what a sweep stores, and how it is read back."""

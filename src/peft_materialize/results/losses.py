@@ -1,0 +1,41 @@
+"""The trainer's own losses. They are kept with the results, since the checkpoint may be deleted."""
+
+import math
+import re
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ..errors import MaterializeError
+from ..storage.files import replace_file
+from ..storage.text import read_object
+
+Curves = dict[str, list[tuple[int, float]]]  # by name, (step, loss)
+_KEPT = "trainer_losses.json"
+_LOSS = re.compile(r"loss|eval_(.*_)?loss")
+_MOST_POINTS = 300
+
+
+def _from_trainer(checkpoint: Path) -> Curves:
+    curves: Curves = defaultdict(list)
+    with suppress(OSError, MaterializeError, msgspec.ValidationError):  # other trainers write none
+        for entry in msgspec.convert(read_object(checkpoint / "trainer_state.json").get("log_history"), list[dict]):  # type: ignore[type-arg]
+            for name in filter(_LOSS.fullmatch, entry):
+                if type(entry.get("step")) is int and type(entry[name]) in (int, float) and math.isfinite(entry[name]):
+                    curves[name].append((entry["step"], entry[name]))
+    # Thinned from the end, so that the latest point stays.
+    return {name: points[:: -math.ceil(len(points) / _MOST_POINTS)][::-1] for name, points in curves.items()}
+
+
+def keep_losses(checkpoint: Path, folder: Path) -> None:
+    if curves := _from_trainer(checkpoint):
+        replace_file(folder / _KEPT, msgspec.json.encode(curves))
+
+
+def read_losses(checkpoint: Path, folder: Path) -> Curves:
+    try:
+        return msgspec.convert(read_object(folder / _KEPT), Curves)
+    except FileNotFoundError:  # an older release kept none
+        return _from_trainer(checkpoint)

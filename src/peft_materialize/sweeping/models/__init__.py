@@ -1,0 +1,1 @@
+"""How an evaluation gets its model: as a folder, or from a server."""

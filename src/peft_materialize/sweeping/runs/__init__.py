@@ -1,0 +1,1 @@
+"""A training run's checkpoints: finding, watching and securing them."""

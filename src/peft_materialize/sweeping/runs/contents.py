@@ -1,0 +1,98 @@
+"""What a checkpoint holds, and so how it is merged."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...adapters.files import find_weights, open_adapter
+from ...checkpoints.full_model import find_model_files, holds_full_model
+from ...errors import MaterializeError
+from ...execute import Merge
+from ...operations.full_model import FullFineTune
+from ...options.recipe import Recipe
+from ...progress import Progress
+from ...sources.location import LocalFolder
+from ...storage.digests import InputFile, LocalFile, digest_of
+from ...storage.hashing import digests
+from ...tensors.files import read_tensors
+
+
+def _is_full_model(checkpoint: Path) -> bool:
+    """One that cannot be read counts as an adapter, whose merge then names the cause."""
+    folder = LocalFolder(checkpoint)
+    try:
+        return checkpoint.is_dir() and not find_weights(folder) and holds_full_model(folder)
+    except (OSError, MaterializeError):
+        return False
+
+
+def is_deleted(checkpoint: Path) -> bool:
+    """verl deletes the models in a checkpoint, and leaves the folder with its data loader's state."""
+    try:
+        return [path.name for path in checkpoint.iterdir()] == ["data.pt"]
+    except OSError:
+        return not checkpoint.exists()
+
+
+def recipe_for(checkpoint: Path, recipe: Recipe, scale: float) -> Recipe:
+    """The recipe's own adapters come first, at full strength."""
+    if _is_full_model(checkpoint):
+        return dataclasses.replace(recipe, model=str(checkpoint), scale=(scale,))
+    adapters = (*recipe.adapter, str(checkpoint))
+    return dataclasses.replace(recipe, adapter=adapters, scale=(*(1.0 for _ in recipe.adapter), scale))
+
+
+def _model_files(checkpoint: Path) -> list[InputFile]:
+    if not (model := find_model_files(LocalFolder(checkpoint), trusts_code=False)):
+        return []
+    _ = model.shards.read() if model.shards else model.stored_tensors
+    return list(model.files.values())
+
+
+def _adapter_files(checkpoint: Path, recipe: Recipe) -> list[InputFile]:
+    adapter = open_adapter(str(checkpoint), recipe, Progress())
+    _ = adapter.shards.read() if adapter.shards else read_tensors(adapter.weights)
+    if adapter.config:
+        adapter.config.read_object()
+    elif recipe.lora_alpha is None:
+        return []
+    run, location = adapter.run, adapter.location
+    # ReLoRA's own base, and DPO's copy of its starting point, which a first stage is compared with.
+    folders = filter(None, [run.moved_base, "ref" if recipe.adapter else None])
+    beside = [location.open(name) for folder in folders for name in location.names(folder)] if location else []
+    return [*adapter.files.values(), *run.modules.values(), *filter(None, [run.record]), *beside]
+
+
+def files_read(checkpoint: Path, recipe: Recipe) -> list[Path]:
+    """The files that its merge reads. Empty while they are not all there and whole."""
+    try:
+        files = _model_files(checkpoint) if _is_full_model(checkpoint) else _adapter_files(checkpoint, recipe)
+    except (OSError, MaterializeError):
+        return []
+    return [file.path for file in files if isinstance(file, LocalFile)]
+
+
+def base_identity(merge: Merge) -> str:
+    """The base's row is merged at scale 0 with some checkpoint's side files, and does not depend on which one."""
+    contents = merge.contents
+    last = merge.model if isinstance(merge, FullFineTune) else merge.inputs.adapters[-1]
+    more = contents.get("adapters", [])[:-1] + ([contents["run"]] if "run" in contents else [])
+    return digest_of([contents["base"], digests(last.side_files), contents["options"], *more])
+
+
+def setup_of(merge: Merge, ignoring_scale: bool) -> str:
+    """The digest of what comparable rows have in common: the base, the first stages and the options."""
+    contents = merge.contents
+    options = contents["options"] | ({"scale": [1.0] * len(merge.recipe.scale)} if ignoring_scale else {})
+    base = contents["base"]
+    if isinstance(merge, FullFineTune):  # whose key has the base's weights only if it is scaled
+        base = digests(merge.base.side_files) if merge.base else {}
+    return digest_of([base, options, *contents.get("adapters", [])[:-1]])
+
+
+def origin_of(merge: Merge, vllm_args: Sequence[str]) -> str | None:
+    """The digest of what the base's row has in common with the others. A full model does not depend on the base."""
+    if isinstance(merge, FullFineTune):
+        return None
+    options = merge.recipe.content_options() | {"scale": None}
+    return digest_of([merge.contents["base"], merge.contents["adapters"][:-1], options, vllm_args])
