@@ -72,7 +72,7 @@ def verify(
         folder = parse_path(path, "the path")
         access = {"strict": strict or None, "accept": accept, "trust_remote_code": trust_remote_code, "token": token}
         if url is not None:
-            from .vllm.verification import verify_server
+            from .serving.verification import verify_server
 
             return verify_server(folder, url, logits, options | access, Progress())
         return verify_folder(folder, logits, options | access, Progress())

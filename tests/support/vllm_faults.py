@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from peft_materialize.vllm.weights import Weights
+from peft_materialize.serving.weights import Weights
 
 FOLDER = Path(os.environ["VLLM_FAULTS"])
 _compute = Weights._compute

@@ -17,13 +17,13 @@ from support.vllm_env import vllm_environ
 
 from peft_materialize import MaterializeError
 from peft_materialize.progress import Progress
+from peft_materialize.serving.confinement import Confinement
+from peft_materialize.serving.merges import Warnings, open_for_vllm, order_for, reopen
+from peft_materialize.serving.refusals import Forbidden
 from peft_materialize.sources.side_files import side_object
 from peft_materialize.sweeping.executors.local_executor import gpu_slots
 from peft_materialize.sweeping.models.request_cache import refuse_shared_cache
-from peft_materialize.vllm.confinement import Confinement
-from peft_materialize.vllm.installation import plugins_with_ours
-from peft_materialize.vllm.merges import Warnings, open_for_vllm, order_for, reopen
-from peft_materialize.vllm.refusals import Forbidden
+from peft_materialize.vllm.launcher.installation import plugins_with_ours
 from peft_materialize.vllm.side_folder import config_for_vllm
 from peft_materialize.vllm.target import warn_of_cast
 
@@ -166,7 +166,7 @@ def test_a_worker_refuses_a_checkpoint_that_changed_after_its_check(trained):
 
 def test_inputs_from_the_hub_are_reopened_without_it(hub):
     script = (
-        "import json; from peft_materialize.vllm.merges import *;"
+        "import json; from peft_materialize.serving.merges import *;"
         "print(json.dumps(order_for(open_for_vllm({'adapter': 'org/adapter'}, Warnings()))))"
     )
     order = json.loads(subprocess.check_output([sys.executable, "-c", script], env=os.environ | hub.env))
@@ -180,6 +180,7 @@ def test_inputs_from_the_hub_are_reopened_without_it(hub):
 )
 def test_a_change_that_vllms_dtype_loses_gets_a_warning(trained, scale, dtype, warnings):
     options = {"base": trained.base, "adapter": trained.adapter, "dtype": "float32", "scale": scale}
+    options["accept"] = "serving-cast"
     warn_of_cast(open_for_vllm(options, progress := Warnings()), dtype)
     assert len(progress.messages) == warnings
 

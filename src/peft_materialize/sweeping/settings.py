@@ -10,8 +10,8 @@ from ..options.declaration import option, switch
 from ..options.parsers import OneOf, Several, parse_amount, parse_count, parse_number, parse_path, parse_text
 from ..options.recipe import Recipe
 from ..results.directions import Directions
+from ..serving.client import parse_url
 from ..units import parse_duration
-from ..vllm.client import parse_url
 from .runs.checkpoints import Selection, parse_steps
 from .trackers import TRACKERS
 

@@ -17,11 +17,11 @@ from ..progress import Progress
 from ..results.directions import store_directions
 from ..results.records import BASE, Record
 from ..results.table import refuse_foreign_table
+from ..serving.client import Client
 from ..sources.hub import locate
 from ..sources.location import LocalFolder, pinned
-from ..vllm.client import Client
-from ..vllm.installation import check_vllm
-from ..vllm.server import Launch
+from ..vllm.launcher.installation import check_vllm
+from ..vllm.launcher.server import Launch
 from .claims import Claims
 from .command import check_command, script_digests
 from .executors.local_executor import gpu_slots, run_locally

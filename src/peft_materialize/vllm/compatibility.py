@@ -15,10 +15,10 @@ from ..checkpoints.base import CONFIG, open_base
 from ..errors import library_errors
 from ..operations.operation import Operation
 from ..operations.run_config import SILENT
+from ..serving.refusals import RestartNeeded
 from ..sources.location import LocalFolder
 from ..sources.side_files import is_tokenizer_file, is_usual_model_file, side_object
 from ..storage.digests import InputFile, LocalFile, digest_of, sha256_of
-from .refusals import RestartNeeded
 from .side_folder import config_for_vllm, untied_if_apart, write_side_files
 
 Files = Mapping[str, InputFile | bytes]

@@ -23,7 +23,7 @@ def _add_load_format() -> None:
     with suppress(ImportError):  # a vLLM without the hook, which then says that it lacks the format
         from vllm.model_executor.model_loader import register_model_loader
 
-        from .loader import MaterializeLoader
+        from .workers.loader import MaterializeLoader
 
         register_model_loader(NAME)(MaterializeLoader)
 

@@ -10,13 +10,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ..errors import MaterializeError, os_errors
+from ..serving.confinement import read_request
+from ..serving.gate import Gate, GateMiddleware
+from ..serving.protocol import ANSWERED_HEADER, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served, error_answer
+from ..serving.refusals import Forbidden, too_old
 from ..storage.text import parse_object
-from .confinement import read_request
-from .gate import Gate, GateMiddleware
+from .frontend.swapper import Swapper
 from .plugin import NAME
-from .protocol import ANSWERED_HEADER, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served, error_answer
-from .refusals import Forbidden, too_old
-from .swapper import Swapper
 
 _BODY_LIMIT = 1 << 20
 _HOOKS = ("collective_rpc", "pause_generation", "resume_generation", "update_weight_version")

@@ -7,8 +7,8 @@ from typing import Any
 from ..errors import MaterializeError
 from ..options.declaration import declared, option, option_name, parse_options
 from ..options.parsers import Several, parse_path, parse_text
+from ..serving.merges import Options
 from ..sources.location import pinned
-from .merges import Options
 
 
 def parse_folder(value: Any, flag: str) -> Path:

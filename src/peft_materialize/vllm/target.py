@@ -17,10 +17,10 @@ from ..manifest import Manifest
 from ..operations.operation import Operation
 from ..plan.plan import PlannedTensor
 from ..progress import in_parallel
+from ..serving.merges import Order
+from ..serving.refusals import NoUsableModel
 from ..storage.sink import DiscardSink
 from ..targets.target import Draft, Target
-from .merges import Order
-from .refusals import NoUsableModel
 
 if TYPE_CHECKING:
     from ..kernels.measure import Measure

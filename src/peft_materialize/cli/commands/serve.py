@@ -9,10 +9,10 @@ from ...errors import EnvironmentFailure, MaterializeError
 from ...options.declaration import option
 from ...options.parsers import parse_text
 from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge
-from ...vllm.client import is_loopback
-from ...vllm.installation import check_vllm
-from ...vllm.merges import open_for_vllm, refuse_options_without_merge
-from ...vllm.server import Launch, Server, free_port
+from ...serving.client import is_loopback
+from ...serving.merges import open_for_vllm, refuse_options_without_merge
+from ...vllm.launcher.installation import check_vllm
+from ...vllm.launcher.server import Launch, Server, free_port
 from ...vllm.settings import ServerSettings
 from ...vllm.target import rehearse
 from ..parser import CommandParser, Options, take

@@ -8,8 +8,8 @@ import msgspec
 from ...errors import MaterializeError
 from ...options.declaration import option, switch
 from ...options.recipe import Recipe
-from ...vllm.client import Client, parse_url
-from ...vllm.confinement import IN_SWAP, read_request, request_for
+from ...serving.client import Client, parse_url
+from ...serving.confinement import IN_SWAP, read_request, request_for
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal
 

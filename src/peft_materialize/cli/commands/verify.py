@@ -22,7 +22,7 @@ def declare(parser: CommandParser) -> None:
 def run(options: Options, terminal: Terminal) -> int:
     folder, logits = parse_path(options.pop("folder"), "DIR"), options.pop("logits", False)
     if "url" in options:
-        from ...vllm.verification import verify_server  # it imports torch
+        from ...serving.verification import verify_server  # it imports torch
 
         found = verify_server(folder, options.pop("url"), logits, options, terminal)
     else:

@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import Cancelled, EnvironmentFailure, library_errors, require
 from ...progress import Progress
 from ...results.records import Record, write_record
-from ...vllm.merges import Warnings
+from ...serving.merges import Warnings
 from ..job import Job, new_record
 from ..models.provider import CacheProvider
 from ..models.served import ServerPlan

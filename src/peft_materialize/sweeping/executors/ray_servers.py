@@ -8,7 +8,7 @@ from typing import Any
 
 from ...progress import Progress
 from ...results.records import Record
-from ...vllm.merges import Warnings
+from ...serving.merges import Warnings
 from ..job import Attempt, Job
 from ..models.provider import Provider
 from ..models.served import ServerPlan, ServerProvider

@@ -11,12 +11,12 @@ from pathlib import Path
 from ...errors import Cancelled, EnvironmentFailure, MaterializeError, os_errors
 from ...operations.operation import Operation
 from ...progress import Progress
-from ...vllm.client import Client, Status
-from ...vllm.confinement import request_for
-from ...vllm.installation import check_vllm
-from ...vllm.merges import order_for
-from ...vllm.refusals import Forbidden, Unreachable
-from ...vllm.server import Launch, Server
+from ...serving.client import Client, Status
+from ...serving.confinement import request_for
+from ...serving.merges import order_for
+from ...serving.refusals import Forbidden, Unreachable
+from ...vllm.launcher.installation import check_vllm
+from ...vllm.launcher.server import Launch, Server
 from ...vllm.target import rehearse
 from .provider import CacheProvider, Prepared
 

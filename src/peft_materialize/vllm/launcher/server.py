@@ -15,15 +15,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from ..checkpoints.base import CONFIG
-from ..errors import EnvironmentFailure, MaterializeError, os_errors
-from ..operations.operation import Operation
-from ..processes.process_tree import ProcessTree
-from .client import Client
+from ...checkpoints.base import CONFIG
+from ...errors import EnvironmentFailure, MaterializeError, os_errors
+from ...operations.operation import Operation
+from ...processes.process_tree import ProcessTree
+from ...serving.client import Client
+from ...serving.merges import order_for
+from ..plugin import NAME
+from ..side_folder import config_for_vllm, write_side_files
 from .installation import plugins_with_ours
-from .merges import order_for
-from .plugin import NAME
-from .side_folder import config_for_vllm, write_side_files
 
 # Flags of vLLM that are ours to set -> what to use in their place.
 _OURS = {

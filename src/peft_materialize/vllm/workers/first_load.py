@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 
-from ..execute import execute
-from ..operations.operation import Operation
-from ..progress import Progress
-from ..targets.target import Draft, Target
-from .compatibility import StartedModel
-from .merges import open_for_vllm, order_for, refuse_options_without_merge, reopen
-from .settings import read_settings
-from .target import warn_of_cast
-from .weights import Weights, origins_of, torch_defaults
-from .worker import extend_workers, held_by
+from ...execute import execute
+from ...operations.operation import Operation
+from ...progress import Progress
+from ...serving.merges import open_for_vllm, order_for, refuse_options_without_merge, reopen
+from ...serving.weights import Weights, origins_of, torch_defaults
+from ...targets.target import Draft, Target
+from ..compatibility import StartedModel
+from ..settings import read_settings
+from ..target import warn_of_cast
+from .extension import extend_workers, held_by
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 

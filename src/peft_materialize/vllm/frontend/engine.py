@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .refusals import RestartNeeded
+from ...serving.refusals import RestartNeeded
 
 
 def refuse_unswappable(config: Any) -> None:

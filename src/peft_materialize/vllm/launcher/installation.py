@@ -5,9 +5,9 @@ import importlib.util
 import os
 from pathlib import Path
 
-from ..errors import MaterializeError
-from .plugin import NAME
-from .refusals import too_old
+from ...errors import MaterializeError
+from ...serving.refusals import too_old
+from ..plugin import NAME
 
 _ROUTES = "vllm.endpoint_plugins"
 # A folder of vLLM's package -> the hook that it stands for.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..errors import EnvironmentFailure, MaterializeError
-from .weights import Origins, Weights, names_to_reload
+from ...errors import EnvironmentFailure, MaterializeError
+from ...serving.weights import Origins, Weights, names_to_reload
 
 _log = logging.getLogger("vllm.materialize")
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..errors import MaterializeError, os_errors
-from .merges import Order, Warnings, open_for_vllm, order_for, reopen
+from ...errors import MaterializeError, os_errors
+from ...serving.merges import Order, Warnings, open_for_vllm, order_for, reopen
+from ...serving.weights import Origins, Weights, origins_of, torch_defaults
 from .reloading import reload_all, reload_changes
-from .weights import Origins, Weights, origins_of, torch_defaults
 
 _log = logging.getLogger("vllm.materialize")
 

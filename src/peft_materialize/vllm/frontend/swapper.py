@@ -9,18 +9,18 @@ from typing import Any
 
 import msgspec
 
-from ..errors import EnvironmentFailure, os_errors
-from ..execute import execute
-from ..manifest import Manifest, parse_manifest
-from .compatibility import StartedModel
-from .confinement import Confinement
+from ...errors import EnvironmentFailure, os_errors
+from ...execute import execute
+from ...manifest import Manifest, parse_manifest
+from ...serving.confinement import Confinement
+from ...serving.gate import Gate
+from ...serving.merges import Options, Order, Warnings, open_for_vllm, order_for
+from ...serving.protocol import Served
+from ...serving.refusals import NoUsableModel, RestartNeeded
+from ..compatibility import StartedModel
+from ..settings import read_settings
+from ..target import RunningVllm, reload_workers
 from .engine import refuse_unswappable, weights_stay_put
-from .gate import Gate
-from .merges import Options, Order, Warnings, open_for_vllm, order_for
-from .protocol import Served
-from .refusals import NoUsableModel, RestartNeeded
-from .settings import read_settings
-from .target import RunningVllm, reload_workers
 
 
 class Swapper:

@@ -4,18 +4,18 @@ import pkgutil
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..errors import EnvironmentFailure, MaterializeError
-from ..execute import execute
-from ..options.recipe import Adapters, PathLike
-from ..progress import Progress
-from . import WORKER_EXTENSION
-from .compatibility import StartedModel
+from ...errors import EnvironmentFailure, MaterializeError
+from ...execute import execute
+from ...options.recipe import Adapters, PathLike
+from ...progress import Progress
+from ...serving.merges import Order, open_for_vllm, order_for
+from ...serving.refusals import too_old
+from .. import WORKER_EXTENSION
+from ..compatibility import StartedModel
+from ..plugin import NAME
+from ..target import RunningVllm, reload_workers
+from ..workers.extension import extend_workers
 from .engine import refuse_unswappable
-from .merges import Order, open_for_vllm, order_for
-from .plugin import NAME
-from .refusals import too_old
-from .target import RunningVllm, reload_workers
-from .worker import extend_workers
 
 _STARTED: "WeakKeyDictionary[Any, StartedModel]" = WeakKeyDictionary()
 

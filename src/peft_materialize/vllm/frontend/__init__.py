@@ -1,0 +1,1 @@
+"""Runs where vLLM takes requests: in its API server, or in the script that holds an `LLM`."""

@@ -1,0 +1,1 @@
+"""Runs in our own process, which starts vLLM and never imports it."""

@@ -1,0 +1,1 @@
+"""Runs in each of vLLM's workers, which hold the weights."""
