@@ -30,21 +30,21 @@ def lasting(manifest):
 
 def test_a_merge_is_whole_a_hit_and_what_we_build_today(stored, command):
     manifest, before = read_json(stored / "merge" / MANIFEST), snapshot(stored / "merge")
-    assert verify("merge", logits=True, base="base", adapter="run/checkpoint-2").manifest == manifest
+    assert verify("merge", logits=True, base="base", adapter="run/checkpoint-2").manifest.items() >= manifest.items()
     hit = materialize("base", "run/checkpoint-2", "merge")
-    assert hit.cached and hit.manifest == manifest and snapshot(stored / "merge") == before
+    assert hit.cached and hit.manifest.items() >= manifest.items() and snapshot(stored / "merge") == before
     assert lasting(manifest).items() <= lasting(materialize("base", "run/checkpoint-2", "again").manifest).items()
     assert command("report", "merge", "--output", "merge.html")[0] == 0
 
 
 def test_a_blend_is_whole_a_hit_and_what_we_build_today(stored, command):
     manifest = read_json(stored / "blend" / MANIFEST)
-    assert verify("blend").manifest == manifest
+    assert verify("blend").manifest.items() >= manifest.items()
     hit, again = (
         json.loads(command("blend", "base", "merge", output, "--alpha", "0.25", "--json")[1])
         for output in ("blend", "again")
     )
-    assert hit["cached"] and hit["manifest"] == manifest
+    assert hit["cached"] and hit["manifest"].items() >= manifest.items()
     assert lasting(manifest).items() <= lasting(again["manifest"]).items()
 
 

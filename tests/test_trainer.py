@@ -159,7 +159,7 @@ def test_a_classifier_whose_head_went_unsaved(case, task):
     one.refused("LlamaForSequenceClassification", "went unsaved")
     if task:
         (one.adapter / RECORD).unlink()
-        one.warned("went unsaved", "The output is a LlamaForCausalLM")
+        one.found("head-unsaved", "went unsaved", "The output is a LlamaForCausalLM")
 
 
 def test_a_classifier_is_checked_with_its_new_padding_token(case):
@@ -194,7 +194,7 @@ def test_dpo_that_continued_the_sft_adapter(trained):
     judge_by(trained, trainer.model)
     assert (trained.adapter / "ref").exists() and trained.merge(strict=True, verify=True) and trained.error() < 0.04
     trained.adapter = [first, trained.adapter]
-    trained.warned("already holds")
+    trained.found("applied-twice", "already holds")
 
 
 def test_dynamic_rope_is_left_as_training_had_it(case):
@@ -214,7 +214,7 @@ def test_a_record_that_fails_ends_no_run_and_a_damaged_one_is_named(case, caplog
     assert trainer.train().global_step == 3 and caplog.text.count(f"gets no {RECORD}: ZeroDivisionError") == 3
     one.adapter = one.root / "run" / "checkpoint-3"
     (one.adapter / RECORD).write_text('{"schema": "materialize_record_v1"}')
-    one.warned(RECORD, "was not used")
+    one.found("unreadable-settings", RECORD, "was not used")
 
 
 @pytest.mark.slow

@@ -89,11 +89,11 @@ def test_a_bare_file_needs_its_alpha_and_the_right_rank(bare):
     bare.check(lora_alpha=8, lora_r=4)
 
 
-def test_target_modules_picks_a_subset_and_says_what_is_left_out(bare, caplog):
-    manifest = bare.merge(lora_alpha=8, target_modules="q_proj").manifest
+def test_target_modules_picks_a_subset_and_says_what_is_left_out(bare):
+    manifest = bare.found("left-out", "4 adapter tensors, of v_proj", lora_alpha=8, target_modules="q_proj").manifest
     base, merged = weights(bare.base), weights(bare.output)
     assert {name for name in base if not base[name].equal(merged[name])} == {name for name in base if "q_proj" in name}
-    assert len(manifest["left_out"]) == 4 and "4 adapter tensors, of v_proj" in caplog.text
+    assert len(manifest["left_out"]) == 4
 
 
 def test_a_bare_file_with_one_end_of_a_tie_is_refused_unless_its_keys_tell(case):

@@ -36,7 +36,7 @@ def test_a_head_that_fits_two_tasks_is_named(case):
     model = CLASSIFIER.from_pretrained(one.base, num_labels=3, dtype=torch.float32).eval()
     one.train(lora(target_modules=["query"], modules_to_save=["classifier"]), model)
     edit_json(one.adapter_config, auto_mapping=None)
-    one.warned("BertForSequenceClassification and BertForTokenClassification", "task_type")
+    one.found("head-ambiguous", "BertForSequenceClassification and BertForTokenClassification", "task_type")
 
 
 def on_an_absent_layer(tensors, b):

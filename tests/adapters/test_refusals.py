@@ -102,11 +102,10 @@ def test_overflow(trained, engine, dtype, factor):
 
 
 @pytest.mark.parametrize("dora", [False, True])
-def test_an_untrained_adapter_merges_with_a_warning(case, caplog, dora):
+def test_an_untrained_adapter_is_refused_until_accepted(case, dora):
     one = case().train(lora(use_dora=dora), std=0)
-    changes = [tensor["relative_change"] for tensor in one.merge().manifest["tensors"].values()]
+    changes = [tensor["relative_change"] for tensor in one.found("changes-nothing").manifest["tensors"].values()]
     assert changes == pytest.approx([0] * 4, abs=3e-7 if dora else 0)  # DoRA divides by a norm and multiplies again
-    assert "equals the base" in caplog.text
     torch.testing.assert_close(weights(one.output), weights(one.base), rtol=0, atol=0)
 
 

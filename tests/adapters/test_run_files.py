@@ -4,8 +4,9 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
-from support.cases import edit_json, edit_tensors, lora, snapshot
+from support.cases import edit_json, edit_tensors, lora, snapshot, weights
 
 from peft_materialize import verify
 
@@ -46,9 +47,10 @@ def test_logs_and_training_state_give_no_warning_and_leave_the_key_alone(trained
 def test_anything_else_is_named_though_the_merge_is_there_already(trained, name, words):
     assert trained.merge(strict=True).manifest["warnings"] == []
     put(trained.adapter, name)
-    assert trained.warned(*words).cached
+    code = "value-head" if name.startswith("value_head") else "unused-files"
+    assert trained.found(code, *words).cached
     shutil.rmtree(trained.output)
-    trained.warned(*words)
+    trained.found(code, *words)
     (trained.adapter / name).unlink()
     assert trained.merge(strict=True).cached
 
@@ -87,9 +89,18 @@ def test_the_layers_of_a_sentence_transformer_replace_the_bases(trained):
     )
     put(trained.adapter, "2_Dense/model.safetensors", b"trained further")
     assert not trained.merge().cached
-    trained.warned("2_Dense/model.safetensors", "--scale", scale=0.5)
+    trained.found("dense-not-combined", "2_Dense/model.safetensors", combine="mean")
     put(trained.adapter, "2_Dense/model.safetensors", b"old")
     assert trained.merge(strict=True, scale=0.5)
+
+
+@pytest.mark.parametrize("scale", [0, 0.25])
+def test_scale_reaches_a_sentence_transformers_dense_layer(trained, scale):
+    for folder, value in ((trained.base, 1.0), (trained.adapter, 5.0)):
+        put(folder, "modules.json", b"[]"), put(folder, "2_Dense/config.json")
+        save_file({"linear.weight": torch.full((2, 2), value)}, folder / "2_Dense/model.safetensors")
+    trained.merge(strict=True, scale=scale)
+    assert weights(trained.output / "2_Dense")["linear.weight"].unique().tolist() == [1 + 4 * scale]
 
 
 @pytest.mark.parametrize("around", ["actor/model/huggingface", "model/huggingface"])
@@ -162,4 +173,6 @@ def test_an_unknown_field_of_the_adapters_config_is_named_if_it_is_on(trained):
     edit_json(trained.adapter_config, use_mora=False, moe_config=None, lorap_lr_ratio=16)
     trained.merge(strict=True)
     edit_json(trained.adapter_config, use_mora=True)
-    trained.warned("use_mora = True")
+    trained.found("unknown-variant", "use_mora = True")
+    edit_json(trained.adapter_config, use_mora=False, experiment="third")
+    trained.found("unknown-field", "experiment")

@@ -57,19 +57,21 @@ def test_the_checkpoints_files_set_it(case, said_by):
     assert "quantization_config" not in read_json(one.output / "config.json")
     assert one.merge(base_quantization="nf4").cached and result.manifest["options"]["base_quantization"] == "nf4"
     assert verify(one.output, logits=True).logits["kl_ratio"] < 1e-3
-    one.warned("nf4", "unquantized weights", base_quantization="none")
+    one.found("quantization-overridden", "nf4", "unquantized weights", base_quantization="none")
     assert one.error() > 0.04 and verify(one.output, logits=True)
 
 
-@pytest.mark.parametrize("hint", ["paged_adamw_8bit", "llama-bnb-4bit"])
-def test_a_hint_is_a_warning_that_the_flag_settles(trained, hint):
+@pytest.mark.parametrize(
+    "hint, code", [("paged_adamw_8bit", "maybe-quantized"), ("llama-bnb-4bit", "quantization-unknown")]
+)
+def test_a_hint_is_a_finding_that_the_flag_settles(trained, hint, code):
     key = trained.merge().manifest["key"]
     if "paged" in hint:
         torch.save(tf.TrainingArguments(trained.root, optim=hint, use_cpu=True), trained.adapter / "training_args.bin")
         assert trained.merge(base_quantization="none", strict=True).manifest["key"] == key
     else:
         edit_json(trained.adapter_config, base_model_name_or_path=f"unsloth/{hint}")
-    trained.warned(hint, "--base-quantization")
+    trained.found(code, hint, "--base-quantization")
     trained.merge(base_quantization="none", strict=True)
 
 

@@ -123,7 +123,8 @@ def test_a_quantized_tensor_keeps_its_own_scales(blend):
         | {"w.bias": torch.tensor([n]), "norm.scale": torch.tensor([n])}
         for n in (1.0, 3.0)
     )
-    result, err = blend(a, b)
+    assert blend(a, b)[0] == 1
+    result, err = blend(a, b, "--accept", "blend-of-quantized")
     assert [float(result[name]) for name in ("w.weight_scale_inv", "w.bias", "norm.scale")] == [1, 2, 2]
     assert "w.weight_scale_inv belongs to a quantized tensor" in err
 
@@ -168,11 +169,13 @@ def test_tokenizers_that_disagree_are_named_on_a_hit_too(case, command):
     other = shutil.copytree(one.base, one.root / "other")
     assert command("blend", one.base, other, one.output, "--strict")[0] == 0
     (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace('"t95"', '"<tool>"'))
-    code, _, err = command("blend", one.base, other, one.output)
+    assert command("blend", one.base, other, one.output)[0] == 1
+    code, _, err = command("blend", one.base, other, one.output, "--accept", "token-ids-differ")
     assert code == 0 and "95 is 't95' in A and '<tool>' in B" in err and "already blended" in err
 
 
 def test_two_loras_get_the_command_that_averages_them(trained, command):
-    _, _, of_files = command("blend", trained.adapter_file, trained.adapter_file, trained.root / "mean.safetensors")
+    code, _, of_files = command("blend", trained.adapter_file, trained.adapter_file, trained.root / "mean.safetensors")
+    assert code == 1
     _, _, of_folders = command("blend", trained.adapter, trained.adapter, trained.output)
     assert all("not averaging" in err and "--combine mean" in err for err in (of_files, of_folders))

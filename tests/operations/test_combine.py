@@ -107,7 +107,7 @@ def test_new_rows_get_the_plain_mean_and_vocabularies_must_agree(case):
 
 def test_the_default_density_gives_the_same_key_as_saying_it(trained):
     def key(**options):
-        return materialize(trained.base, [trained.adapter] * 2, **options).manifest["key"]
+        return materialize(trained.base, [trained.adapter] * 2, accept="applied-twice", **options).manifest["key"]
 
     assert key(combine="ties") == key(combine="ties", density=0.5)
     assert len({key(), key(combine="mean"), key(combine="ties"), key(combine="ties", density=0.4)}) == 4

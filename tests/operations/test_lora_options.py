@@ -193,6 +193,14 @@ def test_a_tokenizer_with_more_tokens_than_the_model_is_warned_of(trained):
     assert not trained.merge().manifest["warnings"]
 
 
+@pytest.mark.parametrize("use", [dict(eos_token="<end>"), dict(chat_template="{{ messages[0].content }}<end>")])
+def test_a_token_that_every_answer_needs_must_have_a_row(trained, use):
+    tokenizer = tf.AutoTokenizer.from_pretrained(trained.base, **use)
+    tokenizer.add_tokens(["<end>"])
+    tokenizer.save_pretrained(trained.adapter)
+    trained.found("token-without-row", "<end>")
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 @pytest.mark.parametrize("saved_in", ["adapter", "base"])
 def test_new_rows_without_a_tokenizer_are_warned_of(case, family, saved_in):

@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 import transformers as tf
-from support.cases import cli, edit_json, edit_tensors, lora, read_json, snapshot
-from support.tiny_models import VOCAB
+from support.cases import EXACT, cli, edit_json, edit_tensors, lora, read_json, snapshot
+from support.tiny_models import FAMILIES, VOCAB
 
 from peft_materialize import materialize
 
@@ -53,22 +53,43 @@ def test_what_training_always_changes_is_silent_and_outside_the_key(case, family
 
 
 @pytest.mark.parametrize(
-    "fields, words",
+    "family, part, fields",
     [
-        (dict(rms_norm_eps=0.01), ["rms_norm_eps is 0.01 there and 1e-06 in the base"]),
-        (dict(sliding_window=16), ["sliding_window is 16"]),
-        (dict(vocab_size=VOCAB + 8), [f"vocab_size {VOCAB + 8}"]),
-        (dict(quantization_config={"quant_method": "gptq", "bits": 4}), ["gptq", "unquantized weights"]),
+        ("llama", None, dict(rms_norm_eps=0.01, hidden_act="relu")),
+        ("mixtral", None, dict(num_experts_per_tok=1, sliding_window=4)),
+        ("gemma3", "text_config", dict(query_pre_attn_scalar=2)),
     ],
 )
-def test_any_other_difference_is_named(trained, fields, words):
+def test_a_setting_that_the_configs_class_knows_is_carried_over(case, family, part, fields):
+    one = case(family)
+    config = tf.AutoConfig.from_pretrained(one.base)
+    (getattr(config, part) if part else config).update(fields)
+    one.train(model=FAMILIES[family][0].from_pretrained(one.base, config=config, dtype=torch.float32).eval())
+    one.merge(dtype="float32")
+    assert one.error() > EXACT
+    config.save_pretrained(one.adapter)
+    one.check(strict=True, verify=True)
+
+
+@pytest.mark.parametrize(
+    "fields, code, words",
+    [
+        (dict(sliding_window=16), "settings-differ", ["sliding_window is 16"]),
+        (dict(model_type="mistral", sliding_window=16), "settings-differ", ["model_type is 'mistral'"]),
+        (dict(vocab_size=VOCAB + 8), "settings-differ", [f"vocab_size {VOCAB + 8}"]),
+        (dict(num_hidden_layers=1), "settings-lost", ["num_hidden_layers 1"]),
+        (dict(attention_bias=True), "settings-lost", ["attention_bias True"]),
+        (dict(quantization_config={"quant_method": "gptq", "bits": 4}), "quantization-differs", ["gptq"]),
+    ],
+)
+def test_any_other_difference_is_found(trained, fields, code, words):
     edit_json(shutil.copy(trained.base / "config.json", trained.adapter), **fields)
-    assert snapshot(trained.warned(*words).path)["config.json"] == snapshot(trained.base)["config.json"]
+    assert snapshot(trained.found(code, *words).path)["config.json"] == snapshot(trained.base)["config.json"]
 
 
 def test_a_runs_config_that_cannot_be_read_is_named(trained):
     (trained.adapter / "config.json").write_text("{")
-    trained.warned("config.json is not valid JSON", "not compared")
+    trained.found("unreadable-settings", "config.json is not valid JSON", "not compared")
 
 
 def test_a_classifier_gets_its_labels_and_its_tokenizers_pad_id(case):
@@ -124,13 +145,13 @@ def test_the_base_revision_that_the_adapter_pins(hub, warm):
 
 def test_parameters_that_the_base_lacks_are_named(trained):
     edit_tensors(trained.base / "model.safetensors", lambda t: {k: v for k, v in t.items() if "up_proj" not in k})
-    trained.warned("2 parameters", "model.layers.0.mlp.up_proj.weight")
+    trained.found("weights-missing", "2 parameters", "model.layers.0.mlp.up_proj.weight")
 
 
 def test_a_head_that_vllm_would_ignore_is_named(case):
     one = case("gemma2").train()
     one.merge(strict=True)
-    one.train(lora(modules_to_save=["lm_head"])).warned("vLLM", "gemma2", "lm_head")
+    one.train(lora(modules_to_save=["lm_head"])).found("head-tied", "vLLM", "gemma2", "lm_head")
 
 
 def test_a_stage_that_already_holds_the_one_before(trained):
@@ -144,6 +165,6 @@ def test_a_stage_that_already_holds_the_one_before(trained):
     )
     first = trained.adapter
     trained.adapter = [first, continued]
-    trained.warned("dpo already holds", "twice")
+    trained.found("applied-twice", "dpo already holds", "twice")
     trained.merge(scale=[0.5, 0.5], strict=True)
     materialize(trained.base, [first, fresh], strict=True)

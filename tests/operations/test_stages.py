@@ -9,7 +9,7 @@ from support.cases import EXACT, edit_json, lora, read_json
 from support.tiny_models import VOCAB, save_adapter
 from support.trainers import load, plain_trainer
 
-from peft_materialize import materialize
+from peft_materialize import materialize, verify
 from peft_materialize.trainer import RecordCallback
 
 STRETCHED = dict(rope_type="linear", factor=8.0, rope_theta=1e4)
@@ -64,15 +64,15 @@ def test_a_token_that_the_last_tokenizer_lacks_is_named(case, combine):
     add(stages[0], "<sql>", "t5"), add(stages[1], "<sql>", "<tool>")
     assert one.merge(strict=True, combine=combine)
     add(stages[1], "<tool>", "<sql>")
-    one.warned(f"'<sql>' as token {VOCAB}", combine=combine)
+    one.found("token-ids-differ", f"'<sql>' as token {VOCAB}", combine=combine)
 
 
 def test_quantization_between_stages_is_named(trained):
     first, second = second_stage(trained, trained.live_model.merge_and_unload())
     state_config(trained, first, quantization_config=NF4), state_config(trained, second, quantization_config=NF4)
-    trained.warned("nothing is quantized between stages")
+    trained.found("quantization-differs", "nothing is quantized between stages")
     state_config(trained, second)
-    trained.warned("was trained on floats", "--base-quantization none")
+    trained.found("maybe-quantized", "was trained on floats", "--base-quantization none")
     assert all(trained.merge(strict=True, base_quantization=kind) for kind in ("none", "nf4"))
 
 
@@ -90,12 +90,25 @@ def test_our_own_manifest_shows_a_stage_that_is_left_out_or_given_twice(trained)
     first, second = second_stage(trained, trained.load(merged))
     assert trained.merge(strict=True) and materialize(merged, second, strict=True)
     trained.adapter = second
-    trained.warned(f"a merge of {first}, and that stage is left out")
+    hidden = first.rename(first.with_name("gone"))
+    trained.found("stage-missing", f"a merge of {first}, and that stage is left out")
+    hidden.rename(first)
     os.utime(second / "adapter_model.safetensors", (0, 0))  # the folder now holds a later merge than it did then
     assert trained.merge(strict=True)
     trained.base, trained.adapter = merged, [first, second]
-    trained.warned(f"is a merge that already holds {first}")
+    trained.found("applied-twice", f"is a merge that already holds {first}")
     assert trained.merge(strict=True, scale=[-1, 1])
+
+
+def test_a_stage_that_our_manifest_names_is_added_while_it_is_unchanged(trained):
+    merged = materialize(trained.base, trained.adapter, trained.root / "sft", scale=0.5, dtype="float32").path
+    first, trained.adapter = second_stage(trained, trained.load(merged))
+    result = trained.found("stage-added", str(first), dtype="float32")
+    assert result.adapters == [str(first), str(trained.adapter)]
+    assert trained.error() < EXACT
+    assert verify(trained.output, logits=True, strict=True)
+    edit_json(first / "adapter_config.json", lora_alpha=1)
+    trained.found("stage-missing")
 
 
 def test_records_tell_a_new_adapter_on_the_merged_first_from_a_continued_one(case):
@@ -110,7 +123,7 @@ def test_records_tell_a_new_adapter_on_the_merged_first_from_a_continued_one(cas
     one.adapter = stages
     assert one.merge(strict=True, verify=True, dtype="float32").manifest["logits"]["reference"] == "trainer"
     (stages[1] / "materialize_record.json").unlink()
-    one.warned("already holds", dtype="float32")
+    one.found("applied-twice", "already holds", dtype="float32")
 
 
 @pytest.mark.parametrize("family", ["llama", "llama_tied"])

@@ -82,9 +82,9 @@ def test_the_scales_of_the_kv_cache_go_unless_the_model_stays_quantized(case):
     settings = read_json(one.base / "config.json")["quantization_config"] | {"kv_cache_scheme": FP8}
     edit_json(one.base / "config.json", quantization_config=settings)
     for quantize in ("none", "fp8"):
-        [warning] = one.merge(quantize=quantize).manifest["warnings"]
-        assert "its KV cache quantized" in warning and not scales.keys() & weights(one.output).keys()
-    assert not one.merge(quantize="keep").manifest["warnings"] and scales.keys() < weights(one.output).keys()
+        [note] = one.merge(quantize=quantize).findings
+        assert "its KV cache quantized" in note.message and not scales.keys() & weights(one.output).keys()
+    assert not one.merge(quantize="keep").findings and scales.keys() < weights(one.output).keys()
 
 
 def test_a_parameter_that_is_named_like_a_scale_stays(case):
@@ -96,7 +96,7 @@ def test_a_parameter_that_is_named_like_a_scale_stays(case):
 
 def test_a_sparse_model_that_is_stored_dense_is_plain_floats(trained):
     edit_json(trained.base / "config.json", compression_config={"sparsity_config": {"format": "dense"}})
-    assert trained.check().manifest["warnings"] == []
+    assert trained.check().findings == []
 
 
 def test_a_model_that_is_only_rounded_at_run_time_is_refused(case):

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.cases import ENGINES, edit_tensors, lora, read_json, snapshot, weights
+from support.cases import ENGINES, codes, edit_tensors, lora, read_json, snapshot, weights
 from support.quantizers import SAMPLE_SIZES, SIZES, compress, load_compressed, need_compressed_tensors, sample
 from support.tiny_models import MAIN_FAMILIES, logits
 
@@ -82,14 +82,14 @@ def test_each_value_is_the_merge_rounded_once(trained, engine):
 def test_each_family_loads_with_every_matrix_within_one_step_of_the_merge(case, family):
     one = case(family).train(lora(target_modules="all-linear"))
     exact = one.load(materialize(one.base, one.adapter, dtype="float32").path).state_dict()
-    warnings = one.merge(quantize="fp8").manifest["warnings"]
+    result = one.merge(quantize="fp8")
     torch.testing.assert_close(load_compressed(family, one.output).state_dict(), exact, rtol=2**-4 + 2**-7, atol=1e-5)
     stored = weights(one.output)
     quantized = [name for name in stored if stored[name].dtype == torch.float8_e4m3fn]
     floats = ("vis", "embed", "head", "shared.", "gate.weight", "router", "projector")
     assert quantized and not [name for name in quantized if any(word in name for word in floats)]
     has_stacks = any(tensor.ndim == 3 and "experts" in name for name, tensor in stored.items())
-    assert ["of experts as floats" in warning for warning in warnings] == [True] * has_stacks
+    assert codes(result) == ["left-as-floats"] * has_stacks
 
 
 def test_a_model_with_no_linear_layer_is_refused(case):

@@ -114,8 +114,8 @@ def test_a_new_head_is_left_out_of_the_scheme(case):
 
 def test_an_adapter_on_every_layer_leaves_floats_and_says_so(case):
     one = on_compressed(case, scheme=INT4, config=lora(target_modules="all-linear"))
-    [warning] = one.merge(quantize="keep").manifest["warnings"]
-    assert "every one of them changes" in warning and settings_of(one.output) is None and one.error() < TOLERANCE
+    [note] = one.merge(quantize="keep").findings
+    assert "every one of them changes" in note.message and settings_of(one.output) is None and one.error() < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -155,8 +155,8 @@ def test_mxfp4_keeps_all_its_experts_or_none(case):
     floats = materialize(one.base, one.adapter).path
     torch.testing.assert_close(load(one.output).float().state_dict(), one.load(floats).state_dict(), rtol=0, atol=0)
     one.train(lora(target_modules=[], target_parameters=EXPERTS), one.live_model.unload())
-    [warning] = one.merge(quantize="keep").manifest["warnings"]
-    assert "vLLM cannot load mxfp4" in warning and settings_of(one.output) is None and one.error() < TOLERANCE
+    [note] = one.merge(quantize="keep").findings
+    assert "vLLM cannot load mxfp4" in note.message and settings_of(one.output) is None and one.error() < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", [dict(load_in_4bit=True), dict(load_in_8bit=True)], ids=str)

@@ -58,13 +58,13 @@ def test_every_value_is_the_librarys_own_and_the_merge_is_live_on_them(quantized
     ],
 )
 def test_what_was_quantized_only_when_serving_is_named(quantized, name, lost):
-    [warning] = quantized(name).merge().manifest["warnings"]
-    assert lost in warning
+    [note] = quantized(name).merge().findings
+    assert lost in note.message
 
 
 @pytest.mark.parametrize("name", ["llmcompressor-nvfp4-moe", "auto-round-awq", "gptqmodel-act-order", "mlx-4bit"])
 def test_a_base_with_only_its_weights_quantized_gets_no_warning(quantized, name):
-    assert quantized(name).merge().manifest["warnings"] == []
+    assert quantized(name).merge().findings == []
 
 
 def test_an_older_modelopt_export_has_its_settings_in_a_side_file(quantized):

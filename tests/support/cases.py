@@ -13,6 +13,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 from peft_materialize import MaterializeError, materialize
+from peft_materialize.findings import CATALOGUE, Refused
 from support.tiny_models import FAMILIES, load_base, logits, save_adapter
 
 ENGINES = ("stream", "transformers")
@@ -38,6 +39,10 @@ def is_rounded_to_nearest(written, exact):
     last_bit = torch.finfo(torch.float32).eps * exact.nan_to_num(0, 0, 0).abs().max()
     below, above = (exact - last_bit).to(written.dtype), (exact + last_bit).to(written.dtype)
     return written.itemsize == 2 and bool(((below <= written) & (written <= above)).all())
+
+
+def codes(result):
+    return [finding.code for finding in result.findings]
 
 
 def snapshot(folder):
@@ -120,16 +125,21 @@ class Case:
         assert (error := self.error(auto=auto)) < TOLERANCE, error
         return result
 
-    def warned(self, *words, **options):
-        """The merge has one warning, with these words, and --strict refuses it: when it is new, and on a hit."""
+    def found(self, code, *words, **options):
+        """The merge has this one finding, which the gate treats by its severity: when it is new, and on a hit."""
+        severity = CATALOGUE[code].severity
         for _ in ("new", "already there"):
-            before = snapshot(self.root)
-            with pytest.raises(MaterializeError, match="--strict") as caught:
-                self.merge(strict=True, **options)
-            assert caught.value.exit_code == 1 and snapshot(self.root) == before
-            result = self.merge(**options)
-            [warning] = result.manifest["warnings"]
-            assert all(word in warning and word in caught.value.message for word in words), warning
+            if severity != "note":
+                before = snapshot(self.root)
+                with pytest.raises(Refused) as caught:
+                    self.merge(strict=severity == "doubt", **options)
+                assert [one.code for one in caught.value.findings] == [code]
+                assert snapshot(self.root) == before
+            passing = {"wrong": dict(accept=code), "doubt": {}, "note": dict(strict=True)}[severity]
+            result = self.merge(**passing, **options)
+            [finding] = result.findings
+            assert finding.code == code
+            assert [word for word in words if word not in f"{finding.message} {finding.hint}"] == [], finding
         return result
 
     def refused(self, *words, **options):

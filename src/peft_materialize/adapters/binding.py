@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..architecture.layout import Layout, Placement
+from ..findings import Finding
 from ..tensors.sources import Source
 from .lora import Lora
 from .reading import Adapter
@@ -31,7 +32,7 @@ class Binding:
     # Parameters that are new or have another size -> the rows that the base has for them.
     resized: dict[str, int] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)  # targeted, and without weights
-    doubts: list[str] = field(default_factory=list)  # warnings
+    findings: list[Finding] = field(default_factory=list)
     verbatim: bool = False  # PEFT can load the adapter's own files
 
     @property

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..checkpoints.base import holds_model
 from ..checkpoints.sharded import SHARD_HOMES, Shards, find_shards
 from ..errors import MaterializeError
+from ..findings import Finding, finding
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..sources.hub import locate
@@ -116,7 +117,7 @@ def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterF
         side_files |= adapter_side_files(folder.location, folder.name)
     record = None if above else record_of_same_weights(location, here[weights])
     run = read_run_files(above + folders, (*WEIGHTS, CONFIG, *_EXTRAS), record)
-    run.warnings += doubts
+    run.findings += doubts
     if above:  # the user has chosen among that checkpoint's adapters
         run.unused = [one for one in run.unused if CONFIG not in (above[0] / one[1].rstrip("/")).files]
     return AdapterFiles(
@@ -140,18 +141,17 @@ def _open_shards(location: Location, shards: Shards) -> AdapterFiles:
     return AdapterFiles(location.label, weights, config, {}, side_files, location.commit, location, run, shards)
 
 
-def _checkpoint_above(location: Location) -> tuple[list[Subfolder], list[str]]:
+def _checkpoint_above(location: Location) -> tuple[list[Subfolder], list[Finding]]:
     """A named adapter's other files lie one folder up. Only Trainer's mark shows that they belong to it.
 
-    Returns that folder, or else a warning if it has a tokenizer.
+    Returns that folder, or else a doubt if it has a tokenizer.
     """
     if (above := location.parent()) is None or holds_model(above):
         return [], []
     if _saved_by_trainer(above) and not _saved_by_trainer(location):
         return [Subfolder(above)], []
-    doubt = (
-        f"{location.label} has no tokenizer, so the base's is used. If it was trained with the one in "
-        f"{above.label}, copy that into it"
+    doubt = finding(
+        "tokenizer-above", f"{location.label} has no tokenizer, so the base's is used. {above.label} has one"
     )
     return [], [doubt] if "tokenizer_config.json" in above.names() else []
 

@@ -10,11 +10,11 @@ from ..architecture.configs import with_labels, with_vocabulary
 from ..architecture.layout import Layout, is_multimodal
 from ..checkpoints.ties import BaseLayouts
 from ..errors import MaterializeError
+from ..findings import Finding, finding
 from ..options.recipe import Recipe
 from . import embeddings
 from .binding import Binding
 from .coverage import check_coverage
-from .files import CONFIG
 from .idle import idle_keys
 from .keys import LORA_KEY, PEFT_PREFIX, TOKENS_KEY, is_shared, module_name, parameter_name, wrapped_part
 from .lora import LoraReader, is_split_qkv
@@ -75,8 +75,8 @@ def _misfits(adapter: Adapter, layout: Layout, keys: _Sorted) -> list[str]:
 
 def _with_head(
     adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], layout: Layout
-) -> tuple[tuple[dict[str, Any], Layout, _Sorted], list[str]]:
-    """The base's own model, unless the adapter fits better on another, such as a classifier. With any warnings.
+) -> tuple[tuple[dict[str, Any], Layout, _Sorted], list[Finding]]:
+    """The base's own model, unless the adapter fits better on another, such as a classifier. With any doubt.
 
     The task that the adapter states comes first. If that is missing or does not fit, the head's tensors decide.
     """
@@ -109,9 +109,9 @@ def _with_head(
         return next(iter(fitting.values()), best), []
     doubt = (
         f"{adapter.files.label} does not name its task, and its head fits {' and '.join(map(str, names))}. "
-        f'The first is taken; to choose, give {CONFIG} a task_type, such as "SEQ_CLS"'
+        "The first is taken"
     )
-    return fitting[names[0]], [doubt]
+    return fitting[names[0]], [finding("head-ambiguous", doubt)]
 
 
 def _fills_head(before: Layout, layout: Layout, keys: _Sorted) -> bool:
@@ -120,7 +120,9 @@ def _fills_head(before: Layout, layout: Layout, keys: _Sorted) -> bool:
     return set(new) - {*layout.optional, *layout.opaque} <= {*keys.whole.values(), *before.shapes}
 
 
-def _check_head_is_saved(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], layout: Layout) -> list[str]:
+def _check_head_is_saved(
+    adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], layout: Layout
+) -> list[Finding]:
     """For an adapter that fits the base's own model. A record is proof, but a task_type may just be wrong."""
     task = adapter.config.task
     if recorded := adapter.files.run.architecture:
@@ -137,7 +139,11 @@ def _check_head_is_saved(adapter: Adapter, layouts: BaseLayouts, config: dict[st
     hint = "train with that head in modules_to_save, or pass the model that has it as --base"
     if recorded:
         raise MaterializeError(f"{adapter.files.label} was trained as {cause}", hint)
-    return [f"{adapter.files.label} names the task of {cause}. The output is a {layout.architecture}: {hint}"]
+    return [
+        finding(
+            "head-unsaved", f"{adapter.files.label} names the task of {cause}. The output is a {layout.architecture}"
+        )
+    ]
 
 
 def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, recipe: Recipe) -> Binding:
@@ -150,7 +156,7 @@ def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before:
         raise _unmatched(adapter, layout, keys)
     if layout is before:
         doubts += _check_head_is_saved(adapter, layouts, config, layout)
-    binding = Binding(adapter, config, layout, doubts=doubts)
+    binding = Binding(adapter, config, layout, findings=doubts)
     embeddings.bind_saved(binding, keys.whole)
     embeddings.bind_rows(binding, keys.tokens)
     if size := embeddings.new_vocabulary(binding):

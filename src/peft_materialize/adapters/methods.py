@@ -50,6 +50,10 @@ def initialisation(config: AdapterConfig) -> str:
     return str(config.get("init_lora_weights", True)).lower()
 
 
+def names_a_variant(field: str) -> bool:
+    return field.startswith("use_") or field.endswith("_config")
+
+
 def is_plain_lora(config: AdapterConfig) -> bool:
     """Whether its tensors are A, B and their usual companions."""
     return config.method in STREAMED and not any(config.get(name) for name in VARIANT_FIELDS)
@@ -88,6 +92,5 @@ def check_method(config: AdapterConfig) -> None:
         raise refuse(f"init_lora_weights={init}", unchecked, upgrade)
     if (config.peft_version or CHECKED_PEFT)[:2] > CHECKED_PEFT:
         for name, value in config.values.items():
-            is_variant = name.startswith("use_") or name.endswith("_config")
-            if value and is_variant and name not in _PLAIN_FIELDS + VARIANT_FIELDS:
+            if value and names_a_variant(name) and name not in _PLAIN_FIELDS + VARIANT_FIELDS:
                 raise refuse(f"the LoRA variant {name}", unchecked, upgrade)

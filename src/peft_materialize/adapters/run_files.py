@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from ..errors import MaterializeError
+from ..findings import finding
 from ..quantization.settings import find_settings
 from ..sources.location import Subfolder
 from ..sources.side_files import holds_weights, is_usual_model_file
@@ -57,7 +58,7 @@ def read_run_files(folders: Sequence[Subfolder], used: Collection[str], record: 
             facts.config, facts.config_label = stated.config, facts.record.label
             facts.architecture = stated.architecture
         except MaterializeError as error:
-            facts.warnings.append(f"{error.message}, so it was not used")
+            facts.findings.append(finding("unreadable-settings", f"{error.message}, so it was not used"))
             facts.record = None
     if facts.config is not None:
         facts.quantization = find_settings(facts.config, {}) or facts.quantization

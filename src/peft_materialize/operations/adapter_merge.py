@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class AdapterMerge(Operation):
     def __init__(self, recipe: Recipe, progress: Progress) -> None:
         self.inputs = open_inputs(recipe, progress)
-        super().__init__(recipe, progress, self.inputs.base)
+        super().__init__(self.inputs.recipe, progress, self.inputs.base)
         parts: list[Base | AdapterFiles] = [self.inputs.base, *self.inputs.adapters]
         self.files = [file for part in parts for file in part.files.values()]
         self.files += self.inputs.run.modules.values()
@@ -72,7 +72,7 @@ class AdapterMerge(Operation):
 
     def unkeyed_facts(self) -> Any:
         classes = [adapter.run.architecture for adapter in self.inputs.adapters]
-        return [self.inputs.run.warnings, self.inputs.run.expected, classes]
+        return [self.inputs.run.findings, self.inputs.run.expected, self.inputs.run.expected_is_recorded, classes]
 
     def corrects(self, existing: Manifest) -> bool:
         if existing.evidence is not UNSET or not isinstance(existing, MergeManifest):

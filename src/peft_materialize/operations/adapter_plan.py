@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ..adapters.binding import Binding
@@ -12,6 +13,10 @@ from ..adapters.reading import read_adapter
 from ..adapters.sharded import drop_frozen
 from ..adapters.trainers import sentence_transformers
 from ..architecture import configs
+from ..architecture.layout import Layout
+from ..audit import parameters, vocabulary
+from ..audit.adapters import left_out_on_request, unknown_fields
+from ..audit.stages import repeated_stages
 from ..checkpoints.base import CONFIG
 from ..checkpoints.overlay import Files, overlay
 from ..checkpoints.ties import BaseLayouts
@@ -19,15 +24,16 @@ from ..checkpoints.tokenizer import tokenizer_size, with_added_tokens, without_t
 from ..engines.by_module import ModuleMerger
 from ..engines.stream_engine import StreamEngine
 from ..engines.template import Template
-from ..errors import NotStreamable
+from ..errors import MaterializeError, NotStreamable
+from ..findings import Finding
 from ..plan.edits import Replace
 from ..plan.plan import Change, Plan, PlannedTensor
 from ..progress import Progress
 from ..sources.side_files import loadable
 from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
+from .further_layers import scaled_layer, unscaled_layers
 from .inputs import Inputs
-from .plan_warnings import plan_warnings
 from .run_settings import classifier_padding, is_classifier
 
 
@@ -45,7 +51,8 @@ class AdapterPlanner:
             if adapter.files.shards:
                 drop_frozen(adapter, base.tensors, template.layout)
         self.bindings: list[Binding] = []
-        config, obstacle = starting_config(inputs), None
+        misfits = _misfitting_settings(inputs, layouts)
+        config, obstacle = starting_config(inputs, with_unproven=not misfits), None
         for adapter, strength in zip(adapters, recipe.scale, strict=True):
             binding = bind(adapter, layouts, config, template.layout, recipe)
             template.reshape(binding)
@@ -64,7 +71,7 @@ class AdapterPlanner:
             side_files | ({} if config == base.stored_config else {CONFIG: json_bytes(config)}),
             "transformers" if obstacle or recipe.engine == "transformers" else "stream",
             frozenset(name for parameter in touched for name in template.places(parameter)),
-            tuple(plan_warnings(inputs, self.bindings, template.layout, config)),
+            (*misfits, *_audit(inputs, self.bindings, template.layout, config)),
         )
         self._ready = self.plan if self.plan.engine == "stream" else None
 
@@ -93,6 +100,34 @@ class AdapterPlanner:
             else:
                 tensors[name] = PlannedTensor(name, merged, merged.dtype)
         return tensors
+
+
+def _misfitting_settings(inputs: Inputs, layouts: BaseLayouts) -> list[Finding]:
+    if not (changes := inputs.run.unproven_changes):
+        return []
+    config = inputs.base.config
+    try:
+        changed = layouts.of(configs.with_changes(config, changes))
+    except MaterializeError:
+        changed = None
+    return list(parameters.reshaping_settings(changes, layouts.of(config), changed))
+
+
+def _audit(inputs: Inputs, bindings: list[Binding], layout: Layout, config: dict[str, Any]) -> Iterator[Finding]:
+    base, run = inputs.base, inputs.run
+    yield from left_out_on_request(bindings)
+    yield from vocabulary.tokens_without_rows(bindings[-1].adapter.files, base, bindings[-1].layout)
+    if not run.added_tokens:
+        yield from vocabulary.rows_without_tokens(inputs.adapters, base, config)
+    yield from run.findings
+    for binding in bindings:
+        yield from binding.findings
+        yield from unknown_fields(binding.adapter.config)
+    yield from parameters.unmet_settings(run.expected, run.expected_is_recorded, config)
+    yield from parameters.parameters_without_weights(base.label, bindings)
+    yield from parameters.head_in_vllm(layout, config)
+    yield from repeated_stages(bindings, inputs.recipe.scale)
+    yield from vocabulary.lost_tokens(inputs.adapters)
 
 
 def _old_rows(binding: Binding, parameter: str, tensor: PlannedTensor) -> int | None:
@@ -125,15 +160,19 @@ def merged_side_files(inputs: Inputs) -> Files:
     if inputs.run.modules:  # as a set, since a leftover layer of the base's would not fit them
         files = {name: file for name, file in files.items() if not sentence_transformers.FILES.fullmatch(name)}
         files |= inputs.run.modules
+    if inputs.run.scales_modules:
+        stages = inputs.base, inputs.adapters, inputs.recipe.scale
+        files |= {name: scaled_layer(name, *stages) for name in unscaled_layers(*stages, combined=False)}
     if inputs.run.added_tokens:
         files = with_added_tokens(files, inputs.run.added_tokens, inputs.recipe.trust_remote_code)
     files |= without_training_limits(files, inputs.base.side_files)
     return {name: loadable(name, file) for name, file in files.items()}
 
 
-def starting_config(inputs: Inputs) -> dict[str, Any]:
+def starting_config(inputs: Inputs, with_unproven: bool = True) -> dict[str, Any]:
     """The base's, with the run's settings. Token ids wait for the end, when the vocabulary has its new size."""
-    return configs.with_changes(inputs.base.config, configs.without_token_ids(inputs.run.config_changes))
+    config = configs.with_changes(inputs.base.config, inputs.run.unproven_changes if with_unproven else {})
+    return configs.with_changes(config, configs.without_token_ids(inputs.run.config_changes))
 
 
 def _final_config(inputs: Inputs, template: Template, config: dict[str, Any]) -> dict[str, Any]:

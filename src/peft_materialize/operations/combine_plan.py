@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 
 from ..architecture.configs import untied
+from ..audit.vocabulary import lost_tokens
 from ..checkpoints.base import CONFIG
 from ..errors import MaterializeError
 from ..plan.edits import Branch, Combine, LowRank
@@ -14,7 +15,6 @@ from ..sources.side_files import side_object
 from ..tensors.dtypes import FLOATS
 from .adapter_plan import AdapterPlanner, merged_side_files
 from .inputs import Inputs
-from .stages import lost_tokens
 
 _HINT = "combine checkpoints that have the same vocabulary and head, or leave --combine out to apply them in order"
 
@@ -40,7 +40,7 @@ class CombinePlanner:
             merged_side_files(inputs) | {CONFIG: config},
             "stream" if all(plan.engine == "stream" for plan in plans) else "transformers",
             frozenset().union(*(plan.changed for plan in plans)),
-            (*dict.fromkeys(warning for plan in plans for warning in plan.warnings), *lost_tokens(inputs.adapters)),
+            (*dict.fromkeys(one for plan in plans for one in plan.findings), *lost_tokens(inputs.adapters)),
         )
         self._ready = self.plan if self.plan.engine == "stream" else None
 

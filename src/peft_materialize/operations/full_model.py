@@ -1,6 +1,7 @@
 """`--model`: a full fine-tune, made into a folder that vLLM can load."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from ..adapters.files import WEIGHTS, find_weights
@@ -9,6 +10,7 @@ from ..architecture.layout import is_multimodal
 from ..checkpoints.base import Base, open_base
 from ..checkpoints.full_model import FullModel, find_model_files
 from ..errors import MaterializeError
+from ..findings import Finding, finding
 from ..manifest import MergeManifest
 from ..options.declaration import flag_of
 from ..options.recipe import OPTIONS, Recipe
@@ -36,19 +38,18 @@ def _open_model(recipe: Recipe, base: Base | None, progress: Progress) -> FullMo
     )
 
 
-def _unused_weights(model: FullModel) -> list[str]:
-    warnings, used = [], {name.rpartition("/")[2] for name in model.files}
+def _unused_weights(model: FullModel) -> Iterator[Finding]:
+    used = {name.rpartition("/")[2] for name in model.files}
     if others := [name for name in unexplained_weights(model.location, used) if not is_harmless(name)]:
-        warnings.append(
-            f"{model.label} also holds {', '.join(others[:12])}, which the merge does not use. If that is part of "
-            "the trained model, the output lacks it; if not, move it away"
+        yield finding(
+            "unused-files", f"{model.label} also holds {', '.join(others[:12])}, which the merge does not use"
         )
     if not model.shards and (adapter := next((name for name in model.location.names() if name in WEIGHTS), None)):
-        warnings.append(
-            f"{model.label} also holds {adapter}, which the merge does not use. Unless its weights have that adapter "
-            "in them already, pass the folder as both --base and --adapter"
+        yield finding(
+            "unused-files",
+            f"{model.label} also holds {adapter}, which the merge does not use",
+            "unless its weights have that adapter in them already, pass the folder as both --base and --adapter",
         )
-    return warnings
 
 
 class FullFineTune(Operation):
@@ -79,10 +80,11 @@ class FullFineTune(Operation):
     def float_plan(self) -> Plan:
         from .full_model_plan import plan_full_model
 
-        return plan_full_model(self.model, self.base, self.recipe, _unused_weights(self.model))
+        return plan_full_model(self.model, self.base, self.recipe, self.unkeyed_facts())
 
-    def unkeyed_facts(self) -> Any:
-        return _unused_weights(self.model)
+    def unkeyed_facts(self) -> list[Finding]:
+        of_base = self.base.location.findings if self.base else ()
+        return [*of_base, *self.model.location.findings, *_unused_weights(self.model)]
 
     def describe(self) -> MergeManifest:
         config, tensors = self.model.config, self.float_plan.tensors

@@ -6,12 +6,15 @@ from typing import Any
 
 from ..architecture import configs
 from ..architecture.layout import Layout
+from ..audit.parameters import head_in_vllm, lacking_parameters
+from ..audit.vocabulary import rows_without_tokens, tokens_without_rows
 from ..checkpoints.base import CONFIG, Base
 from ..checkpoints.full_model import FullModel
 from ..checkpoints.overlay import Files, overlay
 from ..checkpoints.ties import BaseLayouts
 from ..checkpoints.tokenizer import has_vocabulary, without_training_limits
 from ..errors import MaterializeError
+from ..findings import Finding, finding
 from ..options.recipe import Recipe
 from ..plan.edits import Replace
 from ..plan.plan import Change, Plan, PlannedTensor, output_dtype
@@ -20,12 +23,11 @@ from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
 from ..tensors.sources import Resized, Source, Tensors
 from ..units import counted
-from .plan_warnings import head_in_vllm, rows_without_tokens, tokens_without_rows
 
 Config = dict[str, Any]
 
 
-def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe, doubts: list[str]) -> Plan:
+def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe, of_files: list[Finding]) -> Plan:
     layouts = BaseLayouts(model, recipe.trust_remote_code)
     config = _with_its_vocabulary(model, layouts)
     layout = layouts.of(config)
@@ -34,18 +36,18 @@ def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe, doubts:
     if layout.unties_by_config and head in layout.stored_as and embedding not in layout.tied_with(head):
         config = configs.untied(config)  # FSDP can break a tie, and vLLM would then ignore the trained head
     config = config if recipe.dtype == "auto" else configs.with_dtype(config, recipe.dtype)
-    sources, warnings = _selected(model, layout, recipe)
+    sources, findings = _selected(model, layout, recipe)
     tensors = {name: PlannedTensor(name, one, output_dtype(one, recipe.dtype)) for name, one in sources.items()}
     if base and recipe.scale != (1,):
         tensors = _scaled(tensors, layout, base, recipe)
     files = _side_files(model, base) | ({} if config == model.stored_config else {CONFIG: json_bytes(config)})
     reads_input = has_vocabulary(files) or any(name.startswith(("tokenizer", "preprocessor")) for name in files)
     if "vocab_size" in configs.text_settings(config) and not reads_input:
-        warnings.append(f"{model.label} has no tokenizer, so the output has none. Pass a --base that has one")
+        findings.append(finding("no-tokenizer", f"{model.label} has no tokenizer, so the output has none"))
     if base:
-        warnings += tokens_without_rows(model, base, layout) + rows_without_tokens([model], base, config)
-    warnings += head_in_vllm(layout, config)
-    return Plan(tensors, files, changed=frozenset(tensors), warnings=(*doubts, *warnings))
+        findings += [*tokens_without_rows(model, base, layout), *rows_without_tokens([model], base, config)]
+    findings += head_in_vllm(layout, config)
+    return Plan(tensors, files, changed=frozenset(tensors), findings=(*of_files, *findings))
 
 
 def _with_its_vocabulary(model: FullModel, layouts: BaseLayouts) -> Config:
@@ -74,9 +76,7 @@ def _refuse_misfits(model: FullModel, layout: Layout) -> None:
                 f"transformers rearranges {placement.parameter} when it saves it, which cannot be done on shards",
                 "gather the model and call save_pretrained, then pass that folder",
             )
-    given = {*layout.stored_as, *layout.opaque, *layout.optional}
-    scope = "" if model.config.get("architectures") else f"{layout.prefix}."  # otherwise the head is our own guess
-    if lacking := [one for one in layout.shapes if one.startswith(scope) and given.isdisjoint(layout.tied_with(one))]:
+    if lacking := lacking_parameters(layout, model.config, {*layout.stored_as, *layout.opaque, *layout.optional}):
         others = [name for name in model.tensors if name not in layout.placements]
         raise MaterializeError(
             f"{model.label} has no weights for {counted(len(lacking), 'parameter')} of the {layout.architecture} "
@@ -85,7 +85,7 @@ def _refuse_misfits(model: FullModel, layout: Layout) -> None:
         )
 
 
-def _selected(model: FullModel, layout: Layout, recipe: Recipe) -> tuple[Tensors, list[str]]:
+def _selected(model: FullModel, layout: Layout, recipe: Recipe) -> tuple[Tensors, list[Finding]]:
     """A folder may hold parts that only vLLM loads. Extra tensors in shards are the trainer's own."""
     ignored = [name for name in model.tensors if any(re.search(pattern, name) for pattern in recipe.ignore_keys)]
     if needed := [name for name in ignored if name in layout.placements]:
@@ -97,7 +97,9 @@ def _selected(model: FullModel, layout: Layout, recipe: Recipe) -> tuple[Tensors
             f"from {extra[0]}",
             "check --base, or skip them with --ignore-keys if they are the trainer's own, as a value head is",
         )
-    return tensors, [f"left out on request: {counted(len(ignored), 'tensor')}, from {ignored[0]}"] if ignored else []
+    if not ignored:
+        return tensors, []
+    return tensors, [finding("left-out", f"left out on request: {counted(len(ignored), 'tensor')}, from {ignored[0]}")]
 
 
 def _scaled(tensors: dict[str, PlannedTensor], layout: Layout, base: Base, recipe: Recipe) -> dict[str, PlannedTensor]:

@@ -10,10 +10,12 @@ from ..adapters.files import AdapterFiles, find_weights, open_adapter
 from ..adapters.reading import check_lora_flags, read_config
 from ..checkpoints.base import Base, holds_model, open_base, with_moved_weights
 from ..errors import Cancelled, MaterializeError
+from ..findings import finding
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..sources.hub import locate
 from ..sources.location import LocalFolder
+from .earlier_stages import with_earlier_stages
 from .run_settings import RunSettings, read_run_settings
 
 
@@ -33,6 +35,12 @@ def open_inputs(recipe: Recipe, progress: Progress) -> Inputs:
     first, config = adapters[0], read_config(adapters[0]) or AdapterConfig({}, adapters[0].label)
     revision = _pinned_revision(first, config)
     base, is_pinned = _find_base(config, revision, recipe, progress)
+    if (whole := with_earlier_stages(base.label, adapters, config, recipe, progress)) is not recipe:
+        inputs = open_inputs(whole, progress)
+        added = ", ".join(whole.adapter[: -len(adapters)])
+        message = f"{first.label} was trained on a merge of {added}, which is applied first"
+        inputs.run.findings.append(finding("stage-added", message))
+        return inputs
     if moved := [files for files in adapters if files.run.moved_base]:
         if moved != [first] or first.location is None:
             raise MaterializeError(
@@ -42,10 +50,11 @@ def open_inputs(recipe: Recipe, progress: Progress) -> Inputs:
         base = with_moved_weights(base, first.location, str(first.run.moved_base))
     run = read_run_settings(base, adapters, recipe)
     if revision and not is_pinned and not moved and revision not in _revisions_of(base, recipe):
-        run.warnings.append(
+        message = (
             f"{first.label} was trained on revision {revision} of {config.get('base_model_name_or_path')}, and "
-            f"{base.label} is not known to be that revision. Leave --base out to use it"
+            f"{base.label} is not known to be that revision"
         )
+        run.findings.append(finding("revision-unknown", message))
     base = dataclasses.replace(base, on_load=run.on_load, trusts_code=recipe.trust_remote_code)
     return Inputs(base, adapters, recipe, run, is_pinned or bool(moved))
 

@@ -11,10 +11,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import replace
 
 from ..checkpoints.base import Base
-from ..findings import Finding, finding
+from ..findings import Finding
 from ..kernels.kernel import Kernel
 from ..manifest import FileRecord, Manifest, MergeManifest, TensorRecord, key_of
 from ..options.recipe import Recipe
@@ -81,12 +82,12 @@ class Operation(ABC):
     @property
     def findings(self) -> list[Finding]:
         """All that is known before anything is computed."""
-        return [finding("head-tied" if "vLLM" in text else "older-warning", text) for text in self.plan.warnings]
+        return list(self.plan.findings)
 
     @property
     def evidence(self) -> str:
         """The digest of all outside the key that warnings depend on."""
-        return digest_of([WARNINGS_REVISION, self.unkeyed_facts()])
+        return digest_of([WARNINGS_REVISION, msgspec.to_builtins(self.unkeyed_facts())])
 
     def unkeyed_facts(self) -> Any:
         return None

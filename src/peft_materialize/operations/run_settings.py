@@ -13,17 +13,20 @@ from ..adapters.trainers import sentence_transformers
 from ..adapters.trainers.format import RunFacts
 from ..architecture.configs import Config, for_text_model, text_settings, with_changes, without_token_ids
 from ..architecture.lookup import completed_config
+from ..audit import quantization
+from ..audit.lineage import held_by_base, merge_trained_on, missing_stages
 from ..checkpoints.base import Base
 from ..checkpoints.tokenizer import special_token, token_id
 from ..errors import MaterializeError
+from ..findings import Finding, finding
 from ..options.recipe import Recipe
 from ..quantization.on_load import OnLoad
-from ..sources.side_files import holds_weights, unexplained_weights
-from ..storage.digests import InputFile, sha256_of
+from ..sources.side_files import unexplained_weights
+from ..storage.digests import InputFile
 from ..storage.hashing import digests
-from .lineage import lineage_warnings
+from .further_layers import can_scale, unscaled_layers
 from .run_config import compare_configs
-from .run_quantization import choose_on_load, quantization_warnings
+from .run_quantization import choose_on_load
 
 
 @dataclass
@@ -34,13 +37,19 @@ class RunSettings:
     modules: dict[str, InputFile] = field(default_factory=dict)
     regrouped: bool = False  # some adapter has Unsloth's layout of experts
     expected: Config = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    expected_is_recorded: bool = False
+    # Settings that are carried over only if they change no shape, which takes the model's layout to tell.
+    unproven_changes: Config = field(default_factory=dict)
+    scales_modules: bool = False  # --scale reaches a trained layer among `modules`
+    findings: list[Finding] = field(default_factory=list)
 
     def contents(self, base: Base) -> dict[str, Any]:
         """For the key: only what changes the output. The modules' files must have been hashed."""
         in_base = {name: file for name, file in base.side_files.items() if sentence_transformers.FILES.fullmatch(name)}
         found = {
             "config": self.config_changes,
+            "settings": self.unproven_changes,
+            "scaled_modules": self.scales_modules,
             "unquantized": self.on_load and self.on_load.skipped is not None and [sorted(self.on_load.skipped)],
             "added_tokens": self.added_tokens,
             "modules": digests(self.modules) != digests(in_base) and digests(self.modules),
@@ -50,7 +59,7 @@ class RunSettings:
 
 
 def read_run_settings(base: Base, adapters: Sequence[AdapterFiles], recipe: Recipe) -> RunSettings:
-    settings = RunSettings()
+    settings = RunSettings(findings=list(base.location.findings))
     configs = [read_config(files) or AdapterConfig({}, files.label) for files in adapters]
     if recipe.combine:
         _refuse_other_settings(base, adapters)
@@ -58,35 +67,58 @@ def read_run_settings(base: Base, adapters: Sequence[AdapterFiles], recipe: Reci
         run = files.run
         if not recipe.combine:  # the output is the last stage's model
             settings.expected = {}
-            settings.config_changes = settings.config_changes if run.config is None else {}
-        settings.warnings += [*run.warnings, *_unused_files(run, base)]
+            if run.config is not None:
+                settings.config_changes, settings.unproven_changes = {}, {}
+        settings.findings += [*run.findings, *(files.location.findings if files.location else ())]
+        settings.findings += _unused_files(run, base)
         _carry_config(settings, base, run)
         settings.added_tokens += [token for token in run.added_tokens if token not in settings.added_tokens]
         settings.modules = run.modules or settings.modules
         settings.regrouped |= bool(config.get("grouped_experts"))
     settings.on_load = choose_on_load(base, adapters[0], configs[0], recipe)
-    settings.warnings += quantization_warnings(base, adapters, configs, settings.on_load, recipe)
-    settings.warnings += lineage_warnings(base, adapters, configs, recipe)
-    settings.warnings += _modules_taken_whole(base, adapters, recipe)
+    settings.findings += _audit_stages(base, adapters, configs, settings.on_load, recipe)
+    for name in unscaled_layers(base, adapters, recipe.scale, bool(recipe.combine)):
+        if can_scale(name, base) and not recipe.combine:
+            settings.scales_modules = True
+        else:
+            message = f"{name} was trained too, and is copied from the last adapter, whatever the scales"
+            settings.findings.append(finding("dense-not-combined", message))
     tasks = [str(configs[-1].task), *map(str, base.config.get("architectures") or ())]
     if any(map(is_classifier, tasks)):
         padding = classifier_padding(with_changes(base.config, settings.config_changes), base, adapters)
         settings.config_changes = with_changes(settings.config_changes, padding)
     if others := unexplained_weights(base.location, base.files):
-        settings.warnings.append(f"weights beside the base's own were not copied: {', '.join(others[:12])}")
+        message = f"weights beside the base's own were not copied: {', '.join(others[:12])}"
+        settings.findings.append(finding("base-extras", message))
     return settings
 
 
-def _unused_files(run: RunFacts, base: Base) -> Iterator[str]:
+def _audit_stages(
+    base: Base, adapters: Sequence[AdapterFiles], configs: list[AdapterConfig], on_load: OnLoad | None, recipe: Recipe
+) -> Iterator[Finding]:
+    kind, asked = on_load.kind if on_load else "none", recipe.base_quantization
+    on_the_base = len(adapters) if recipe.combine else 1
+    yield from held_by_base(base, adapters, recipe.scale)
+    for index, (files, config) in enumerate(zip(adapters, configs, strict=True)):
+        merge = merge_trained_on(files, config, recipe.hub_only)
+        yield from missing_stages(base, files, merge, [] if recipe.combine else adapters[:index])
+        if index >= on_the_base:
+            yield from quantization.later_stage(files, merge, kind, bool(asked))
+    if base.quantization or (asked == "none" and quantization.any_had_floats(adapters[on_the_base:])):
+        return
+    for files in adapters[:on_the_base]:
+        yield from quantization.first_stage(files, kind, bool(asked))
+    if not asked:
+        yield from quantization.signs_of_quantization(base, adapters[0], configs[0])
+
+
+def _unused_files(run: RunFacts, base: Base) -> Iterator[Finding]:
     by_folder = defaultdict(list)
     for folder, name in run.unused:
         if name not in base.side_files and folder != base.label:  # a copy of the base's own, such as its code
             by_folder[folder].append(name)
     for folder, names in by_folder.items():
-        yield (
-            f"{folder} also holds {', '.join(names[:12])}, which the merge does not use. If that is part of the "
-            "trained model, the output lacks it; if not, move it away"
-        )
+        yield finding("unused-files", f"{folder} also holds {', '.join(names[:12])}, which the merge does not use")
 
 
 def _carry_config(settings: RunSettings, base: Base, run: RunFacts) -> None:
@@ -104,14 +136,16 @@ def _carry_config(settings: RunSettings, base: Base, run: RunFacts) -> None:
     try:
         found = compare_configs(base.config, stated)
     except MaterializeError as error:
-        settings.warnings.append(f"{label} could not be compared with the base's config: {error.message}")
+        message = f"{label} could not be compared with the base's config: {error.message}"
+        settings.findings.append(finding("unreadable-settings", message))
         return
     settings.config_changes = with_changes(settings.config_changes, found.carried)
+    settings.unproven_changes = with_changes(settings.unproven_changes, found.unproven)
     settings.expected |= found.expected
+    settings.expected_is_recorded = run.record is not None
     if found.named:
-        settings.warnings.append(
-            f"{label} differs from the base's config, which the output keeps: {'; '.join(found.named[:8])}"
-        )
+        message = f"{label} differs from the base's config, which the output keeps: {'; '.join(found.named[:8])}"
+        settings.findings.append(finding("settings-differ", message))
 
 
 def _refuse_other_settings(base: Base, adapters: Sequence[AdapterFiles]) -> None:
@@ -120,22 +154,13 @@ def _refuse_other_settings(base: Base, adapters: Sequence[AdapterFiles]) -> None
     for files in adapters:
         if files.run.config is not None or files.run.text_changes:
             _carry_config(own := RunSettings(), base, files.run)
-            known.append((files.label, without_token_ids(text_settings(own.config_changes) | own.config_changes)))
+            changes = with_changes(own.config_changes, own.unproven_changes)
+            known.append((files.label, without_token_ids(text_settings(changes) | changes)))
     for (first, ours), (second, theirs) in itertools.pairwise(known):
         if fields := [key for key in ours | theirs if ours.get(key) != theirs.get(key) and not key.endswith("_config")]:
             raise MaterializeError(
                 f"{first} and {second} give models that differ in {fields[0]}", "combine runs with the same settings"
             )
-
-
-def _modules_taken_whole(base: Base, adapters: Sequence[AdapterFiles], recipe: Recipe) -> Iterator[str]:
-    """sentence-transformers' further layers are copied as files."""
-    if not recipe.combine and set(recipe.scale) == {1}:
-        return
-    holders = [base.side_files, *(files.run.modules for files in adapters)]
-    for name in sorted({name for modules in holders[1:] for name in modules if holds_weights(name)}):
-        if len({sha256_of(modules[name]) for modules in holders if name in modules}) > 1:
-            yield f"{name} was trained too, and is copied from the last adapter: --scale and --combine do not reach it"
 
 
 def is_classifier(task: str) -> bool:

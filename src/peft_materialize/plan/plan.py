@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
+from ..findings import Finding
 from ..quantization.dequantized import Dequantized
 from ..quantization.scaled import Scaled
 from ..storage.digests import InputFile
@@ -77,7 +78,7 @@ class Plan:
     side_files: Mapping[str, InputFile | bytes]
     engine: str = "stream"
     changed: frozenset[str] = frozenset()  # known also where the engine has yet to give the edits
-    warnings: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
     as_floats: Plan | None = None  # of a quantized output: the same model, before `--quantize`
 
     def __post_init__(self) -> None:

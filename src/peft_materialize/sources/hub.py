@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckFailed, MaterializeError
+from ..errors import MaterializeError
+from ..findings import finding
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..storage.digests import InputFile, LocalFile
@@ -57,7 +58,6 @@ class HubFolder(Location):
         self.repo, self._token, self._progress, self._by_range = repo, recipe.token, progress, by_range
         # The Hub cache may hold repos that a visitor of a public page must not read.
         self._for_visitor = recipe.hub_only
-        self._strict = recipe.strict
         self._prefix = f"{subfolder}/" if subfolder else ""
         self._revision = revision or "main"
         self.label = repo + (f"/{subfolder}" if subfolder else "")
@@ -66,12 +66,6 @@ class HubFolder(Location):
         self._files = self._own_files()
         if not self._files:
             raise MaterializeError(f"{repo} has no folder {subfolder!r}", "check the name")
-
-    def _warn(self, message: str) -> None:
-        """These warnings are about this run's network, so no manifest records them."""
-        if self._strict:
-            raise CheckFailed(message, "--strict refuses this: drop it to use that copy")
-        self._progress.on_warning(message)
 
     def _own_files(self) -> dict[str, Any]:
         return {
@@ -108,7 +102,8 @@ class HubFolder(Location):
                 if not snapshot or not is_outage(error):
                     raise
                 if snapshot.name != self._revision:  # a branch may have moved, and a commit cannot
-                    self._warn(f"cannot reach the Hub: using the downloaded copy of {self.repo}")
+                    message = f"cannot reach the Hub: using the downloaded copy of {self.repo}"
+                    self.findings += (finding("hub-unreachable", message),)
         if not snapshot:
             raise MaterializeError(
                 f"{self.label}: no such file or folder, and it is not in the Hub cache while HF_HUB_OFFLINE is set",
@@ -127,7 +122,8 @@ class HubFolder(Location):
         lacking = [name for name in own if is_usual_model_file(name) or name in _RUN_FILES]
         if whole is None or lacking:
             state = f"lacks {', '.join(lacking)}" if lacking else "may lack files, such as a chat template"
-            self._warn(f"the downloaded copy of {self.label} {state}. Merge once with the Hub in reach to complete it")
+            code = "download-incomplete" if lacking else "download-unchecked"
+            self.findings += (finding(code, f"the downloaded copy of {self.label} {state}"),)
         return present + [name for name in absent if holds_weights(name)]
 
     def names(self, subfolder: str = "") -> list[str]:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..findings import Finding
 from ..storage.digests import InputFile, LocalFile
 
 
@@ -14,6 +15,7 @@ class Location(ABC):
     label: str  # the resolved path, or the Hub id
     commit: str | None = None
     path: Path | None = None
+    findings: tuple[Finding, ...] = ()  # about its listing
 
     @abstractmethod
     def names(self, subfolder: str = "") -> list[str]:

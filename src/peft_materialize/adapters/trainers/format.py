@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...findings import Finding
 from ...sources.location import Subfolder
 from ...storage.digests import InputFile
 from ...tensors.sources import Source, Tensors
@@ -27,7 +28,7 @@ class RunFacts:
     record: InputFile | None = None
     architecture: str = ""  # the live model's class, where a record gives it
     unused: list[tuple[str, str]] = field(default_factory=list)  # each one's folder and name
-    warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

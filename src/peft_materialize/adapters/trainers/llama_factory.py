@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from ...findings import finding
 from ...sources.location import Subfolder
 from .format import RunFacts, TrainerFormat
 
@@ -10,10 +11,11 @@ from .format import RunFacts, TrainerFormat
 def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
     for name in folder.files:
         if re.fullmatch(r"value_head\.(safetensors|bin)", name):
-            facts.warnings.append(
+            message = (
                 f"{folder.label}/{name} is a trained value head, which transformers and vLLM have no place for. "
                 "The output is the language model alone, and gives no reward"
             )
+            facts.findings.append(finding("value-head", message))
             yield name
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ...checkpoints.base import CONFIG
 from ...errors import MaterializeError
+from ...findings import finding
 from ...sources.location import LocalFolder, Subfolder
 from ...storage.text import CONFIG_LIMIT
 from ..record import RECORD
@@ -31,7 +32,8 @@ def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
         try:
             facts.config, facts.config_label = file.read_object(), file.label
         except MaterializeError as error:
-            facts.warnings.append(f"{error.message}, so the run's settings were not compared with the base's")
+            message = f"{error.message}, so the run's settings were not compared with the base's"
+            facts.findings.append(finding("unreadable-settings", message))
         yield CONFIG
     if ARGUMENTS in folder.files and isinstance(folder.location, LocalFolder):
         file = folder.open(ARGUMENTS)  # a pickle, which is searched and never loaded

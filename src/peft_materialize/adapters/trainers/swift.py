@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...errors import MaterializeError
+from ...findings import finding
 from ...sources.location import Subfolder
 from .format import RunFacts, TrainerFormat
 
@@ -24,11 +25,13 @@ def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
     if isinstance(tokens, list) and all(isinstance(token, str) and not token.endswith(".txt") for token in tokens):
         facts.added_tokens = tokens
     else:
-        facts.warnings.append(f"{file.label}: new_special_tokens is {tokens!r:.80}, and was not added to the tokenizer")
+        message = f"{file.label}: new_special_tokens is {tokens!r:.80}, and was not added to the tokenizer"
+        facts.findings.append(finding("arguments-lost", message))
     if isinstance(rope, dict):
         facts.text_changes["rope_scaling"] = rope
     elif rope:
-        facts.warnings.append(f"{file.label}: rope_scaling is {rope!r:.80}, with no factor, and was not carried over")
+        message = f"{file.label}: rope_scaling is {rope!r:.80}, with no factor, and was not carried over"
+        facts.findings.append(finding("arguments-lost", message))
     if arguments.get("problem_type"):
         facts.text_changes["problem_type"] = arguments["problem_type"]
     if isinstance(revision := arguments.get("model_revision"), str) and revision != "master":  # ModelScope's main

@@ -2,4 +2,85 @@
 
 from ..types import Kind
 
-KINDS: dict[str, Kind] = {}
+KINDS: dict[str, Kind] = {
+    "quantization-differs": Kind(
+        "wrong",
+        "the run quantized its base in a way that the merge does not repeat",
+        "pass the base as the trainer saw it",
+    ),
+    "quantization-unknown": Kind(
+        "wrong",
+        "the files show a quantized base, and not its kind",
+        "pass --base-quantization with the run's kind, such as nf4, or with none",
+    ),
+    "arguments-lost": Kind(
+        "wrong",
+        "the run's arguments changed the tokenizer or the config in a way that cannot be repeated",
+        "save the run's tokenizer and config.json in the checkpoint",
+    ),
+    "download-incomplete": Kind(
+        "wrong",
+        "the Hub is out of reach, and the downloaded copy lacks a file",
+        "merge once with the Hub in reach",
+    ),
+    "maybe-quantized": Kind(
+        "doubt",
+        "the run may have quantized its base",
+        "pass --base-quantization with the run's kind, such as nf4, or with none",
+    ),
+    "revision-unknown": Kind(
+        "doubt",
+        "the adapter pins a revision, and the base is not known to be it",
+        "leave --base out to use that revision",
+    ),
+    "unused-files": Kind(
+        "doubt",
+        "a checkpoint holds files that the merge does not use",
+        "if they are no part of the model, move them away",
+    ),
+    "base-extras": Kind(
+        "doubt",
+        "weights beside the base's own were not copied",
+        "copy them into the output if the model needs them",
+    ),
+    "unreadable-settings": Kind(
+        "doubt",
+        "the run's config or record could not be read",
+        "restore the file, or move it away",
+    ),
+    "tokenizer-above": Kind(
+        "doubt",
+        "the adapter has no tokenizer, and the folder above has one",
+        "if it was trained with that one, copy it beside the adapter",
+    ),
+    "head-unsaved": Kind(
+        "doubt",
+        "the adapter names a classifier's task, and has no such head",
+        "train with that head in modules_to_save, or pass the model that has it as --base",
+    ),
+    "head-ambiguous": Kind(
+        "doubt",
+        "the saved head fits several tasks, and the first was taken",
+        "give adapter_config.json a task_type, such as SEQ_CLS",
+    ),
+    "value-head": Kind(
+        "doubt",
+        "a trained value head has no place in the output",
+        "use the output only as a language model",
+    ),
+    "download-unchecked": Kind(
+        "doubt",
+        "the Hub is out of reach, and the downloaded copy may lack files",
+        "merge once with the Hub in reach",
+    ),
+    "quantization-overridden": Kind(
+        "note",
+        "--base-quantization overrode what the run's files state",
+        "drop the flag to follow the run",
+    ),
+    "hub-unreachable": Kind(
+        "note",
+        "the Hub is out of reach, so the downloaded copy was used",
+        "merge again later if the branch has moved",
+    ),
+}

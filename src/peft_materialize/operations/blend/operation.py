@@ -11,9 +11,11 @@ from msgspec import UNSET
 
 from ...adapters.files import find_weights
 from ...architecture.configs import with_dtype
+from ...audit.vocabulary import blended_tokenizers
 from ...checkpoints.base import CONFIG, holds_model, open_base
 from ...checkpoints.tokenizer import TOKENIZER
 from ...errors import MaterializeError
+from ...findings import finding
 from ...manifest import BlendManifest, Manifest
 from ...options.declaration import option
 from ...options.parsers import OneOf, parse_number
@@ -27,11 +29,10 @@ from ...storage.text import json_bytes
 from ...tensors.files import read_tensors
 from ...units import counted
 from ..operation import Operation
-from .pair import Pair, line_up, tokenizer_warnings, with_prefix_of
+from .pair import Pair, line_up, with_prefix_of
 from .plan import plan_blend
 
 _MERGE_THEM = "To average two adapters, run materialize --base BASE --adapter A --adapter B --combine mean"
-_FACTORS = f"these are LoRA factors, and averaging factors is not averaging the models that they give. {_MERGE_THEM}"
 
 
 @dataclass(frozen=True)
@@ -83,14 +84,21 @@ class Blend(Operation):
         a, b, config = self._pair
         plan = plan_blend(a, b, self._how.alpha, self._how.method == "slerp", self.recipe.dtype)
         if not self._models:
-            holds_factors = any(re.search(r"lora_[AaBb]\b", name) for name in a.keys() & b.keys())
-            return dataclasses.replace(plan, warnings=(*plan.warnings, _FACTORS)) if holds_factors else plan
-        first, warnings = self._models[0], [*plan.warnings, *tokenizer_warnings(*self._models)]
+            if self._how.alpha in (0, 1) or not any(re.search(r"lora_[AaBb]\b", name) for name in a.keys() & b.keys()):
+                return plan
+            message = "these are LoRA factors, and averaging factors is not averaging the models that they give"
+            return dataclasses.replace(plan, findings=(*plan.findings, finding("blend-of-factors", message)))
+        first, second = self._models
+        findings = [
+            *plan.findings,
+            *(blended_tokenizers(first.side_files, second.side_files) if self._how.alpha else ()),
+        ]
         if extra := sorted(b.keys() - a.keys()):
-            warnings.append(f"A's config may not know {counted(len(extra), 'tensor')} of B alone, from {extra[0]}")
+            message = f"A's config may not know {counted(len(extra), 'tensor')} of B alone, from {extra[0]}"
+            findings.append(finding("blend-extras", message))
         config = config if self.recipe.dtype == "auto" else with_dtype(config, self.recipe.dtype)
         changed = {} if config == first.stored_config else {CONFIG: json_bytes(config)}
-        return dataclasses.replace(plan, side_files=first.side_files | changed, warnings=tuple(warnings))
+        return dataclasses.replace(plan, side_files=first.side_files | changed, findings=tuple(findings))
 
     def unkeyed_facts(self) -> Any:
         return [file.hash() for model in self._models[1:] if (file := model.side_files.get(TOKENIZER))]

@@ -1,16 +1,13 @@
 """Lining up two model folders that store the same parameters under other names."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...architecture.configs import untied
 from ...architecture.layout import Layout
 from ...architecture.lookup import declared_layout
 from ...checkpoints.base import Base
-from ...checkpoints.tokenizer import vocabulary
 from ...errors import MaterializeError
 from ...tensors.sources import Tensors, same_values
-from ...units import counted
 
 
 class Pair(NamedTuple):
@@ -27,20 +24,6 @@ def with_prefix_of(a: Tensors, b: Tensors) -> Tensors:
         namings.append({name: name if name in a else prefix + name for name in b})
     best = max(namings, key=lambda naming: len(a.keys() & naming.values()))
     return {best[name] if best[name] in a and best[name] not in b else name: source for name, source in b.items()}
-
-
-def tokenizer_warnings(first: Base, second: Base) -> Iterator[str]:
-    ours, theirs = (
-        {index: token for token, index in vocabulary(model.side_files).items()} for model in (first, second)
-    )
-    if differing := sorted(index for index in ours.keys() & theirs.keys() if ours[index] != theirs[index]):
-        index = differing[0]
-        yield (
-            f"the tokenizers disagree on {counted(len(differing), 'id')}, whose rows are blended all the same: "
-            f"{index} is {ours[index]!r} in A and {theirs[index]!r} in B. The output has A's tokenizer"
-        )
-    elif ours and (extra := sorted(theirs.keys() - ours.keys())):
-        yield f"A's tokenizer is kept, and lacks {counted(len(extra), 'token')} of B's, from {theirs[extra[0]]!r}"
 
 
 def line_up(first: Base, second: Base) -> Pair:

@@ -3,10 +3,11 @@
 import re
 
 from ...errors import MaterializeError
+from ...findings import finding
 from ...plan.edits import Interpolate
 from ...plan.plan import Change, Plan, PlannedTensor, output_dtype
 from ...tensors.dtypes import FLOATS
-from ...tensors.sources import Tensors
+from ...tensors.sources import Tensors, same_values
 
 _SCALES = re.compile(r"(?P<holder>.+?)[._](\w*scale\w*|\w*absmax|\w*quant_map|SCB|biases)")
 
@@ -25,7 +26,7 @@ def plan_blend(a: Tensors, b: Tensors, alpha: float, spherical: bool, wanted_dty
             f"and {list(b[name].shape)} in B",
             "blend two checkpoints of one architecture and size",
         )
-    planned, warnings = {}, []
+    planned, findings = {}, []
     packed = {
         holder
         for tensors in (a, b)
@@ -38,14 +39,17 @@ def plan_blend(a: Tensors, b: Tensors, alpha: float, spherical: bool, wanted_dty
         if other is source:
             pass
         elif other.shape != source.shape:
-            warnings.append(f"{name} is {list(source.shape)} in A and {list(other.shape)} in B: A's is kept")
+            message = f"{name} is {list(source.shape)} in A and {list(other.shape)} in B: A's is kept"
+            findings.append(finding("blend-keeps-a", message))
         elif source.dtype not in FLOATS or other.dtype not in FLOATS:
-            warnings.append(f"{name} is not a float tensor: A's is kept")
+            if not same_values(source, other):
+                findings.append(finding("blend-keeps-a", f"{name} is not a float tensor: A's is kept"))
         elif (match := _SCALES.fullmatch(name)) and match["holder"] in packed:
-            warnings.append(f"{name} belongs to a quantized tensor: A's is kept")
+            if alpha != 0 and not same_values(source, other):
+                findings.append(finding("blend-of-quantized", f"{name} belongs to a quantized tensor: A's is kept"))
         elif alpha == 1:
             source = other
         elif alpha != 0:
             changes = (Change((Interpolate(other, alpha, spherical),)),)
         planned[name] = PlannedTensor(name, source, dtype, changes or (), flat=True)
-    return Plan(planned, {}, warnings=tuple(warnings))
+    return Plan(planned, {}, findings=tuple(findings))

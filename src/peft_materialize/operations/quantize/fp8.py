@@ -5,6 +5,7 @@ import re
 
 from ...architecture.layout import Layout
 from ...errors import MaterializeError
+from ...findings import finding
 from ...plan.plan import Fp8Rows, Plan, PlannedTensor
 from ...quantization.codes import Bytes
 from ...quantization.compressed_tensors import fp8_dynamic
@@ -32,14 +33,15 @@ def to_fp8(plan: Plan, layout: Layout, label: str) -> tuple[Plan, Settings]:
     for name, tensor in plan.tensors.items():
         parts = _codes_and_scales(tensor, name in plan.changed) if name in chosen else [tensor]
         tensors |= {part.name: part for part in parts}
-    ignore, warnings = float_layer_names(plan, chosen, layout) + _other_towers(layout), list(plan.warnings)
+    ignore, findings = float_layer_names(plan, chosen, layout) + _other_towers(layout), list(plan.findings)
     if stacks := [tensor for tensor in plan.tensors.values() if _is_stack_of_experts(tensor, layout)]:
         ignore += [] if any(".experts." in name for name in chosen) else [_ALL_EXPERTS]
-        warnings.append(
+        message = (
             f"--quantize fp8 leaves {format_size(sum(stack.size for stack in stacks))} of experts as floats, because "
             f"the scheme has no form for a stack of them, such as {stacks[0].name}"
         )
-    return dataclasses.replace(plan, tensors=tensors, warnings=tuple(warnings), as_floats=plan), fp8_dynamic(ignore)
+        findings.append(finding("left-as-floats", message))
+    return dataclasses.replace(plan, tensors=tensors, findings=tuple(findings), as_floats=plan), fp8_dynamic(ignore)
 
 
 def _is_suited(tensor: PlannedTensor, layout: Layout) -> bool:

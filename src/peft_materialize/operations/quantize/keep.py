@@ -5,6 +5,7 @@ import dataclasses
 from ...architecture.layout import Layout
 from ...checkpoints.base import Base
 from ...errors import MaterializeError
+from ...findings import finding
 from ...plan.plan import Plan, PlannedTensor
 from ...quantization import modelopt
 from ...quantization.dequantized import Dequantized
@@ -44,8 +45,8 @@ def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]
             if kept
             else "every one of them changes"
         )
-        warning = f"--quantize keep kept no quantized layer, as {why}: the output is floats. Try --quantize fp8"
-        return dataclasses.replace(plan, warnings=(*plan.warnings, warning)), None
+        message = f"--quantize keep kept no quantized layer, as {why}: the output is floats. Try --quantize fp8"
+        return dataclasses.replace(plan, findings=(*plan.findings, finding("left-as-floats", message))), None
 
     def copy(name: str) -> PlannedTensor:
         return PlannedTensor(name, base.stored_tensors[name], base.stored_tensors[name].dtype)

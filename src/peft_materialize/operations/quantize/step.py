@@ -5,6 +5,7 @@ import dataclasses
 from ...architecture.lookup import declared_layout
 from ...checkpoints.base import CONFIG, Base
 from ...errors import MaterializeError
+from ...findings import finding
 from ...options.recipe import Recipe
 from ...plan.plan import Plan
 from ...quantization import modelopt
@@ -38,8 +39,8 @@ def quantize_plan(plan: Plan, base: Base | None, recipe: Recipe) -> Plan:
             lost = [] if recipe.quantize == "keep" else [what for what in lost if what != ACTIVATIONS]
     if not lost:
         return plan
-    warning = (
+    message = (
         f"the base is served with its {' and its '.join(lost)} quantized, and the output is not, "
-        "so their scores differ by more than the training. For a baseline to compare with, merge with --scale 0"
+        "so their scores differ by more than the training"
     )
-    return dataclasses.replace(plan, warnings=(*plan.warnings, warning))
+    return dataclasses.replace(plan, findings=(*plan.findings, finding("baseline-differs", message)))

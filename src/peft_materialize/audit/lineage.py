@@ -7,8 +7,8 @@ from ..adapters.config import AdapterConfig
 from ..adapters.files import AdapterFiles
 from ..checkpoints.base import Base
 from ..errors import MaterializeError
+from ..findings import Finding, finding
 from ..manifest import MergeManifest, parse_manifest
-from ..options.recipe import Recipe
 from ..sources.location import LocalFolder, Location
 from ..storage.digests import LocalFile, sha256_of
 from ..storage.publish import MANIFEST
@@ -22,10 +22,10 @@ def _manifest_in(location: Location) -> MergeManifest | None:
     return manifest if isinstance(manifest, MergeManifest) else None
 
 
-def merge_trained_on(files: AdapterFiles, config: AdapterConfig, recipe: Recipe) -> MergeManifest | None:
+def merge_trained_on(files: AdapterFiles, config: AdapterConfig, hub_only: bool) -> MergeManifest | None:
     """The manifest in the folder that an adapter names as its base, if that is a merge on this machine."""
     named = config.get("base_model_name_or_path")
-    if recipe.hub_only or not named or not isinstance(files.weights, LocalFile):
+    if hub_only or not named or not isinstance(files.weights, LocalFile):
         return None
     try:
         folder = Path(str(named))
@@ -35,7 +35,7 @@ def merge_trained_on(files: AdapterFiles, config: AdapterConfig, recipe: Recipe)
         return None
 
 
-def _stages(manifest: MergeManifest | None) -> dict[str, str]:
+def stages_of(manifest: MergeManifest | None) -> dict[str, str]:
     """The digest of each adapter's weights that changed the merge -> where that adapter was."""
     if manifest is None:
         return {}
@@ -44,20 +44,20 @@ def _stages(manifest: MergeManifest | None) -> dict[str, str]:
     return {files["weights"]: adapter.path for files, adapter, scale in stages if scale > 0 and "weights" in files}
 
 
-def lineage_warnings(
-    base: Base, adapters: Sequence[AdapterFiles], configs: Sequence[AdapterConfig], recipe: Recipe
-) -> Iterator[str]:
-    in_base = _stages(_manifest_in(base.location))
-    for index, (files, config, scale) in enumerate(zip(adapters, configs, recipe.scale, strict=True)):
+def held_by_base(base: Base, adapters: Sequence[AdapterFiles], scales: Sequence[float]) -> Iterator[Finding]:
+    in_base = stages_of(_manifest_in(base.location))
+    for files, scale in zip(adapters, scales, strict=True):
         if in_base and scale > 0 and sha256_of(files.weights) in in_base:
-            yield (
-                f"{base.label} is a merge that already holds {files.label}, so that change is applied twice. "
-                "Leave that adapter out, or pass the original base"
-            )
-        if (trained_on := merge_trained_on(files, config, recipe)) and trained_on.base_model == base.label:
-            given = {sha256_of(earlier.weights) for earlier in ([] if recipe.combine else adapters[:index])}
-            if absent := [path for digest, path in _stages(trained_on).items() if digest not in given]:
-                yield (
-                    f"{files.label} was trained on a merge of {absent[0]}, and that stage is left out. Give it as an "
-                    f"earlier --adapter, or pass {config.get('base_model_name_or_path')} as --base"
-                )
+            message = f"{base.label} is a merge that already holds {files.label}, so that change is applied twice"
+            yield finding("applied-twice", message)
+
+
+def missing_stages(
+    base: Base, files: AdapterFiles, trained_on: MergeManifest | None, earlier: Sequence[AdapterFiles]
+) -> Iterator[Finding]:
+    """`earlier` has the adapters that are applied before `files`."""
+    if trained_on and trained_on.base_model == base.label:
+        given = {sha256_of(one.weights) for one in earlier}
+        if absent := [path for digest, path in stages_of(trained_on).items() if digest not in given]:
+            message = f"{files.label} was trained on a merge of {absent[0]}, and that stage is left out"
+            yield finding("stage-missing", message)

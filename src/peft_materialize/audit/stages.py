@@ -1,4 +1,4 @@
-"""Adapters that do not go together: a later one that already holds an earlier one, or has other tokens."""
+"""Whether a later adapter already holds an earlier one."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,39 +8,24 @@ from ..adapters.binding import Binding
 from ..adapters.files import WEIGHTS, AdapterFiles
 from ..adapters.lora import Lora
 from ..adapters.record import read_trainer_record
-from ..checkpoints.tokenizer import TOKENIZER, added_tokens, vocabulary
-from ..options.recipe import Recipe
+from ..findings import Finding, finding
 from ..storage.digests import InputFile
 
 _SAMPLED = 8  # modules
 
 
-def repeated_stages(bindings: Sequence[Binding], recipe: Recipe) -> Iterator[str]:
+def repeated_stages(bindings: Sequence[Binding], scales: Sequence[float]) -> Iterator[Finding]:
     """Scales that add up to 1 or less are an average or a difference, which is meant."""
-    for (first, first_scale), (later, scale) in itertools.combinations(zip(bindings, recipe.scale, strict=True), 2):
+    for (first, first_scale), (later, scale) in itertools.combinations(zip(bindings, scales, strict=True), 2):
         if min(first_scale, scale) > 0 and first_scale + scale > 1 and _holds(later, first):
             if _trained_on_top(later.adapter.files, first.adapter.files):
                 continue
-            yield (
+            yield finding(
+                "applied-twice",
                 f"{later.adapter.files.label} already holds {first.adapter.files.label}, as when training continued "
-                "from it, so that change is applied twice. Give the later adapter alone, unless it was a new "
-                "one on the merged first"
+                "from it, so that change is applied twice",
+                "give the later adapter alone, unless it was a new one on the merged first",
             )
-
-
-def lost_tokens(adapters: Sequence[AdapterFiles]) -> Iterator[str]:
-    """The output has the last tokenizer that was saved."""
-    holders = [files for files in adapters if TOKENIZER in files.side_files]
-    for files in holders[:-1]:
-        last = holders[-1]
-        # A token may have been made special in one run, and be a plain one with the same id in the other.
-        if unlike := added_tokens(files.side_files).items() - added_tokens(last.side_files).items():
-            ids = vocabulary(last.side_files)
-            if lost := sorted((index, token) for index, token in unlike if ids.get(token) != index):
-                yield (
-                    f"{files.label} was trained with {lost[0][1]!r} as token {lost[0][0]}, which it is not in the "
-                    f"output's tokenizer, that of {last.label}"
-                )
 
 
 def _trained_on_top(later: AdapterFiles, first: AdapterFiles) -> bool:
