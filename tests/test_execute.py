@@ -29,13 +29,16 @@ TARGETS = {
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_checks_and_warnings_apply_to_every_target_and_to_a_hit(trained, caplog, target):
+def test_the_gate_stands_before_every_target_and_before_a_hit(trained, caplog, target):
+    faint = dict(scale=1e-4, rounding="nearest")
     for _ in ("new", "already there"):
         with pytest.raises(MaterializeError, match="--min-delta-kept"):
-            TARGETS[target](trained, scale=1e-4, min_delta_kept=0.5)
+            TARGETS[target](trained, min_delta_kept=0.5, **faint)
+        with pytest.raises(MaterializeError, match="--accept rounding-loss"):
+            TARGETS[target](trained, strict=True, **faint)
         caplog.clear()
-        TARGETS[target](trained, scale=1e-4)
-        assert caplog.text.count("lost most of the change") == 1
+        TARGETS[target](trained, strict=True, accept="rounding-loss", **faint)
+        assert "[rounding-loss]" in caplog.text
 
 
 def test_none_means_left_out():

@@ -24,7 +24,7 @@ def stored(tmp_path, monkeypatch):
 
 def lasting(manifest):
     """Without what tells where, when and with which libraries it was built."""
-    passing = ("created", "versions", "base_model", "adapter", "adapters", "a", "b")
+    passing = ("options", "created", "versions", "base_model", "adapter", "adapters", "a", "b")
     return {name: value for name, value in manifest.items() if name not in passing}
 
 

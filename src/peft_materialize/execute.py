@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .cache.entries import remove_entry
 from .checks.prompts import read_prompts
 from .checks.publishing import check_plan, run_checks
 from .errors import os_errors
@@ -17,6 +18,7 @@ from .options.recipe import Recipe
 from .progress import Progress
 from .targets.cache_entry import leased_entry
 from .targets.folder import Folder
+from .targets.nowhere import Nowhere
 from .targets.shards import split
 from .targets.target import AlreadyThere, Target
 from .tensors.dtypes import DTYPES
@@ -66,6 +68,17 @@ def held_in_cache(operation: Operation) -> Iterator[Result]:
     """The result as an entry of the cache, for a command to load. It stays until the block ends."""
     with leased_entry(operation, loaded_next=True) as entry:
         yield execute(operation, entry)
+
+
+def check_only(operation: Operation) -> Result:
+    """Every refusal, check and finding of a merge, with nothing kept."""
+    if not operation.recipe.verify:
+        return execute(operation, Nowhere())
+    with held_in_cache(operation) as result:  # the logit check runs a folder
+        pass
+    if not result.cached:
+        remove_entry(operation.key)
+    return result
 
 
 def preview(merge: Merge, target: Target | None) -> Result:

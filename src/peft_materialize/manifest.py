@@ -28,6 +28,7 @@ class FileRecord(Struct, frozen=True):
 class TensorRecord(Struct, frozen=True):
     delta_kept: float | None
     relative_change: float | None
+    rounding: str | UnsetType = UNSET  # how `auto` kept a faint change: by a "gain", or "stochastic"
 
 
 class AdapterRecord(Struct, frozen=True):
@@ -58,7 +59,8 @@ class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
     param_count: int = 0
     findings: list[Finding] = []
     warnings: list[str] = []  # the message of each finding that is no note
-    # The digest of what, outside the key, the warnings were worked out from. Older releases left it out.
+    findings_revision: int = 0
+    # The digest of what, outside the key, the findings were worked out from.
     evidence: str | UnsetType = UNSET
     contents: dict[str, Any] = {}  # what the key is the digest of
     files: dict[str, FileRecord] = {}  # empty: the folder cannot be checked
@@ -97,6 +99,7 @@ class BlendManifest(Manifest, frozen=True, kw_only=True, tag=BLEND_SCHEMA):
     b: str = ""
     alpha: float = 0.5
     method: str = ""
+    rounding: str | UnsetType = UNSET
     max_shard_size: int | None = None
     only_in_a: list[str] = []
     only_in_b: list[str] = []

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .errors import os_errors
-from .execute import Merge, execute
+from .execute import Merge, check_only, execute
+from .findings import Finding
 from .options.parsers import parse_path
 from .targets.folder import Folder
 from .targets.single_file import SingleFile
@@ -19,10 +20,14 @@ if TYPE_CHECKING:
 
 
 class MergedModel(Mapping[str, "torch.Tensor"]):
-    """A merged model's tensors by their on-disk names. Each one is computed anew when it is read."""
+    """A merged model's tensors by their on-disk names. Each one is computed anew when it is read.
+
+    Opening one runs every check of a merge, which computes each changed tensor once.
+    """
 
     def __init__(self, merge: Merge) -> None:
         self._merge = merge
+        self.findings: list[Finding] = check_only(merge).findings
         self.shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in merge.plan.tensors.items()}
         self.layers_merged: int = merge.describe().layers_merged
         self.param_count: int = merge.plan.param_count

@@ -39,7 +39,7 @@ def test_a_hit_on_copied_inputs_imports_no_heavy_library(trained, cache):
      "adapter/adapter_config.json", "adapter/chat_template.jinja"],
 )  # fmt: skip
 def test_one_changed_byte_is_never_a_hit_even_with_size_and_mtime_kept(trained, name, monkeypatch):
-    monkeypatch.setattr(digests, "_REMEMBER_FROM", 0)
+    monkeypatch.setattr(digests, "REMEMBER_FROM", 0)
     monkeypatch.setattr(digests, "_SETTLE_NS", 2 * 10**7)
     (trained.adapter / "chat_template.jinja").write_text("a b")
     time.sleep(0.05)

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from support.cases import snapshot
@@ -10,6 +12,7 @@ from support.cases import snapshot
 from peft_materialize import materialize, verify
 from peft_materialize.cache import shared_shards
 from peft_materialize.cache.entries import disk_usage, list_entries
+from peft_materialize.checks import hashes
 from peft_materialize.storage import digests, files
 
 
@@ -94,7 +97,7 @@ def test_the_budget_and_the_free_space_count_real_bytes(trained, monkeypatch, ca
 
 
 def test_prune_clears_what_a_kill_left_and_notes_of_files_that_are_gone(trained, command, cache, monkeypatch):
-    monkeypatch.setattr(digests, "_REMEMBER_FROM", 0)
+    monkeypatch.setattr(digests, "REMEMBER_FROM", 0)
     monkeypatch.setattr(digests, "_SETTLE_NS", 0)
     whole, cut, with_results = (merge(trained, scale).path for scale in (1, 2, 3))
     (cut / "merge_manifest.json").unlink(), (with_results / "merge_manifest.json").unlink()
@@ -108,3 +111,51 @@ def test_prune_clears_what_a_kill_left_and_notes_of_files_that_are_gone(trained,
     assert list((cache / "layouts-v1").iterdir())
     command("cache", "prune", "--older-than", "0s")
     assert not list((cache / "layouts-v1").iterdir())
+
+
+@pytest.mark.parametrize("large_from", [0, 1 << 20])
+def test_no_entry_that_shares_a_patched_shard_is_a_hit(trained, monkeypatch, large_from):
+    monkeypatch.setattr(hashes, "REMEMBER_FROM", large_from)
+    first, second = merge(trained, 1), merge(trained, 2)
+    shard = shared(first, second)[0]
+    before = shard.stat()
+    shard.chmod(0o644)
+    with shard.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"\x55")
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    results = [merge(trained, scale) for scale in (2, 1)]
+    assert [result.cached for result in results] == [False, False]
+    assert all(verify(result.path) for result in results)
+
+
+def test_sharing_a_shard_does_not_make_a_hit_read_it(trained, monkeypatch):
+    monkeypatch.setattr(hashes, "REMEMBER_FROM", 0)
+    first, second = merge(trained, 1), merge(trained, 2)
+    read, original = [], digests.LocalFile.hash
+    monkeypatch.setattr(digests.LocalFile, "hash", lambda file, *more: read.append(file.path) or original(file, *more))
+    assert merge(trained, 1).cached
+    assert not {*read} & {*shared(first, second)}
+
+
+KILLED_PRUNE = """
+import os, shutil
+from peft_materialize.cache import entries, pruning
+def die(*arguments):
+    os._exit(9)
+{}
+pruning.prune(0, None)
+"""
+
+
+@pytest.mark.parametrize(
+    "moment",
+    ["shutil.rmtree = die", "real = entries.remove_folders; entries.remove_folders = lambda own, _: real(own, die)"],
+    ids=["while deleting", "after moving aside"],
+)
+def test_the_next_prune_frees_what_a_killed_one_left(trained, command, cache, moment):
+    merge(trained, 1), merge(trained, 2)
+    assert subprocess.run([sys.executable, "-c", KILLED_PRUNE.format(moment)]).returncode == 9
+    os.link(next(cache.glob("shards-v1/" + "?" * 64)), cache / "shards-v1" / ".0123456789abcdef.tmp")
+    assert command("cache", "prune", "--max-size", "0")[0] == 0
+    assert [*(cache / "merges-v1").iterdir(), *(cache / "shards-v1").iterdir()] == []

@@ -11,6 +11,8 @@ from support.cases import edit_json, read_json, snapshot
 from peft_materialize import MaterializeError, materialize, verify
 from peft_materialize.storage import files
 from peft_materialize.storage.staging import Staging
+from peft_materialize.checks import hashes
+from peft_materialize.storage.digests import LocalFile
 
 MANIFEST = "merge_manifest.json"
 
@@ -75,16 +77,60 @@ def test_a_file_that_was_only_touched_is_still_a_hit(trained):
     assert again(trained).cached
 
 
-def test_rehash_rebuilds_a_merge_with_a_flipped_bit(trained):
-    again(trained)
-    file = trained.output / "model.safetensors"
+@pytest.fixture(params=["small files", "large files"])
+def either_size(request, monkeypatch):
+    if request.param == "large files":
+        monkeypatch.setattr(hashes, "REMEMBER_FROM", 0)
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_an_edit_that_keeps_the_size_and_the_mtime_is_no_hit(trained, either_size, is_copied):
+    file = again(trained).path / "model.safetensors"
     flip_a_byte(file, seconds_later=0)
-    assert again(trained).cached
-    with pytest.raises(MaterializeError, match=r"model\.safetensors has another sha256") as caught:
+    edited = file.read_bytes()
+    with pytest.raises(MaterializeError, match=r"model\.safetensors has another sha256"):
         verify(trained.output)
-    assert caught.value.exit_code == 1
-    assert not again(trained, rehash=True).cached
-    assert again(trained, rehash=True).cached
+    if is_copied:
+        trained.output = shutil.copytree(trained.output, trained.root / "copy", copy_function=shutil.copy)
+    assert [again(trained).cached for _ in range(2)] == [False, True]
+    assert verify(trained.output)
+    assert [path.read_bytes() for path in trained.output.glob("set-aside/*/*")] == [edited]
+
+
+def test_a_hit_reads_no_large_file_that_is_untouched(trained, monkeypatch):
+    monkeypatch.setattr(hashes, "REMEMBER_FROM", 10_000)
+    again(trained)
+    read, original = [], LocalFile.hash
+    monkeypatch.setattr(LocalFile, "hash", lambda file, *more: read.append(file.path) or original(file, *more))
+    assert again(trained).cached
+    assert trained.output / "model.safetensors" not in read
+    again(trained, rehash=True)
+    assert trained.output / "model.safetensors" in read
+
+
+@pytest.mark.parametrize("in_cache", [False, True])
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", "additional_chat_templates/tools.jinja", "special_tokens_map.json", "params.json"]
+)
+def test_a_file_that_a_loader_would_read_is_set_aside(trained, name, in_cache, caplog):
+    trained.output = None if in_cache else trained.output
+    folder = again(trained).path
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text("{}"), (folder / "scores.json").write_text("mine")
+    with pytest.raises(MaterializeError, match="would be loaded"):
+        verify(folder)
+    assert [again(trained).cached for _ in range(2)] == [False, True]
+    [kept] = folder.glob(f"set-aside/*/{name}")
+    assert not (folder / name).exists()
+    assert str(kept) in caplog.text
+    assert (folder / "scores.json").read_text() == "mine"
+
+
+def test_overwrite_keeps_what_the_user_edited(trained):
+    edit_json(again(trained).path / "config.json", rms_norm_eps=0.5)
+    again(trained, scale=0.5, overwrite=True), again(trained, scale=0.25, overwrite=True)
+    [kept] = trained.output.glob("set-aside/*/config.json")
+    assert '"rms_norm_eps": 0.5' in kept.read_text()
 
 
 def test_another_merge_needs_overwrite_and_a_foreign_file_blocks_even_that(trained):

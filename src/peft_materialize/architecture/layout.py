@@ -49,6 +49,13 @@ class Layout:
             names.setdefault(placement.parameter, []).append(name)
         return names
 
+    def has_inputs_as_rows(self, placement: Placement) -> bool:
+        """Tied tensors must be rounded alike, so an embedding that is also a head counts as the head."""
+        kind = self.modules.get(placement.parameter.rpartition(".")[0])
+        if kind == "embedding":
+            return len(self.tied_with(placement.parameter)) == 1
+        return (kind in ("conv1d", "transposed")) != placement.transposed
+
     def tied_with(self, parameter: str) -> list[str]:
         """The parameter's tie group, itself included."""
         return next((group for group in self.ties if parameter in group), [parameter])

@@ -1,39 +1,60 @@
-"""Whether the change survived rounding."""
+"""Whether there was a change, and whether it survived rounding."""
 
-from ..errors import CheckFailed
+import statistics
+from collections.abc import Iterator
+
 from ..findings import Finding, finding
-from ..manifest import Manifest, MergeManifest
-
-MEASURED = ("untrained", "changes-nothing", "rounding-loss")  # worked out from the manifest again on every hit
-WARN_BELOW = 0.5
-_FP32_NOISE = 3e-7  # an untrained DoRA changes the weights by this much
-_WAYS_OUT = "use --dtype float16 or --dtype float32, and serve in that dtype, or use --rounding stochastic"
+from ..kernels.thresholds import FP32_NOISE, LOST_BELOW
+from ..manifest import BlendManifest, Manifest, MergeManifest, TensorRecord
+from ..migrations.merges import is_older
 
 
-def rounding_findings(manifest: Manifest, in_sweep: bool) -> list[Finding]:
-    changes = [entry.relative_change for entry in manifest.tensors.values()]
-    if changes and all(change is not None and change < _FP32_NOISE for change in changes):
+def _is_unchanged(tensor: TensorRecord) -> bool:
+    return tensor.relative_change is not None and tensor.relative_change < FP32_NOISE
+
+
+def share_if_lost(manifest: Manifest) -> float | None:
+    """What the whole model or its median tensor keeps, if that is too little. One large change hides no others."""
+    shares = [one.delta_kept for one in manifest.tensors.values() if not _is_unchanged(one)]
+    known = [share for share in shares if share is not None]
+    if not known or manifest.delta_kept is None:
+        return None
+    least = min(manifest.delta_kept, statistics.median(known))
+    return least if least < LOST_BELOW else None
+
+
+def rounding_findings(manifest: Manifest, in_sweep: bool) -> Iterator[Finding]:
+    if manifest.tensors and all(map(_is_unchanged, manifest.tensors.values())):
         if isinstance(manifest, MergeManifest) and any(manifest.options["scale"]):
             message = "the adapter changes nothing, as when every lora_B is zero: the output equals the base"
-            return [finding("untrained" if in_sweep else "changes-nothing", message)]
-    elif (kept := manifest.delta_kept) is not None and kept < WARN_BELOW:
-        dtype, ways_out = _rounded_to(manifest)
-        message = f"rounding to {dtype} lost most of the change: only {kept:.1%} of it is kept (delta_kept)"
-        return [finding("rounding-loss", message, ways_out)]
-    return []
+            yield finding("untrained" if in_sweep else "changes-nothing", message)
+    elif (kept := share_if_lost(manifest)) is not None:
+        whose = "of it" if kept == manifest.delta_kept else "of the median tensor's"
+        message = f"rounding to {rounded_to(manifest)} lost the change: only {kept:.1%} {whose} is kept (delta_kept)"
+        if _rounding_was_asked_for(manifest):
+            yield finding("rounding-loss", message)
+        else:
+            yield finding("change-lost", message, "merge it again" if is_older(manifest) else wider_output(manifest))
 
 
-def check_delta_kept(manifest: Manifest, least: float | None) -> None:
-    if least is not None and (kept := manifest.delta_kept) is not None and kept < least:
-        dtype, ways_out = _rounded_to(manifest)
-        raise CheckFailed(
-            f"rounding to {dtype} keeps {kept:.3g} of the change (delta_kept), below --min-delta-kept {least:g}",
-            ways_out,
-        )
+def _rounding_was_asked_for(manifest: Manifest) -> bool:
+    """Older manifests do not tell --rounding nearest from the default."""
+    rounding = (
+        manifest.rounding if isinstance(manifest, BlendManifest) else getattr(manifest, "options", {}).get("rounding")
+    )
+    return rounding == "stochastic" or (rounding == "nearest" and not is_older(manifest))
 
 
-def _rounded_to(manifest: Manifest) -> tuple[str, str]:
-    """The type, and the ways to lose less."""
-    if manifest.contents.get("options", {}).get("quantize") == "fp8":
-        return "FP8", "use --rounding stochastic, or --quantize keep on a quantized base, or drop --quantize"
-    return manifest.dtype, _WAYS_OUT
+def _is_fp8(manifest: Manifest) -> bool:
+    return bool(manifest.contents.get("options", {}).get("quantize") == "fp8")
+
+
+def rounded_to(manifest: Manifest) -> str:
+    return "FP8" if _is_fp8(manifest) else manifest.dtype
+
+
+def wider_output(manifest: Manifest) -> str:
+    """The way to lose less."""
+    if _is_fp8(manifest):
+        return "drop --quantize, or use --quantize keep on a quantized base"
+    return "use --dtype float32, and serve in that dtype"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ..manifest import read_manifest
 from ..progress import Progress
 from ..sources.side_files import holds_weights, is_usual_model_file
 from ..storage.cache_folder import cache_root, recall
@@ -27,7 +28,7 @@ from .entries import (
     remove_entries,
 )
 from .leases import leased_keys
-from .shared_shards import SHARDS, unlinking
+from .shared_shards import unlinking
 
 _RESERVATION = "reserved.json"
 _NOTES = ("digests-v1", "layouts-v1", "tokenizers-v1")
@@ -69,8 +70,15 @@ def _settle_dead_processes() -> None:
             if tag_of(path) in dead:
                 recover(path)
     for found in stagings_in(merges):
-        if found.dead and not (found.path / "old").exists():  # a swap that was cut short waits for its own key
-            discard(found)
+        if found.dead and found.committing:  # its entry may have been moved aside, to be replaced or removed
+            manifests = (read_manifest(found.path / part) for part in ("old", "new"))
+            for path in {entry_path(manifest.key) for manifest in manifests if manifest}:
+                if tag_of(path) == found.tag:
+                    recover(path)
+    with unlinking():
+        for found in stagings_in(merges):
+            if found.dead and not (found.committing and (found.path / "old").exists()):
+                discard(found)
 
 
 def remove_leftovers(older_than: float | None) -> None:
@@ -83,7 +91,7 @@ def remove_leftovers(older_than: float | None) -> None:
         for found in stagings_in(root / "uploads-v1"):
             if found.dead:
                 discard(found)
-    for path in (path for kind in (*_NOTES, SHARDS) for path in (root / kind).glob(".*.tmp")):
+    for path in (path for kind in _NOTES for path in (root / kind).glob(".*.tmp")):
         path.unlink(missing_ok=True)
     for path in (path for kind in _NOTES for path in (root / kind).glob("*.json")):
         with suppress(OSError):

@@ -9,7 +9,7 @@ Linking and unlinking move it too, so the note is renewed around our own.
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,6 +27,24 @@ _FICLONE = 0x40049409
 def _trusted_digest(path: Path) -> str | None:
     note = recall(SHARDS, path.name) or {}
     return str(note["sha256"]) if "sha256" in note and note.get("version") == file_version(path.stat()) else None
+
+
+def shared_digests(versions: Mapping[str, list[int]]) -> dict[str, str]:
+    """Of files with these versions, the digests of the shared shards that are untouched since they were noted."""
+    notes = [recall(SHARDS, path.name) or {} for path in _shards()]
+    noted = {tuple(note.get("version", ())): str(note.get("sha256")) for note in notes}
+    return {name: noted[tuple(version)] for name, version in versions.items() if tuple(version) in noted}
+
+
+def _shards() -> list[Path]:
+    return [path for path in (cache_root() / SHARDS).glob("*") if len(path.name) == 64]
+
+
+def _remove_temporaries() -> None:
+    """A kill leaves them. If one is still in use, its process only loses a note that saves time."""
+    for path in (cache_root() / SHARDS).glob(".*.tmp"):
+        with suppress(OSError):
+            path.unlink()
 
 
 def _note_digest(path: Path, sha256: str) -> None:
@@ -77,7 +95,8 @@ def offer(identity: str, shard: Path, sha256: str) -> None:
     with suppress(OSError):
         path = cache_folder(SHARDS) / identity
         if not (path.exists() and path.samefile(shard)):
-            os.link(shard, temporary := path.with_name(f".{os.urandom(8).hex()}.tmp"))
+            _remove_temporaries()
+            os.link(shard, temporary := shard.parent.with_name(identity))  # in the staging folder, and gone with it
             shard.chmod(shard.stat().st_mode & 0o444)
             temporary.replace(path)
             _note_digest(path, sha256)
@@ -86,9 +105,9 @@ def offer(identity: str, shard: Path, sha256: str) -> None:
 @contextmanager
 def unlinking() -> Iterator[None]:
     """Around the removal of entries. Afterwards, shards that no entry has are gone, and the rest are still trusted."""
-    paths = [path for path in (cache_root() / SHARDS).glob("*") if len(path.name) == 64]
+    _remove_temporaries()
     trusted = {}
-    for path in paths:
+    for path in _shards():
         with suppress(OSError):
             trusted[path] = _trusted_digest(path), path.stat()
     yield

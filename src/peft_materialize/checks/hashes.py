@@ -1,18 +1,27 @@
 """Checking a folder against its manifest."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
+from ..cache.shared_shards import shared_digests
 from ..errors import CheckFailed, MaterializeError
 from ..manifest import Manifest, read_manifest
 from ..progress import Progress, in_parallel
-from ..sources.side_files import holds_weights
-from ..storage.digests import LocalFile, was_edited
+from ..sources.side_files import holds_weights, is_usual_model_file
+from ..storage.digests import REMEMBER_FROM, LocalFile, file_version, sha256_of
 from ..storage.files import list_files
+from ..storage.folder_digests import recall_digests, remember_digests
 from ..storage.publish import MANIFEST
 from ..storage.staging import is_staging
 
 _AGAIN = "merge it again"
+SET_ASIDE = "set-aside"  # the subfolder for users' files that stood in the place of the merge's
+# What transformers, vLLM or sentence-transformers would read, besides the usual files of a model.
+_LOADED = re.compile(
+    r"(params|modules|hf_quant_config|quant(ize|ization)?_config|audio_tokenizer_config|sentence_\w+_config"
+    r"|config_sentence_transformers)\.json|(\d+_(Pooling|Normalize|Dense)|custom_generate)/.*"
+)
 _LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini|\.nfs[0-9a-fA-F]{4,}")
 
 
@@ -28,10 +37,32 @@ def damaged_files(folder: Path, manifest: Manifest) -> dict[str, str]:
     return problems
 
 
-def edited_files(folder: Path, manifest: Manifest) -> list[str]:
-    """Those that were written after the manifest, and no longer have its digests. Usually none needs reading."""
-    stamped = (folder / MANIFEST).stat().st_mtime_ns
-    return [name for name, entry in manifest.files.items() if was_edited(folder / name, entry.sha256, stamped)]
+def _versions_of_large_files(folder: Path, manifest: Manifest) -> dict[str, list[int]]:
+    large = (name for name, entry in manifest.files.items() if entry.size >= REMEMBER_FROM)
+    return {name: file_version((folder / name).stat()) for name in large}
+
+
+def note_published(folder: Path, manifest: Manifest) -> None:
+    """Right after publishing, so that a hit need not read the large files."""
+    with suppress(OSError):  # another process is replacing it already
+        if versions := _versions_of_large_files(folder, manifest):
+            remember_digests(folder, {name: manifest.files[name].sha256 for name in versions}, versions)
+
+
+def edited_files(folder: Path, manifest: Manifest, workers: int | None, progress: Progress) -> list[str]:
+    """Small files are always hashed. A large one is unless it is known to be untouched since it last was."""
+    versions = _versions_of_large_files(folder, manifest)
+    digests = recall_digests(folder, versions)
+    if len(digests) < len(versions):  # sharing a shard with another entry has moved its ctime, or someone wrote
+        digests |= shared_digests(versions)
+    files = {name: LocalFile(folder / name) for name in manifest.files if name not in digests}
+    if unknown := [files[name] for name in versions.keys() & files.keys()]:
+        progress.on_stage("hashing", sum(file.size for file in unknown))
+        in_parallel(LocalFile.hash, unknown, workers, progress)
+    digests |= {name: sha256_of(file) for name, file in files.items()}
+    if unknown:
+        remember_digests(folder, {name: digests[name] for name in versions}, versions)
+    return [name for name, entry in manifest.files.items() if digests[name] != entry.sha256]
 
 
 def changed_files(folder: Path, manifest: Manifest, workers: int | None, progress: Progress) -> dict[str, str]:
@@ -47,6 +78,7 @@ def changed_files(folder: Path, manifest: Manifest, workers: int | None, progres
 def foreign_files(folder: Path, own: set[str]) -> list[str]:
     """What someone else put there. The notes that a file manager or an NFS client leaves belong to nobody."""
     names = (name for name in list_files(folder) if name not in own and not is_staging(name))
+    names = (name for name in names if not name.startswith(f"{SET_ASIDE}/"))
     return [name for name in names if not _LITTER.fullmatch(name.rpartition("/")[2])]
 
 
@@ -60,6 +92,12 @@ def stray_weights(foreign: list[str]) -> list[str]:
     ]
 
 
+def stray_settings(foreign: list[str]) -> list[str]:
+    """Files that would change how the model is loaded or prompted, such as a chat template."""
+    in_reach = (name for name in foreign if "/" not in name or name.startswith("additional_chat_templates/"))
+    return sorted({*filter(is_usual_model_file, in_reach), *filter(_LOADED.fullmatch, foreign)})
+
+
 def check_hashes(folder: Path, workers: int | None, progress: Progress) -> Manifest:
     if not folder.is_dir():
         raise MaterializeError(f"{folder}: no such folder", "pass the folder of a merged model")
@@ -70,7 +108,8 @@ def check_hashes(folder: Path, workers: int | None, progress: Progress) -> Manif
         raise CheckFailed(f"{folder / MANIFEST} has no hashes to check, as from an older script", _AGAIN)
     problems = [f"{name} {problem}" for name, problem in changed_files(folder, manifest, workers, progress).items()]
     hint = f"{_AGAIN}, with --rehash" if problems else "move that file away"
-    stray = stray_weights(foreign_files(folder, set(listed)))
+    stray = stray_weights(foreign := foreign_files(folder, set(listed)))
+    problems += [f"{name} would be loaded, and is not in the manifest" for name in stray_settings(foreign)]
     problems += [f"{name} holds weights or an adapter, and is not in the manifest" for name in stray]
     if problems:
         raise CheckFailed("\n  ".join([f"{folder} differs from its manifest", *problems]), hint)

@@ -35,9 +35,7 @@ from .verification import describe_logits
 
 # Below this KL, two models differ by no more than the order of fp32 additions.
 _NOISE = 1e-10
-_ROUNDING_HINT = (
-    "if delta_kept is low, rounding lost the change: use --dtype float16 or float32, or --rounding stochastic"
-)
+_ROUNDING_HINT = "if the change is faint, rounding hides it: use --dtype float32, and serve in that dtype"
 _FP8_HINT = "FP8's own error may be large beside the training: drop --quantize fp8, or use keep on a quantized base"
 Batches = list[tuple[str | None, list[int]]]
 
@@ -132,14 +130,6 @@ def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
             f"the output's logits differ from the live PEFT model's: {describe_logits(report)}",
             _FP8_HINT if recipe.quantize == "fp8" else _ROUNDING_HINT,
         )
-    if not report.conclusive and any(recipe.scale):
-        warning = (
-            "the logit check proves nothing: on these prompts the live model is within fp32 noise of the base. "
-            "Pass --prompts with text like the training data, and look at delta_kept"
-        )
-        if recipe.strict:
-            raise CheckFailed(warning, "or drop --strict to accept that")
-        merge.progress.on_warning(warning)
     return _against_record(report, record, listed) if record else report
 
 

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..audit.rounding import MEASURED, check_delta_kept, rounding_findings
+from ..audit.results import for_a_sweep, inconclusive_check, stored_findings
+from ..audit.rounding import rounded_to, wider_output
+from ..errors import CheckFailed
 from ..findings import Finding
 from ..manifest import Manifest
 from ..operations.adapter_merge import AdapterMerge
@@ -15,8 +17,9 @@ from .memory import check_fits_in_memory
 
 def check_plan(operation: Operation, of_target: Sequence[Finding] = ()) -> list[Finding]:
     """What can be refused before anything is written."""
-    findings = operation.recipe.policy.enforce([*operation.findings, *of_target])
-    if operation.recipe.verify:
+    recipe, planned = operation.recipe, operation.findings
+    findings = recipe.policy.enforce([*planned, *(for_a_sweep(planned) if recipe.in_sweep else ()), *of_target])
+    if recipe.verify:
         check_fits_in_memory(operation)
     return findings
 
@@ -26,11 +29,21 @@ def run_checks(
 ) -> Manifest:
     """Returns the manifest, with what the checks found. `folder` holds the model, if it lies on this machine."""
     recipe = operation.recipe
-    check_delta_kept(manifest, recipe.min_delta_kept)
-    planned = [one for one in manifest.findings if one.code not in MEASURED]
-    findings = recipe.policy.enforce([*planned, *rounding_findings(manifest, recipe.in_sweep), *of_target])
+    _check_delta_kept(manifest, recipe.min_delta_kept)
+    findings = recipe.policy.enforce([*stored_findings(manifest, recipe.in_sweep), *of_target])
     if recipe.verify and folder and isinstance(operation, AdapterMerge):
         from .logits import check_logits
 
-        manifest = replace(manifest, logits=check_logits(folder, operation))
+        report = check_logits(folder, operation)
+        findings = recipe.policy.enforce([*findings, *inconclusive_check(report, recipe.scale)])
+        manifest = replace(manifest, logits=report)
     return manifest.with_findings(findings)
+
+
+def _check_delta_kept(manifest: Manifest, least: float | None) -> None:
+    if least is not None and (kept := manifest.delta_kept) is not None and kept < least:
+        raise CheckFailed(
+            f"rounding to {rounded_to(manifest)} keeps {kept:.3g} of the change (delta_kept), "
+            f"below --min-delta-kept {least:g}",
+            wider_output(manifest),
+        )

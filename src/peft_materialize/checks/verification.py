@@ -1,9 +1,10 @@
 """What a check found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..findings import Finding
 from ..manifest import LogitReport
 
 _BLIND_SPOTS = (
@@ -20,6 +21,7 @@ class Verification:
     manifest: dict[str, Any]
     logits: dict[str, Any] | None = None
     server: dict[str, Any] | None = None  # the same figures for the server at a URL
+    findings: list[Finding] = field(default_factory=list)
 
 
 def describe_logits(report: LogitReport) -> str:

@@ -59,6 +59,10 @@ class Template:
         for group in self.layout.ties:
             for name in (name for parameter in group for name in self.layout.stored_as.get(parameter, [])):
                 self.tensors[name] = dataclasses.replace(self.tensors[name], seed=group[0])
+        for parameter in binding.touched & self.layout.shapes.keys():
+            for name, placement in self.places(parameter).items():
+                if self.layout.has_inputs_as_rows(placement):
+                    self.tensors[name] = dataclasses.replace(self.tensors[name], inputs_are_rows=True)
 
     def _add(self, parameter: str, like: PlannedTensor) -> None:
         usual = (name for name, placement in self.layout.published.items() if placement.parameter == parameter)

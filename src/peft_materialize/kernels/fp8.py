@@ -24,7 +24,7 @@ def write_fp8(tensor: PlannedTensor, device: torch.device, stochastic: bool, sin
     assert tensor.fp8
     rounder = StochasticRounder(tensor.seed or tensor.name) if stochastic and tensor.changes else None
     measure = Measure()
-    for row, before, after, weight in Renderer(tensor, device, stochastic=False).edited_tiles():
+    for row, before, after, weight in Renderer(tensor, device).edited_tiles():
         after = after.float().cpu()
         scales = _scales(after, row, tensor.fp8)
         if not scales.isfinite().all():

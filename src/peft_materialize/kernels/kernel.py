@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from ..plan.plan import PlannedTensor
+    from .auto_rounding import Writer
     from .measure import Measure
 
 _COPY_BYTES = 1 << 21
@@ -41,39 +42,8 @@ class Kernel:
         if not tensor.size:
             return None
         next_turn()
-        if tensor.changes and self == Kernel():
-            from .plain_lora import is_one_lora
-
-            if is_one_lora(tensor):
-                return self._plain_lora(tensor, sink, in_pool)
-        return self._with_torch(tensor, sink, in_pool)
-
-    def _plain_lora(self, tensor: PlannedTensor, sink: Sink, in_pool: bool) -> Measure:
-        from .plain_lora import write_plain_lora
-
         with ExitStack() as stack:
-            if not isinstance(tensor.source, Stored):  # torch decodes it
-                from .precision import exact_arithmetic
-
-                stack.enter_context(exact_arithmetic(single_threaded=in_pool))
-            return write_plain_lora(tensor, sink, lambda: self._with_torch(tensor, DiscardSink(), in_pool))
-
-    def _with_torch(self, tensor: PlannedTensor, sink: Sink, in_pool: bool) -> Measure | None:
-        from .devices import open_device
-        from .fp8 import write_fp8
-        from .precision import exact_arithmetic
-        from .tiles import Renderer
-
-        if tensor.dtype not in FLOATS and not tensor.changes and not tensor.fp8:
-            sink.reserve(tensor.size)[:] = byte_view(tensor.source.load())
-            sink.commit(tensor.size)
-            return None
-        with exact_arithmetic(single_threaded=in_pool):
-            if tensor.fp8:
-                return write_fp8(tensor, open_device(self.device), self.rounding == "stochastic", sink)
-            renderer = Renderer(tensor, open_device(self.device), self.rounding == "stochastic")
-            renderer.write(sink)
-        return renderer.measure if tensor.changes else None
+            return _OneTensor(self, tensor, in_pool, stack).write(sink)
 
     def load(self, tensor: PlannedTensor) -> torch.Tensor:
         import torch
@@ -84,3 +54,62 @@ class Kernel:
         result = torch.empty(shape, dtype=torch_dtype(tensor.dtype), device="cpu")
         self.write(tensor, MemorySink(byte_view(result)))
         return result
+
+
+class _OneTensor:
+    """Chooses the code that computes a tensor. torch is loaded, and set to exact arithmetic, on first need."""
+
+    def __init__(self, kernel: Kernel, tensor: PlannedTensor, in_pool: bool, stack: ExitStack) -> None:
+        self._kernel, self._tensor, self._in_pool, self._stack = kernel, tensor, in_pool, stack
+        self._uses_torch = False
+
+    def write(self, sink: Sink) -> Measure | None:
+        tensor, rounding = self._tensor, self._kernel.rounding
+        if tensor.fp8:
+            from .fp8 import write_fp8
+
+            return write_fp8(tensor, self._device(), rounding == "stochastic", sink)
+        if not tensor.changes:
+            if tensor.dtype in FLOATS:
+                self._renderer().write(sink)
+            else:
+                sink.reserve(tensor.size)[:] = byte_view(tensor.source.load())
+                sink.commit(tensor.size)
+            return None
+        if rounding == "stochastic":
+            return self._renderer(stochastic=True).write(sink)
+        fastest = self._fastest_writer()
+        if rounding == "nearest" or tensor.dtype not in ("BF16", "F16"):
+            return fastest.write(sink)
+        from .auto_rounding import write_auto
+
+        return write_auto(
+            tensor,
+            sink,
+            fastest,
+            with_gains=self._renderer if tensor.inputs_are_rows else lambda: fastest,
+            stochastic=lambda: self._renderer(stochastic=True).write(sink),
+        )
+
+    def _fastest_writer(self) -> Writer:
+        from .plain_lora import PlainLora, is_one_lora
+
+        if self._kernel.device != "cpu" or not is_one_lora(self._tensor):
+            return self._renderer()
+        if not isinstance(self._tensor.source, Stored):  # torch decodes it
+            self._device()
+        return PlainLora(self._tensor, look_for_errors=lambda: self._renderer().write(DiscardSink()))
+
+    def _renderer(self, stochastic: bool = False) -> Writer:
+        from .tiles import Renderer
+
+        return Renderer(self._tensor, self._device(), stochastic)
+
+    def _device(self) -> torch.device:
+        from .devices import open_device
+        from .precision import exact_arithmetic
+
+        if not self._uses_torch:
+            self._stack.enter_context(exact_arithmetic(single_threaded=self._in_pool))
+            self._uses_torch = True
+        return open_device(self._kernel.device)

@@ -17,27 +17,32 @@ class Variant(NamedTuple):
     dtype: str  # BF16 or F16
     rows: int
     columns: int
-    measures: bool  # also adds up kept·delta, delta² and base², in three vectors of `columns` floats
+    measures: bool  # also adds up kept·delta, delta² and base² for each column
+    has_gains: bool = False  # multiplies each column's change before rounding
 
 
 @functools.cache
 def compiled(variant: Variant) -> Callable[..., None]:
-    """Takes (weights, left, right, sums, rows, columns, rank, scale). `right` is (columns / block, rank, block)."""
+    """Takes (weights, left, right, sums, gains, rows, columns, rank, scale).
+
+    `right` is (columns / block, rank, block), and `sums` is (3, columns).
+    """
     return _Merge(variant).finish()
 
 
 class _Merge(Function):
     def __init__(self, variant: Variant) -> None:
-        super().__init__([POINTER] * 4 + [INDEX] * 3 + [FLOAT], variant.columns)
+        super().__init__([POINTER] * 5 + [INDEX] * 3 + [FLOAT], variant.columns)
         self._variant, code = variant, self.code
-        weights, left, right, self._sums, rows, columns, rank, scale = self.arguments
+        weights, left, right, self._sums, self._gains, rows, self._columns, rank, scale = self.arguments
+        columns = self._columns
         with self.loop(columns, variant.columns) as column, self.loop(rows, variant.rows) as first:
             block = [code.add(first, INDEX(offset)) for offset in range(variant.rows)]
             lefts = [self.at(left, code.mul(row, rank), FLOAT) for row in block]
             products = self._products(lefts, self.at(right, code.mul(column, rank), FLOAT), rank)
             for row, product in zip(block, products, strict=True):
                 place = self.at(weights, code.add(code.mul(row, columns), column), HALF)
-                self._add(place, code.fmul(product, self.repeated(scale)))
+                self._add(place, column, code.fmul(product, self.repeated(scale)))
 
     def _products(self, lefts: list[Any], right: Any, rank: Any) -> list[Any]:
         """One vector for each row of the block."""
@@ -52,13 +57,18 @@ class _Merge(Function):
                 so_far.add_incoming(results[-1], code.block)
         return results
 
-    def _add(self, place: Any, change: Any) -> None:
-        code, dtype = self.code, self._variant.dtype
-        base = self.widened(code.load(place, typ=self.halves, align=2), dtype)
-        exact = code.fadd(base, change)
-        code.store(written := self.rounded(exact, dtype), place, align=2)
-        if self._variant.measures:
-            delta, kept = code.fsub(exact, base), code.fsub(self.widened(written, dtype), base)
+    def _add(self, place: Any, column: Any, change: Any) -> None:
+        code, variant = self.code, self._variant
+        base = self.widened(code.load(place, typ=self.halves, align=2), variant.dtype)
+        if variant.has_gains:
+            gains = code.load(self.at(self._gains, column, FLOAT), typ=self.floats, align=4)
+            exact = code.call(self.fma, [change, gains, base])
+        else:
+            exact = code.fadd(base, change)
+        code.store(written := self.rounded(exact, variant.dtype), place, align=2)
+        if variant.measures:
+            delta = change if variant.has_gains else code.fsub(exact, base)
+            kept = code.fsub(self.widened(written, variant.dtype), base)
             for index, pair in enumerate([(kept, delta), (delta, delta), (base, base)]):
-                total = self.at(self._sums, INDEX(index * self._variant.columns), FLOAT)
+                total = self.at(self._sums, code.add(code.mul(INDEX(index), self._columns), column), FLOAT)
                 code.store(code.call(self.fma, [*pair, code.load(total, typ=self.floats, align=4)]), total, align=4)

@@ -27,12 +27,16 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 class _FullPrecision(TorchDispatchMode):
     """Unlike the switch for TF32, a mode belongs to one thread."""
 
+    def __init__(self, device_types: list[str]) -> None:
+        super().__init__()
+        self._device_types = device_types
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (
             func not in _PRODUCTS + _SUMS
             or args[-1].dtype != torch.float32
-            or args[-1].device.type not in ("cpu", "cuda")
+            or args[-1].device.type not in self._device_types
         ):
             return func(*args, **kwargs)
         result = _product(*args[-2:])
@@ -41,6 +45,17 @@ class _FullPrecision(TorchDispatchMode):
             if beta := kwargs.get("beta", 1):
                 result += beta * args[0]
         return args[0].copy_(result) if func is _aten.addmm_.default else result
+
+
+def _devices_that_round() -> list[str]:
+    """Most CPUs ignore the setting. Those keep torch's own BLAS, since another may add in another order."""
+    backends = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
+    asked = [kind for kind, backend in backends.items() if backend.fp32_precision not in ("none", "ieee")]
+    if "cpu" in asked:
+        needs_all_digits = torch.full((64, 64), 1 + 2.0**-20, dtype=torch.float32, device="cpu")
+        if (needs_all_digits @ torch.eye(64, dtype=torch.float32, device="cpu")).equal(needs_all_digits):
+            asked.remove("cpu")
+    return asked
 
 
 def _use_one_thread() -> None:
@@ -57,7 +72,7 @@ def exact_arithmetic(single_threaded: bool = False) -> Iterator[None]:
     """fp32 products without TF32 or autocast. A worker of our pool keeps to one thread, as each has its own core."""
     if single_threaded:
         _use_one_thread()
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-    is_reduced = any(backend.fp32_precision not in ("none", "ieee") for backend in backends)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), _FullPrecision() if is_reduced else nullcontext():
-        yield
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        rounding = _devices_that_round()
+        with _FullPrecision(rounding) if rounding else nullcontext():
+            yield

@@ -83,18 +83,9 @@ def _delta(edits: tuple[Edit, ...], matrix: Matrix) -> Delta:
     return delta
 
 
-def _factors(edit: LowRank, matrix: Matrix) -> tuple[Tensor, Tensor]:
-    """(rows, r) and (r, columns)."""
-    expert = matrix.index if edit.expert is None else edit.expert
-    size = edit.a.numel // edit.experts
-    a = edit.a.read(expert * size, (expert + 1) * size).view(edit.rank, -1)
-    b = edit.b.load()[:, expert :: edit.experts]
-    left, right = (a.T, b.T) if edit.transposed else (b, a)
-    return left[edit.first_row : edit.first_row + matrix.rows], right
-
-
 def _low_rank(edit: LowRank, matrix: Matrix) -> TileStep:
-    left, right = (matrix.place(factor).contiguous() for factor in _factors(edit, matrix))
+    factors = edit.factors(matrix.index, matrix.rows, lambda source, start, stop: source.read(start, stop))
+    left, right = (matrix.place(factor).contiguous() for factor in factors)
     energy = left.norm(dim=1).square_()
     bounded = float(energy.max().sqrt() * right.norm()) * abs(edit.scale) < 1e30
     # PEFT rounds the product, scales it and adds it. One fused call gives the same bits if scaling is exact

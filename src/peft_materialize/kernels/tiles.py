@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -13,7 +14,8 @@ from ..plan.plan import Change, PlannedTensor
 from ..storage.sink import Sink
 from ..tensors.dtypes import DTYPES, scratch, torch_dtype
 from ..tensors.sources import Stored
-from .measure import Measure, rows_of_a_tile, sample_weights
+from .gains import Array, Trial
+from .measure import Measure, probed_rows, rows_of_a_tile, sample_weights
 from .rounding import StochasticRounder
 from .steps import Matrix, TileStep, start_step
 
@@ -28,7 +30,7 @@ class EditedTile(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, tensor: PlannedTensor, device: torch.device, stochastic: bool) -> None:
+    def __init__(self, tensor: PlannedTensor, device: torch.device, stochastic: bool = False) -> None:
         self._tensor = tensor
         self._dtype = torch_dtype(tensor.dtype)
         self._matrices, self._rows, self._columns = tensor.grid
@@ -42,17 +44,16 @@ class Renderer:
         self._rounder = StochasticRounder(tensor.seed or tensor.name) if stochastic and tensor.changes else None
         # Rows that the base lacks have no change to measure.
         self._old_rows = min([self._rows] + [c.old_rows for c in tensor.changes if c.old_rows is not None])
-        self.measure = Measure()
+        self._current: tuple[int, list[TileStep]] | None = None
 
-    def write(self, sink: Sink) -> None:
-        source, itemsize = self._tensor.source, self._dtype.itemsize
+    def write(self, sink: Sink, gains: Array | None = None) -> Measure:
+        """With `gains`, nothing is measured, as their trial has done that."""
+        source, itemsize, measure = self._tensor.source, self._dtype.itemsize, Measure()
         direct = source if isinstance(source, Stored) and source.dtype == self._tensor.dtype else None
         for matrix in range(self._matrices):
             steps = self._steps(matrix)
             safe = direct and self._dtype != torch.float16 and all(step.bounded for step in steps)
-            starts = range(0, self._rows, self._tile_rows)
-            weights = sample_weights(_energies(steps), self._tile_rows, len(starts), self._experts)
-            for row, weight in zip(starts, weights, strict=True):
+            for row, weight in self._sample(steps):
                 tile, start = self._tile(matrix, row)
                 room = sink.reserve(tile.numel() * itemsize)
                 out = torch.frombuffer(room, dtype=self._dtype).view(tile.shape)
@@ -60,29 +61,78 @@ class Renderer:
                     direct.read_into(start, room)
                 before = out if direct else source.read(start, start + tile.numel()).view(tile.shape)
                 tile.copy_(before)
-                measured = max(0, self._old_rows - row) if weight and steps else 0
-                base = before[:measured].clone() if measured else None
+                old = max(0, self._old_rows - row) if (weight and steps) or gains is not None else 0
+                base = before[:old].clone() if old else None
                 for step in steps:
                     step.apply(tile, row)
+                if gains is not None and base is not None:
+                    self._amplify(tile[:old], base.to(tile), row, gains[matrix])
                 out.copy_(self._rounder(tile, self._dtype) if self._rounder else tile)
                 if not safe and not all(end.isfinite() for end in out.aminmax()):
                     self._refuse_overflow(out, tile, start)
-                if base is not None:
-                    self.measure.add(base, tile[:measured], out[:measured], weight)
+                if gains is None and base is not None:
+                    measure.add(base, tile[:old], out[:old], weight)
                 sink.commit(len(room))
-        self.measure.extend(self._matrices * self._old_rows * self._columns)
+        measure.extend(self._matrices * self._old_rows * self._columns)
+        return measure
+
+    def probe(self) -> Measure:
+        measure = Measure()
+        for matrix in range(self._matrices if self._old_rows else 0):
+            steps = self._steps(matrix)
+            for row, count, weight in probed_rows(_energies(steps), self._tensor.grid):
+                if row < self._old_rows:
+                    before, after = self.edited_rows(matrix, row, min(count, self._old_rows - row))
+                    measure.add(before, after, after.to(self._dtype), weight)
+        measure.extend(self._matrices * self._old_rows * self._columns)
+        return measure
+
+    def try_gains(self, gains: Array) -> Trial:
+        sums = numpy.zeros((3, *gains.shape))
+        for matrix in range(self._matrices):
+            for row in range(0, self._old_rows, self._tile_rows):
+                before, after = self.edited_rows(matrix, row, self._tile_rows)
+                before, after = before[: self._old_rows - row], after[: self._old_rows - row]
+                base = before.to(after)
+                delta = self._amplify(after, base, row, gains[matrix])
+                moved = after.copy_(after.to(self._dtype)).sub_(before.to(self._dtype).to(after))
+                rows = self._tensor.inputs_are_rows
+                inputs = slice(row, row + len(base)) if rows else slice(None)
+                for total, pair in zip(sums, [(moved, delta), (delta, delta), (base, base)], strict=True):
+                    arrays = (one.cpu().numpy() for one in pair)  # numpy adds in one order, whatever torch's threads
+                    total[matrix, inputs] += numpy.einsum("ij,ij->i" if rows else "ij,ij->j", *arrays)
+        return Trial(*sums)
+
+    def _amplify(self, after: Tensor, before: Tensor, row: int, gains: Array) -> Tensor:
+        """Multiplies the change by each input's gain, in place. Returns the change as it was."""
+        extra = self._place(torch.from_numpy(gains - 1))
+        delta = (after - before).nan_to_num_(0, 0, 0)
+        after.add_(delta * (extra[row : row + len(after), None] if self._tensor.inputs_are_rows else extra))
+        return delta
 
     def edited_tiles(self) -> Iterator[EditedTile]:
         """For a writer that does its own rounding, of a tensor that is one matrix."""
-        steps, starts = self._steps(0), range(0, self._rows, self._tile_rows)
-        weights = sample_weights(_energies(steps), self._tile_rows, len(starts), self._experts)
-        for row, weight in zip(starts, weights, strict=True):
-            tile, start = self._tile(0, row)
-            before = self._tensor.source.read(start, start + tile.numel()).view(tile.shape)
-            tile.copy_(before)
-            for step in steps:
-                step.apply(tile, row)
-            yield EditedTile(row, before, tile, weight if steps else 0)
+        steps = self._steps(0)
+        for row, weight in self._sample(steps):
+            yield EditedTile(row, *self.edited_rows(0, row, self._tile_rows), weight if steps else 0)
+
+    def edited_rows(self, matrix: int, row: int, count: int) -> tuple[Tensor, Tensor]:
+        """At most a tile of rows: as the source has them, and unrounded, in memory that the next call reuses."""
+        return self._edited(matrix, row, count, self._steps(matrix))
+
+    def _edited(self, matrix: int, row: int, count: int, steps: list[TileStep]) -> tuple[Tensor, Tensor]:
+        tile, start = self._tile(matrix, row)
+        tile = tile[:count]
+        before = self._tensor.source.read(start, start + tile.numel()).view(tile.shape)
+        tile.copy_(before)
+        for step in steps:
+            step.apply(tile, row)
+        return before, tile
+
+    def _sample(self, steps: list[TileStep]) -> Iterator[tuple[int, float]]:
+        """Each tile's first row, and its weight in the measure."""
+        starts = range(0, self._rows, self._tile_rows)
+        return zip(starts, sample_weights(_energies(steps), self._tile_rows, len(starts), self._experts), strict=True)
 
     def _tile(self, matrix: int, row: int) -> tuple[Tensor, int]:
         """The working memory for the rows from `row`, and their offset in the flattened tensor."""
@@ -90,6 +140,12 @@ class Renderer:
         return tile, (matrix * self._rows + row) * self._columns
 
     def _steps(self, matrix: int) -> list[TileStep]:
+        """The last matrix's are kept, since starting a step can take a pass over it."""
+        if self._current is None or self._current[0] != matrix:
+            self._current = matrix, self._start_steps(matrix)
+        return self._current[1]
+
+    def _start_steps(self, matrix: int) -> list[TileStep]:
         steps: list[TileStep] = []
         for change in self._tensor.changes:
             own: list[TileStep] = []
@@ -106,11 +162,7 @@ class Renderer:
 
     def _scan(self, matrix: int, steps: list[TileStep]) -> Iterator[tuple[Tensor, int]]:
         for row in range(0, self._rows, self._tile_rows):
-            tile, start = self._tile(matrix, row)
-            tile.copy_(self._tensor.source.read(start, start + tile.numel()).view(tile.shape))
-            for step in steps:
-                step.apply(tile, row)
-            yield tile, row
+            yield self._edited(matrix, row, self._tile_rows, steps)[1], row
 
     def _refuse_overflow(self, out: Tensor, tile: Tensor, start: int) -> None:
         """Infinities that the base already has, such as masks, are left alone."""

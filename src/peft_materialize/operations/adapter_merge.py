@@ -12,6 +12,7 @@ from ..adapters.files import AdapterFiles
 from ..architecture.layout import is_multimodal
 from ..checkpoints.base import Base
 from ..manifest import AdapterRecord, Manifest, MergeManifest
+from ..migrations.merges import has_other_side_files, is_of_same_command
 from ..options.recipe import Recipe
 from ..plan.plan import Plan
 from ..progress import Progress
@@ -36,14 +37,18 @@ class AdapterMerge(Operation):
         self.labels = [part.label for part in parts]
 
     @property
+    def _effective_recipe(self) -> Recipe:
+        """Whether a flag or the checkpoint gave the quantization, the output is the same."""
+        on_load = self.inputs.run.on_load
+        return dataclasses.replace(self.recipe, base_quantization=on_load.kind if on_load else None)
+
+    @property
     def contents(self) -> dict[str, Any]:
         base, run = self.inputs.base, self.inputs.run
-        # Whether a flag or the checkpoint gave the quantization, the output is the same.
-        recipe = dataclasses.replace(self.recipe, base_quantization=run.on_load.kind if run.on_load else None)
         return {
             "base": digests(base.files),
             "adapters": [digests(adapter.files) for adapter in self.inputs.adapters],
-            "options": recipe.content_options(),
+            "options": self._effective_recipe.content_options(),
         } | ({"run": of_run} if (of_run := run.contents(base)) else {})
 
     @functools.cached_property
@@ -75,16 +80,15 @@ class AdapterMerge(Operation):
         return [self.inputs.run.findings, self.inputs.run.expected, self.inputs.run.expected_is_recorded, classes]
 
     def corrects(self, existing: Manifest) -> bool:
-        if existing.evidence is not UNSET or not isinstance(existing, MergeManifest):
-            return False
-        if existing.contents == (ours := self.contents):
-            rewritten = {name: file for name, file in self.plan.side_files.items() if file not in self.files}
-            stored = {name: record.sha256 for name, record in existing.files.items()}
-            return any(sha256_of(file) != stored.get(name) for name, file in rewritten.items())
-        as_it_was = {"base": ours["base"], "adapters": ours["adapters"], "options": self.recipe.content_options()}
-        if self.inputs.base_was_chosen and existing.base_model == self.labels[0]:
-            as_it_was["base"] = existing.contents.get("base")
-        return existing.contents == as_it_was
+        if super().corrects(existing):
+            return True
+        if existing.contents == self.contents:
+            return has_other_side_files(existing, self._rewritten_side_files)
+        names_same_base = isinstance(existing, MergeManifest) and existing.base_model == self.labels[0]
+        return self.inputs.base_was_chosen and names_same_base and is_of_same_command(existing, self.contents, True)
+
+    def _rewritten_side_files(self) -> dict[str, str]:
+        return {name: sha256_of(file) for name, file in self.plan.side_files.items() if file not in self.files}
 
     def describe(self) -> MergeManifest:
         base, adapters, config = self.inputs.base, self.inputs.adapters, self.bindings[-1].config
@@ -95,7 +99,7 @@ class AdapterMerge(Operation):
             container=f"full_{config.get('model_type')}" if is_multimodal(config) else "causal_lm",
             base_commit=base.location.commit,
             adapters=[AdapterRecord(adapter.label, adapter.commit) for adapter in adapters],
-            options=self.recipe.recorded_options() | self.contents["options"],
+            options=self.recipe.recorded_options() | self._effective_recipe.recorded_options(),
             layers_merged=len({module for binding in self.bindings for module in binding.adapted_modules}),
             left_out=[key for binding in self.bindings for key in binding.adapter.left_out],
             missing_layers=[name for binding in self.bindings for name in binding.missing],

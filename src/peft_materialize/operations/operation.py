@@ -14,16 +14,18 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
+from ..audit.rounding import share_if_lost
 from ..checkpoints.base import Base
 from ..findings import Finding
 from ..kernels.kernel import Kernel
 from ..manifest import FileRecord, Manifest, MergeManifest, TensorRecord, key_of
+from ..migrations.merges import is_of_same_command, is_older
 from ..options.recipe import Recipe
 from ..plan.plan import Plan
 from ..progress import Progress
 from ..storage.digests import InputFile, LocalFile, digest_of
 from ..storage.hashing import Hashing
-from ..version import MERGE_REVISION, WARNINGS_REVISION, __version__
+from ..version import FINDINGS_REVISION, MERGE_REVISION, __version__
 
 if TYPE_CHECKING:
     from ..kernels.measure import Measure
@@ -85,20 +87,23 @@ class Operation(ABC):
         return list(self.plan.findings)
 
     @property
-    def evidence(self) -> str:
-        """The digest of all outside the key that warnings depend on."""
-        return digest_of([WARNINGS_REVISION, msgspec.to_builtins(self.unkeyed_facts())])
+    def _unkeyed_digest(self) -> str:
+        """The digest of all outside the key that findings depend on."""
+        return digest_of([FINDINGS_REVISION, msgspec.to_builtins(self.unkeyed_facts())])
 
     def unkeyed_facts(self) -> Any:
         return None
 
     def recheck(self, existing: Manifest) -> Manifest:
-        """For a result that is already there: give the refusals and warnings that planning it now would."""
-        return existing if existing.evidence == self.evidence else existing.with_findings(self.findings)
+        """For a result that is already there: give the refusals and findings that planning it now would."""
+        is_current = not is_older(existing) and existing.evidence == self._unkeyed_digest
+        return existing if is_current else existing.with_findings(self.findings)
 
     def corrects(self, existing: Manifest) -> bool:
         """Whether it is what an older release made of this very command, and we now make something else."""
-        return False
+        if existing.contents != self.contents:
+            return is_of_same_command(existing, self.contents)
+        return is_older(existing) and self.recipe.rounding == "auto" and share_if_lost(existing) is not None
 
     @property
     def key(self) -> str:
@@ -143,16 +148,18 @@ class Operation(ABC):
             versions={"peft-materialize": __version__} | libraries,
             param_count=self.plan.param_count,
             findings=self.findings,
-            evidence=self.evidence,
+            findings_revision=FINDINGS_REVISION,
+            evidence=self._unkeyed_digest,
             contents=self.contents,
             files=dict(sorted(files.items())),
-            tensors={
-                name: TensorRecord(_share(m.kept, m.delta), _share(math.sqrt(m.delta), math.sqrt(m.base)))
-                for name in self.plan.tensors
-                if (m := measures.get(name))
-            },
+            tensors={name: _tensor_record(measures[name]) for name in self.plan.tensors if name in measures},
         )
         return replace(manifest, tensors_merged=len(measures)) if isinstance(manifest, MergeManifest) else manifest
+
+
+def _tensor_record(measure: Measure) -> TensorRecord:
+    size = _share(math.sqrt(measure.delta), math.sqrt(measure.base))
+    return TensorRecord(_share(measure.kept, measure.delta), size, measure.rounding or msgspec.UNSET)
 
 
 def _share(part: float, whole: float) -> float | None:

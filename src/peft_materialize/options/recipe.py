@@ -28,6 +28,8 @@ from .parsers import (
 
 PathLike = str | os.PathLike[str]
 Adapters = PathLike | Sequence[PathLike]
+# Stored keys call the default rounding "nearest". It keeps that name, so that stored merges and scores stay valid.
+_ROUNDING_IN_KEY = {"auto": "nearest", "nearest": "always nearest", "stochastic": "stochastic"}
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,9 @@ class WhatToMerge:
         label="Dtype",
     )
     rounding: str = option(
-        "nearest",
-        OneOf(("nearest", "stochastic")),
-        "stochastic keeps changes that are smaller than the dtype's step",
+        "auto",
+        OneOf(("auto", "nearest", "stochastic")),
+        "auto keeps a change that is smaller than the dtype's step, and rounds any other to nearest",
         key="always",
         label="Rounding",
         in_swap=True,
@@ -177,24 +179,26 @@ class Recipe(WhatToMerge, WhereToWrite, WhatToCheck, HowToRun):
     hub_only: bool = False
     # A row of a sweep: a checkpoint that equals the base is then step 0, and no mistake.
     in_sweep: bool = False
-    rounding_left_out: bool = False  # the default then depends on the base, which an operation knows once it is open
 
     def for_base(self, is_quantized: bool) -> "Recipe":
         """Rounding a quantized base to the nearest FP8 value would give the base back, without the training."""
-        wants_noise = self.rounding_left_out and self.quantize == "fp8" and is_quantized
+        wants_noise = self.rounding == "auto" and self.quantize == "fp8" and is_quantized
         return replace(self, rounding="stochastic") if wants_noise else self
 
     def content_options(self) -> dict[str, Any]:
-        """The options that change values or files, as JSON holds them."""
+        """The options that change values or files, as the key has them."""
+        return self._output_options() | {"rounding": _ROUNDING_IN_KEY[self.rounding]}
+
+    def recorded_options(self) -> dict[str, Any]:
+        return self._output_options() | {name: getattr(self, name) for name, one in OPTIONS.items() if one.recorded}
+
+    def _output_options(self) -> dict[str, Any]:
         return {
             name: list(value) if isinstance(value, tuple) else value
             for name, one in OPTIONS.items()
             for value in [getattr(self, name)]
             if one.key == "always" or (one.key == "if set" and value != one.default)
         }
-
-    def recorded_options(self) -> dict[str, Any]:
-        return self.content_options() | {name: getattr(self, name) for name, one in OPTIONS.items() if one.recorded}
 
 
 OPTIONS = declared(Recipe)
@@ -229,4 +233,4 @@ def make_recipe(options: Mapping[str, Any]) -> Recipe:
         raise MaterializeError(f"--{min(unused)} only applies to the logit check", "add --verify")
     if values.get("lora_alpha") == 0:
         raise MaterializeError("--lora-alpha is 0, which would merge nothing", "give the alpha used in training")
-    return Recipe(**values, rounding_left_out="rounding" not in values)
+    return Recipe(**values)

@@ -1,6 +1,8 @@
 """What can be done to a tensor, as plain data. A kernel does the arithmetic. Edits see a stack of matrices."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ..tensors.sources import Source
 
@@ -20,6 +22,15 @@ class LowRank:
     @property
     def rank(self) -> int:
         return self.a.shape[0] // self.experts
+
+    def factors(self, matrix: int, rows: int, read: Callable[[Source, int, int], Any]) -> tuple[Any, Any]:
+        """(rows, r) and (r, columns) for one matrix of the stack. `read` gives a source's range in numpy or torch."""
+        expert = matrix if self.expert is None else self.expert
+        size = self.a.numel // self.experts
+        a = read(self.a, expert * size, (expert + 1) * size).reshape(self.rank, -1)
+        b = read(self.b, 0, self.b.numel).reshape(self.b.shape[0], -1)[:, expert :: self.experts]
+        left, right = (a.T, b.T) if self.transposed else (b, a)
+        return left[self.first_row : self.first_row + rows], right
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class PlannedTensor:
     # Edits see a stack of matrices. A flat tensor is seen as one column.
     flat: bool = False
     fp8: Fp8Rows | None = None
+    inputs_are_rows: bool = False  # as in an embedding or GPT-2's layers. In a linear layer they are the columns
 
     @property
     def shape(self) -> Shape:

@@ -17,7 +17,7 @@ from .cache_folder import recall, remember
 from .text import CONFIG_LIMIT, parse_object, refuse_oversize
 
 NOTES = "digests-v1"
-_REMEMBER_FROM = 1 << 20
+REMEMBER_FROM = 1 << 20
 # File times tick coarsely, so a file that changed this recently can change again and keep its times.
 _SETTLE_NS = 2 * 10**9
 # Sees each local input before it is opened, and raises to forbid it. A server sets it for a stranger's request.
@@ -119,14 +119,14 @@ class LocalFile(InputFile):
         return False
 
     def recall_digest(self) -> None:
-        note = recall(NOTES, self._note) if self.size >= _REMEMBER_FROM else None
+        note = recall(NOTES, self._note) if self.size >= REMEMBER_FROM else None
         if note and note.get("version") == self._version and isinstance(note.get("sha256"), str):
             self.sha256 = note["sha256"]
 
     def hash(self, advance: Advance = lambda count: None) -> str:
         settled = time.time_ns() - max(self._version[3:]) > _SETTLE_NS
         digest = super().hash(advance)
-        if settled and self.size >= _REMEMBER_FROM:
+        if settled and self.size >= REMEMBER_FROM:
             remember(NOTES, self._note, {"version": self._version, "sha256": digest, "path": self.label})
         return digest
 

@@ -8,26 +8,39 @@ from pathlib import Path
 from typing import Any
 
 from ..cache.shared_shards import offer, reuse
-from ..checks.hashes import changed_files, damaged_files, edited_files, foreign_files, stray_weights
+from ..checks.hashes import (
+    SET_ASIDE,
+    changed_files,
+    damaged_files,
+    edited_files,
+    foreign_files,
+    note_published,
+    stray_settings,
+    stray_weights,
+)
 from ..errors import MaterializeError
 from ..manifest import FileRecord, Manifest, MergeManifest, read_manifest
+from ..migrations.merges import unlisted_model_files
 from ..operations.operation import Operation
 from ..progress import in_parallel
-from ..sources.side_files import is_usual_model_file
 from ..storage.files import require_space, sync_folder, write_synced
 from ..storage.memory import fits_in_page_cache
 from ..storage.publish import MANIFEST, exclusive, publish, recover
 from ..storage.staging import Staging, stagings_for
 from ..storage.text import json_bytes
 from ..version import MERGE_REVISION
+from .set_aside import is_worth_keeping, set_aside
 from .shards import split, write_folder
 from .target import OTHER_PATH, AlreadyThere, Draft, Target, refuse_inputs
 
 
 @dataclass(frozen=True)
-class Occupant:
+class Existing:
+    """What lies at the folder's path, and what a merge has to do about it."""
+
     hit: Manifest | None = None
     replacing: Collection[str] = ()
+    users_own: Collection[str] = ()  # those among them that a user edited or added, of which a copy is kept
     shared: bool = False  # someone else's files stay in the folder
 
 
@@ -57,7 +70,7 @@ class Folder(Target):
 
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
-        def occupant() -> Occupant:
+        def existing() -> Existing:
             if (found := self._inspect(operation)).hit:
                 raise AlreadyThere(found.hit)
             return found
@@ -67,8 +80,12 @@ class Folder(Target):
             sync_folder(folder)
             operation.progress.advance()
             with exclusive(staging):
-                found = occupant()
-                publish(staging, found.replacing, keep_folder=found.shared)
+                found = existing()
+                for name in found.users_own:
+                    kept = set_aside(self.path, name, staging.path / "kept")
+                    operation.progress.on_warning(f"{self.path / name} was not the merge's own. It is kept as {kept}")
+                publish(staging, found.replacing, keep_folder=found.shared or (self.path / SET_ASIDE).exists())
+                note_published(self.path, manifest)
             return manifest
 
         with Staging(self.path) as staging:
@@ -76,7 +93,7 @@ class Folder(Target):
             if (self.path / MANIFEST).exists():
                 operation.hash_inputs()  # before others have to wait for it
             with exclusive(staging):
-                occupant()
+                existing()
             (folder := staging.path / "new").mkdir()
             with operation.hashing_meanwhile():
                 files, measures = self._fill(folder, operation)
@@ -104,28 +121,38 @@ class Folder(Target):
         """For `size` more bytes in a staged folder."""
         require_space(folder.parent.parent, size)
 
-    def _inspect(self, operation: Operation) -> Occupant:
+    def _inspect(self, operation: Operation) -> Existing:
         """Raises if the path holds something that must stay."""
         if os.path.lexists(self.path) and not self.path.is_dir():
             raise MaterializeError(f"{self.path} exists and is not a folder", OTHER_PATH)
         manifest, own = read_manifest(self.path), set()
         if manifest or (self.in_cache and (self.path / MANIFEST).exists()):
             operation.hash_inputs()  # only now is the key needed before the merge
-            own = {MANIFEST, *((manifest and manifest.files) or self._old_scripts_files(operation))}
+            own = {MANIFEST, *((manifest and manifest.files) or self._unlisted_files(operation))}
         foreign = foreign_files(self.path, own)
         if stray := stray_weights(foreign) if manifest or self.in_cache else []:
             raise MaterializeError(
                 f"{self.path} holds {stray[0]}: weights that materialize did not write", "move that file away"
             )
-        if manifest and manifest.files and operation.corrects(manifest):
-            return Occupant(replacing=own, shared=bool(foreign))
-        if manifest and manifest.files and manifest.key == operation.key and self._is_whole(manifest, operation):
-            return Occupant(hit=manifest)
-        if self.in_cache:
-            return Occupant(replacing=own, shared=bool(foreign))
-        if manifest and not self._overwrite and (difference := _difference(manifest, operation.contents)):
+        is_corrected = bool(manifest and manifest.files and operation.corrects(manifest))
+        is_same = bool(manifest and manifest.files and manifest.contents == operation.contents)
+        if not (is_same or is_corrected or self.in_cache):
+            self._refuse_to_replace(manifest, foreign, operation)
+        added = stray_settings(foreign)
+        unsound = self._unsound_files(manifest, operation) if manifest else []
+        is_current = manifest and manifest.key == operation.key and manifest.merge_revision == MERGE_REVISION
+        if is_same and is_current and not (is_corrected or added or unsound):
+            return Existing(hit=manifest)
+        # An entry of the cache is safe to delete, and its shards may be shared.
+        edited = [] if self.in_cache else [name for name in unsound if is_worth_keeping(self.path / name)]
+        return Existing(replacing={*own, *added}, users_own=[*edited, *added], shared=bool(foreign))
+
+    def _refuse_to_replace(self, manifest: Manifest | None, foreign: list[str], operation: Operation) -> None:
+        """For another merge than this one, or none."""
+        if manifest and not self._overwrite:
             raise MaterializeError(
-                f"{self.path} holds {difference}", f"pass --overwrite to replace it, or {OTHER_PATH}"
+                f"{self.path} holds {_difference(manifest, operation.contents)}",
+                f"pass --overwrite to replace it, or {OTHER_PATH}",
             )
         if foreign:
             state = "cannot be replaced" if manifest else "is not empty and is not a merge"
@@ -133,32 +160,26 @@ class Folder(Target):
                 f"{self.path} {state}: it holds {foreign[0]}, which materialize did not write",
                 f"move it away, or {OTHER_PATH}",
             )
-        return Occupant(replacing=own)
 
-    def _is_whole(self, manifest: Manifest, operation: Operation) -> bool:
-        if manifest.merge_revision != MERGE_REVISION or damaged_files(self.path, manifest):
-            return False
-        if operation.recipe.rehash:
-            return not changed_files(self.path, manifest, operation.recipe.workers, operation.progress)
+    def _unsound_files(self, manifest: Manifest, operation: Operation) -> list[str]:
+        """Empty if every file is what the manifest says."""
+        workers, progress = operation.recipe.workers, operation.progress
         try:
-            return not edited_files(self.path, manifest)
+            if operation.recipe.rehash or damaged_files(self.path, manifest):
+                return list(changed_files(self.path, manifest, workers, progress))
+            return edited_files(self.path, manifest, workers, progress)
         except FileNotFoundError:  # another process is replacing it
-            return False
+            return list(manifest.files)
 
-    def _old_scripts_files(self, operation: Operation) -> list[str]:
-        """Without a list, only what `save_pretrained` writes, or the base has too, is taken for the script's."""
+    def _unlisted_files(self, operation: Operation) -> list[str]:
         names = [name for name in foreign_files(self.path, set()) if "/" not in name]
-        weights = [name for name in stray_weights(names) if name.startswith(("model", "pytorch_model"))]
-        of_base = operation.contents.get("base", ())
-        return weights + [name for name in names if is_usual_model_file(name) or name in of_base]
+        return unlisted_model_files(names, stray_weights(names), operation.contents.get("base", ()))
 
 
-def _difference(manifest: Manifest, ours: dict[str, Any]) -> str | None:
-    """None for this same merge, which may be rebuilt."""
+def _difference(manifest: Manifest, ours: dict[str, Any]) -> str:
     if not manifest.files:
         return "an older script's output, with no hashes"
-    if (theirs := manifest.contents) == ours:
-        return None
+    theirs = manifest.contents
     if theirs.keys() - {"run"} != ours.keys() - {"run"} or not isinstance(theirs["options"], dict):
         return "another kind of merge"
     was = {"base": manifest.base_model, "adapters": manifest.adapter} if isinstance(manifest, MergeManifest) else {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ..audit.rounding import WARN_BELOW
+from ..kernels.thresholds import LOST_BELOW
 from ..cache.entries import remove_entry
 from ..errors import EnvironmentFailure
 from ..execute import Result, execute, held_in_cache
@@ -89,7 +89,7 @@ def warn_of_cast(operation: Operation, dtype: str) -> None:
     cast = [dataclasses.replace(tensor, dtype=code) for tensor in tensors]
     measures = _measure(cast, dataclasses.replace(operation.kernel, rounding="nearest"), operation).values()
     kept, delta = sum(measure.kept for measure in measures), sum(measure.delta for measure in measures)
-    if kept < WARN_BELOW * delta:
+    if kept < LOST_BELOW * delta:
         warning = (
             f"vLLM serves {dtype}, and rounding to that keeps only {kept / delta:.1%} of the change; "
             f"start vLLM with --dtype {operation.plan.main_dtype}"

@@ -5,7 +5,7 @@ from ...options.parsers import parse_path
 from ...options.recipe import Recipe
 from ...targets.gguf.k_quants import K_QUANTS
 from ...units import format_size
-from ..parser import CommandParser, Options
+from ..parser import CommandParser, Options, take
 from ..terminal import Terminal
 
 
@@ -19,15 +19,16 @@ def declare(parser: CommandParser) -> None:
         metavar="TYPE",
         help="f32, f16, bf16, q8_0, or a k-quant such as q4_k_m, which needs llama-quantize; default: the model's own",
     )
-    parser.add_options(Recipe, "overwrite")
+    parser.add_options(Recipe, "overwrite", "strict", "accept")
 
 
 def run(options: Options, terminal: Terminal) -> int:
     require("gguf", "gguf")
     from ...targets.gguf.export import export_gguf
 
-    folder, target = parse_path(options["folder"], "DIR"), parse_path(options["output"], "--output")
-    outtype = export_gguf(folder, target, options.get("outtype"), options.get("overwrite", False), terminal)
+    folder, target = parse_path(options["folder"], "DIR"), parse_path(options.pop("output"), "--output")
+    recipe = Recipe(**take(Recipe, options))
+    outtype = export_gguf(folder, target, options.get("outtype"), recipe.overwrite, recipe.policy, terminal)
     size = target.stat().st_size
     terminal.result(
         str(target), {"path": str(target), "outtype": outtype, "size": size}, f"wrote {format_size(size)} of {outtype}"

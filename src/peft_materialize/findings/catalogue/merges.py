@@ -8,6 +8,21 @@ KINDS: dict[str, Kind] = {
         "the adapter changes no weight, so the output is the base",
         "pass a checkpoint that was trained, or --scale 0 for the base itself",
     ),
+    "change-lost": Kind(
+        "wrong",
+        "the whole model, or its median tensor, keeps under 0.8 of its change",
+        "use --dtype float32, and serve in that dtype",
+    ),
+    "base-differs": Kind(
+        "wrong",
+        "the trainer's record shows other frozen weights than the base and the earlier stages give",
+        "pass the base that the trainer had, and each stage that was merged into it as an earlier --adapter",
+    ),
+    "tokenizer-differs": Kind(
+        "wrong",
+        "the output's tokenizer gives other tokens than the trainer's record",
+        "save the run's tokenizer beside the adapter, with the embeddings if it has new tokens",
+    ),
     "applied-twice": Kind(
         "wrong",
         "the base or a later adapter already holds this adapter",
@@ -68,6 +83,16 @@ KINDS: dict[str, Kind] = {
         "the rounding that was asked for lost much of the change",
         "drop --rounding",
     ),
+    "trained-apart": Kind(
+        "doubt",
+        "the record shows that an adapter was trained without the stages that are applied before it",
+        "give that adapter alone, or join the changes with --combine",
+    ),
+    "tokenizer-unchecked": Kind(
+        "doubt",
+        "the output's tokenizer could not be loaded, to compare it with the trainer's record",
+        "install what it needs, or add --trust-remote-code",
+    ),
     "head-tied": Kind(
         "doubt",
         "vLLM always ties this head to the embedding, and ignores the trained one",
@@ -112,6 +137,11 @@ KINDS: dict[str, Kind] = {
         "doubt",
         "the change is too small for the logit check to see",
         "pass --prompts with text like the training data",
+    ),
+    "folder-edited": Kind(
+        "doubt",
+        "a config or tokenizer file was changed between the merge and `gguf`",
+        "merge it again to export the trained model",
     ),
     "older-warning": Kind(
         "doubt",

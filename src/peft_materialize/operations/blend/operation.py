@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msgspec import UNSET
-
 from ...adapters.files import find_weights
 from ...architecture.configs import with_dtype
 from ...audit.vocabulary import blended_tokenizers
@@ -17,6 +15,7 @@ from ...checkpoints.tokenizer import TOKENIZER
 from ...errors import MaterializeError
 from ...findings import finding
 from ...manifest import BlendManifest, Manifest
+from ...migrations.merges import is_first_release
 from ...options.declaration import option
 from ...options.parsers import OneOf, parse_number
 from ...options.recipe import OPTIONS, Recipe
@@ -104,8 +103,10 @@ class Blend(Operation):
         return [file.hash() for model in self._models[1:] if (file := model.side_files.get(TOKENIZER))]
 
     def corrects(self, existing: Manifest) -> bool:
-        """Older releases did not match names with and without a prefix."""
-        is_old = existing.evidence is UNSET and existing.contents == self.contents
+        """The first release did not match names with and without a prefix."""
+        if super().corrects(existing):
+            return True
+        is_old = is_first_release(existing) and existing.contents == self.contents
         return is_old and isinstance(existing, BlendManifest) and existing.only_in_b != self.describe().only_in_b
 
     def describe(self) -> BlendManifest:
@@ -115,6 +116,7 @@ class Blend(Operation):
             b=self.labels[1],
             alpha=self._how.alpha,
             method=self._how.method,
+            rounding=self.recipe.rounding,
             max_shard_size=self.recipe.max_shard_size,
             only_in_a=sorted(a.keys() - b.keys()),
             only_in_b=sorted(b.keys() - a.keys()),

@@ -12,10 +12,12 @@ import torch
 from transformers import AutoConfig
 
 from ...architecture.quiet import building
+from ...audit.results import stored_findings
 from ...checkpoints.base import Base, open_base
 from ...checkpoints.ties import BaseLayouts
-from ...checks.hashes import changed_files
+from ...checks.hashes import changed_files, foreign_files, stray_settings
 from ...errors import CheckFailed, MaterializeError, library_errors, os_errors
+from ...findings import Policy, finding
 from ...manifest import read_manifest
 from ...plan.plan import output_dtype
 from ...progress import Progress
@@ -35,7 +37,9 @@ _MARK = "materialize.version"
 _PROVENANCE = ("schema", "key", "base_model", "base_commit", "adapter", "adapter_sha256", "delta_kept")
 
 
-def export_gguf(folder: Path, target: Path, outtype: str | None, overwrite: bool, progress: Progress) -> str:
+def export_gguf(
+    folder: Path, target: Path, outtype: str | None, overwrite: bool, policy: Policy, progress: Progress
+) -> str:
     """Returns the type written: by default the model's own, which loses nothing."""
     with os_errors(target), building():
         if not folder.is_dir():
@@ -51,7 +55,7 @@ def export_gguf(folder: Path, target: Path, outtype: str | None, overwrite: bool
         outtype = outtype or own
         written = own if quantizer else outtype  # by us. llama-quantize starts from a file of floats
         writer = gguf.GGUFWriter(None, architecture)
-        _add_provenance(writer, folder, written, progress)
+        _add_provenance(writer, folder, written, policy, progress)
         extra = add_hyperparameters(writer, config, progress.on_warning)
         tensors = {name: InMemory(torch.from_numpy(values)) for name, values in extra.items()} | tensors
         add_vocabulary(writer, base, config.vocab_size)
@@ -87,7 +91,7 @@ def _is_ours(path: Path) -> bool:
     return start.startswith(b"GGUF") and _MARK.encode() in start
 
 
-def _add_provenance(writer: Any, folder: Path, outtype: str, progress: Progress) -> None:
+def _add_provenance(writer: Any, folder: Path, outtype: str, policy: Policy, progress: Progress) -> None:
     writer.add_string(_MARK, __version__)
     writer.add_name(folder.name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"])
@@ -99,8 +103,12 @@ def _add_provenance(writer: Any, folder: Path, outtype: str, progress: Progress)
         raise CheckFailed(
             f"{folder} differs from its manifest: {name} {changed[name]}", "merge it again, with --rehash"
         )
-    if changed:
-        progress.on_warning(f"{folder / min(changed)} was changed after the merge, so no provenance is recorded")
+    findings = stored_findings(manifest)
+    if edited := sorted({*changed, *stray_settings(foreign_files(folder, set(manifest.files)))}):
+        message = f"{folder / edited[0]} was changed after the merge, so no provenance is recorded"
+        findings.append(finding("folder-edited", message))
+    progress.report(policy.enforce(findings))
+    if edited:
         return
     for name, value in manifest.as_dict().items():
         if name in _PROVENANCE and value not in (None, ""):

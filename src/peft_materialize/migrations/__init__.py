@@ -1,0 +1,1 @@
+"""Reading what older releases stored, a file for each format. Nothing else knows of them."""
