@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from .errors import Cancelled
@@ -13,6 +13,8 @@ from .findings import Finding
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 Advance = Callable[[int], None]
+# The command line sets it on Ctrl-C, since Python raises KeyboardInterrupt in the main thread alone.
+INTERRUPTED = threading.Event()
 
 
 class Progress:
@@ -52,6 +54,31 @@ class Progress:
                 self.on_bytes(count)
 
 
+def cancellable(call: Callable[[], Value], progress: Progress) -> Value:
+    """For a request that may hang. It cannot be stopped, so Cancel and Ctrl-C leave it behind."""
+    progress.advance()
+    if threading.current_thread() is threading.main_thread():  # which Ctrl-C interrupts anywhere
+        return call()
+    outcome: Future[Value] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def is_stopped() -> bool:
+        return progress.cancelled.is_set() or INTERRUPTED.is_set()
+
+    threading.Thread(target=work, daemon=True).start()
+    while wait([outcome], 0.1).not_done and not is_stopped():
+        pass
+    if is_stopped():
+        wait([outcome], 1)  # a transfer that is moving stops at its next chunk, and removes its partial file
+        raise Cancelled
+    return outcome.result()
+
+
 def default_workers() -> int:
     """Two threads a core, so that one computes while the other waits for the disk. Past 16, no disk keeps up."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -75,6 +102,9 @@ def in_parallel(
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:
             future.result()
         return [future.result() for future in futures]
+    except KeyboardInterrupt:
+        progress.cancelled.set()  # for a thread that waits in `cancellable`
+        raise
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)

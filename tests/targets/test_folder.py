@@ -9,10 +9,10 @@ import pytest
 from support.cases import edit_json, read_json, snapshot
 
 from peft_materialize import MaterializeError, materialize, verify
-from peft_materialize.storage import files
-from peft_materialize.storage.staging import Staging
 from peft_materialize.checks import hashes
+from peft_materialize.storage import files
 from peft_materialize.storage.digests import LocalFile
+from peft_materialize.storage.staging import Staging
 
 MANIFEST = "merge_manifest.json"
 

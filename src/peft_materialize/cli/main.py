@@ -14,6 +14,7 @@ from ..errors import Cancelled, MaterializeError, os_errors
 from ..findings import Refused, findings_as_json
 from ..options.parsers import parse_switch
 from ..options.recipe import OPTIONS
+from ..progress import INTERRUPTED
 from .parser import CommandParser, Options
 from .terminal import Terminal
 
@@ -87,6 +88,7 @@ def run() -> NoReturn:
     def interrupt(number: int, _: object) -> None:
         """A scheduler's SIGTERM cleans up as Ctrl-C does."""
         received.append(number)
+        INTERRUPTED.set()
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)  # a script starts its background jobs with SIGINT ignored

@@ -33,7 +33,7 @@ class AdapterMerge(Operation):
         super().__init__(self.inputs.recipe, progress, self.inputs.base)
         parts: list[Base | AdapterFiles] = [self.inputs.base, *self.inputs.adapters]
         self.files = [file for part in parts for file in part.files.values()]
-        self.files += self.inputs.run.modules.values()
+        self.files += self.inputs.run.files
         self.labels = [part.label for part in parts]
 
     @property

@@ -43,6 +43,11 @@ class RunSettings:
     scales_modules: bool = False  # --scale reaches a trained layer among `modules`
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def files(self) -> list[InputFile]:
+        """What the merge reads besides the base's and the adapters' own files."""
+        return list(self.modules.values())
+
     def contents(self, base: Base) -> dict[str, Any]:
         """For the key: only what changes the output. The modules' files must have been hashed."""
         in_base = {name: file for name, file in base.side_files.items() if sentence_transformers.FILES.fullmatch(name)}

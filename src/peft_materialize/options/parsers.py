@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import MaterializeError
 from ..findings import CATALOGUE
 from ..units import parse_size
+from .places import Place, Url, as_url, is_url
 
 Parser = Callable[[Any, str], Any]
 
@@ -21,7 +22,7 @@ def _bad(flag: str, value: object, expected: str) -> MaterializeError:
 
 
 def parse_text(value: Any, flag: str) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value) if isinstance(value, Url) else value
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise _bad(flag, value, "a text that is not empty; in a recipe, put it in quotes")
     return text
@@ -29,7 +30,22 @@ def parse_text(value: Any, flag: str) -> str:
 
 def parse_path(value: Any, flag: str) -> Path:
     """An absolute path without symlinks."""
-    return Path(os.path.realpath(os.path.expanduser(parse_text(value, flag))))  # noqa: PTH111 (Path's raises on ~nobody)
+    if is_url(text := parse_text(value, flag)):
+        raise MaterializeError(f"{flag} cannot take a URL, and {as_url(text)} is one", "give a path on this machine")
+    path = os.path.expanduser(text.removeprefix("file://"))  # noqa: PTH111 (Path's raises on ~nobody)
+    return Path(os.path.realpath(path))
+
+
+def parse_place(value: Any, flag: str) -> Place:
+    """A path, or a bucket's URL."""
+    text = parse_text(value, flag)
+    return as_url(text) if is_url(text) else parse_path(text, flag)
+
+
+def parse_input(value: Any, flag: str) -> str:
+    """A path, a Hub id or a bucket's URL. Which of the first two it is shows only when it is opened."""
+    text = parse_text(value, flag)
+    return str(as_url(text)) if is_url(text) else text.removeprefix("file://")
 
 
 def parse_number(value: Any, flag: str, least: float = -math.inf) -> float:

@@ -17,6 +17,7 @@ from .parsers import (
     parse_count,
     parse_device,
     parse_device_map,
+    parse_input,
     parse_max_memory,
     parse_number,
     parse_path,
@@ -36,21 +37,24 @@ _ROUNDING_IN_KEY = {"auto": "nearest", "nearest": "always nearest", "stochastic"
 class WhatToMerge:
     base: str | None = option(
         None,
-        parse_text,
-        "a model folder or Hub id (name@revision); default: the one that the adapter names",
+        parse_input,
+        "a model folder, Hub id (name@revision) or URL; default: the one that the adapter names",
         label="Base",
     )
     adapter: tuple[str, ...] = option(
         (),
-        Several(parse_text),
-        "a PEFT folder, a bare weights file or a Hub id; repeat it to apply several in order",
+        Several(parse_input),
+        "a checkpoint's folder, a bare weights file, a Hub id or a URL; repeat it to apply several in order",
         label="Adapter",
         in_swap=True,
     )
+    adapter_name: str | None = option(
+        None, parse_text, "which of a checkpoint's named adapters, where the files do not say", "NAME", in_swap=True
+    )
     model: str | None = option(
         None,
-        parse_text,
-        "in place of --adapter: a full fine-tune, as a transformers folder or as FSDP's or verl's shards",
+        parse_input,
+        "in place of --adapter: a full fine-tune, as a transformers folder or as FSDP's or DeepSpeed's shards",
         "CHECKPOINT",
         in_swap=True,
     )
@@ -169,14 +173,20 @@ class HowToRun:
     )
     trust_remote_code: bool = switch("run the base's own model code", recorded=True)
     workers: int | None = option(None, parse_count, "threads; default: two for each core, up to 16", "N", recorded=True)
-    # None: the usual HF_TOKEN or login. False: anonymous.
-    token: str | bool | None = option(None, parse_token, None)
 
 
 @dataclass(frozen=True)
-class Recipe(WhatToMerge, WhereToWrite, WhatToCheck, HowToRun):
+class Access:
+    """What may be read, and as whom. None of it has a flag."""
+
+    # None: the usual HF_TOKEN or login. False: anonymous.
+    token: str | bool | None = option(None, parse_token, None)
     # Every input is a Hub id, and nothing on this machine is looked at. For pages that strangers can reach.
     hub_only: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe(WhatToMerge, WhereToWrite, WhatToCheck, HowToRun, Access):
     # A row of a sweep: a checkpoint that equals the base is then step 0, and no mistake.
     in_sweep: bool = False
 

@@ -9,10 +9,10 @@ from typing import Any
 from ..errors import MaterializeError
 from ..findings import finding
 from ..options.recipe import Recipe
-from ..progress import Progress
+from ..progress import Progress, cancellable
 from ..storage.digests import InputFile, LocalFile
 from ..storage.files import is_plain_name, list_files
-from .hub_client import cancellable, hub_errors, is_outage, list_repo
+from .hub_client import hub_errors, is_outage, list_repo
 from .location import LocalFolder, Location
 from .side_files import holds_weights, is_usual_model_file
 

@@ -8,8 +8,8 @@ from typing import Any
 from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
 from tqdm import tqdm
 
-from ..progress import Progress
-from .hub_client import Token, cancellable, retried
+from ..progress import Progress, cancellable
+from .hub_client import Token, retried
 
 
 class _NoBar(tqdm):  # type: ignore[misc]

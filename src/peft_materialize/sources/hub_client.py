@@ -1,14 +1,11 @@
 """Calling huggingface_hub: its errors in our words, and its waits made cancellable."""
 
 import re
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from ..errors import Cancelled, EnvironmentFailure, MaterializeError
-from ..progress import Progress
+from ..errors import EnvironmentFailure, MaterializeError
 
 Value = TypeVar("Value")
 Token = str | bool | None
@@ -46,28 +43,6 @@ def retried(call: Callable[[], Value], **backoff: Any) -> Value:
     with http_stream_backoff(request.method, str(request.url), **sent, **backoff):
         pass
     return call()
-
-
-def cancellable(call: Callable[[], Value], progress: Progress) -> Value:
-    """The client cannot be stopped while it waits, so Cancel leaves it behind. Only for calls that publish nothing."""
-    progress.advance()
-    if threading.current_thread() is threading.main_thread():  # which Ctrl-C interrupts anywhere
-        return call()
-    outcome: Future[Value] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    while wait([outcome], 0.1).not_done and not progress.cancelled.is_set():
-        pass
-    if progress.cancelled.is_set():
-        wait([outcome], 1)  # a transfer that is moving stops at its next chunk, and removes its partial file
-        raise Cancelled
-    return outcome.result()
 
 
 def list_repo(repo: str, revision: str, token: Token, **backoff: Any) -> tuple[str, dict[str, Any]]:

@@ -7,9 +7,9 @@ from huggingface_hub import hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
 from ..errors import EnvironmentFailure
-from ..progress import Progress
+from ..progress import Progress, cancellable
 from ..storage.digests import InputFile
-from .hub_client import Token, cancellable, hub_errors
+from .hub_client import Token, hub_errors
 
 _BLOCK = 1 << 24
 

@@ -11,8 +11,7 @@ from ..manifest import FileRecord, Manifest, MergeManifest
 from ..operations.adapter_merge import AdapterMerge
 from ..operations.operation import Operation
 from ..options.recipe import Recipe
-from ..progress import Advance, in_parallel
-from ..sources.hub_client import cancellable
+from ..progress import Advance, cancellable, in_parallel
 from ..storage.cache_folder import cache_folder
 from ..storage.files import require_space
 from ..storage.publish import MANIFEST

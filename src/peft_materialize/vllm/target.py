@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ..kernels.thresholds import LOST_BELOW
 from ..cache.entries import remove_entry
 from ..errors import EnvironmentFailure
 from ..execute import Result, execute, held_in_cache
 from ..findings import finding
 from ..kernels.kernel import Kernel
+from ..kernels.thresholds import LOST_BELOW
 from ..manifest import Manifest
 from ..operations.operation import Operation
 from ..plan.plan import PlannedTensor
