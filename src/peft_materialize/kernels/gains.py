@@ -32,7 +32,7 @@ class Trial(NamedTuple):
     delta: Array
     base: Array
 
-    def measure(self, rounding: str | None) -> Measure:
+    def measure(self, rounding: str = "") -> Measure:
         return Measure(float(self.kept.sum()), float(self.delta.sum()), float(self.base.sum()), rounding)
 
 
@@ -52,8 +52,8 @@ def solve_gains(try_gains: Callable[[Array], Trial], shape: tuple[int, int], est
     best_gains, best = gains, None
     for count in range(_MOST_TRIALS):
         trial = _without_infinities(try_gains(gains))
-        if count == 0 and start == 1 and trial.measure(None).survives:
-            return Solution(None, trial.measure(None))
+        if count == 0 and start == 1 and trial.measure().survives:
+            return Solution(None, trial.measure())
         # Inputs do not affect each other, so each keeps the best of its own gains.
         best = best or trial
         is_better = abs(trial.kept - trial.delta) <= abs(best.kept - best.delta)

@@ -35,7 +35,7 @@ class Measure:
     kept: float = 0.0  # ⟨written − base, delta⟩, with the base as the output's dtype would hold it
     delta: float = 0.0  # ⟨delta, delta⟩
     base: float = 0.0  # ⟨base, base⟩
-    rounding: str | None = None  # how `auto` kept a faint change
+    rounding: str = ""  # how `auto` kept a faint change
     _elements: int = 0
 
     @property
