@@ -1,26 +1,34 @@
 """Talking to a running server."""
 
-import http.client
 import ipaddress
 import json
 import os
-import urllib.error
 import urllib.parse
-import urllib.request
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from email.message import Message
 from typing import Any
 
 import msgspec
 
 from ..errors import EnvironmentFailure, MaterializeError
 from ..options.parsers import parse_text
-from .protocol import ANSWERED_HEADER, ERRORS, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served
+from .protocol import (
+    ANSWERED_BY_NAME_HEADER,
+    ANSWERED_HEADER,
+    STATUS_PATH,
+    SWAP_PATH,
+    TURN_HEADER,
+    UNCOUNTED_HEADER,
+    Served,
+    error_from,
+)
 from .refusals import Unreachable
 
 # Any request may wait behind a swap, which itself waits for the longest generation in flight.
 _TIMEOUT_SECONDS = 3600
+_CONNECT_SECONDS = 60
+_COUNTS = (ANSWERED_HEADER, ANSWERED_BY_NAME_HEADER)
 
 
 def parse_url(value: Any, flag: str) -> str:
@@ -44,7 +52,8 @@ def is_loopback(host: str) -> bool:
 class Status:
     served: Served
     turn: str
-    answered: int
+    answered: int | None
+    answered_by_name: int | None
 
 
 class Client:
@@ -52,8 +61,6 @@ class Client:
         self.url, self.api_key = url, (api_key or os.environ.get("VLLM_API_KEY", "")).strip()
         if not (self.api_key.isascii() and self.api_key.isprintable()):
             raise MaterializeError("VLLM_API_KEY is not valid", "set it to the key that the server was started with")
-        is_here = is_loopback(urllib.parse.urlsplit(url).hostname or "")
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_here else None))
 
     def status(self) -> Status:
         return self._status(*self.call(STATUS_PATH))
@@ -68,38 +75,46 @@ class Client:
             raise self._not_vllm()
         return own
 
-    def _status(self, answer: dict[str, Any], headers: Message) -> Status:
+    def _status(self, answer: dict[str, Any], headers: Mapping[str, str]) -> Status:
         try:
-            return Status(msgspec.convert(answer, Served), headers[TURN_HEADER], int(headers[ANSWERED_HEADER]))
-        except (TypeError, ValueError):
-            raise self._not_vllm() from None
-
-    def call(self, path: str, body: dict[str, Any] | None = None) -> tuple[dict[str, Any], Message]:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url.removesuffix("/v1") + path, data, {"Content-Type": "application/json"}
-        )
-        if self.api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
-        try:
-            try:
-                with self._opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
-                    answer, headers = _object(response.read()), response.headers
-            except urllib.error.HTTPError as error:
-                with error:
-                    raise self._refusal(error.code, _object(error.read()), path) from None
-        except (OSError, http.client.HTTPException) as error:
-            raise Unreachable(
-                f"no server answers at {self.url}: {getattr(error, 'reason', error)}",
-                "check the URL, and that the server has finished starting",
+            counts = [int(headers[name]) if name in headers else None for name in _COUNTS]
+            return Status(msgspec.convert(answer, Served), headers[TURN_HEADER], *counts)
+        except (KeyError, ValueError):
+            raise MaterializeError(
+                f"{self.url} does not answer as this release of materialize serve does",
+                "check the URL, and start the server with this release",
             ) from None
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> tuple[dict[str, Any], Mapping[str, str]]:
+        import ssl
+
+        import httpx  # slow to import, and most commands that import this module only parse a URL
+
+        address, headers = urllib.parse.urlsplit(self.url), {"Content-Type": "application/json", UNCOUNTED_HEADER: "1"}
+        try:
+            response = httpx.request(
+                "GET" if body is None else "POST",
+                self.url.removesuffix("/v1") + path,
+                content=None if body is None else json.dumps(body),  # in ASCII, as a path may not be UTF-8
+                headers=headers | ({"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}),
+                timeout=httpx.Timeout(_TIMEOUT_SECONDS, connect=_CONNECT_SECONDS),
+                trust_env=not is_loopback(address.hostname or ""),  # a proxy cannot reach this machine's loopback
+                verify=address.scheme == "https" and ssl.create_default_context(),  # the system's certificates
+            )
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise Unreachable(
+                f"no server answers at {self.url}: {error}", "check the URL, and that the server has finished starting"
+            ) from None
+        answer = _object(response.content)
+        if not response.is_success:
+            raise self._refusal(response.status_code, answer, path)
         if not answer:
             raise self._not_vllm()
-        return answer, headers
+        return answer, response.headers
 
     def _refusal(self, status: int, answer: dict[str, Any], path: str) -> MaterializeError:
-        if known := ERRORS.get(str(answer.get("kind"))):
-            return known[0](str(answer.get("error")), answer.get("hint"))
+        if ours := error_from(answer):
+            return ours
         if status == 401:
             cause = "does not accept VLLM_API_KEY" if self.api_key else "needs an API key"
             return MaterializeError(f"{self.url} {cause}", "set VLLM_API_KEY to the server's --api-key")

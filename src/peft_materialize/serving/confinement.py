@@ -12,11 +12,12 @@ from ..options.parsers import parse_switch
 from ..options.recipe import OPTIONS
 from ..storage.digests import INPUT_GUARD
 from ..storage.text import read_object
-from .merges import OF_ONE_MERGE, Options, absolute, refuse_options_without_merge
+from .merges import IN_SWEEP, OF_ONE_MERGE, Options, absolute, refuse_options_without_merge
 from .refusals import Forbidden, RestartNeeded
 
 IN_SWAP = {name: one for name, one in OPTIONS.items() if one.in_swap}
 _MOST_ADAPTERS = 64
+_NOT_INHERITED = (*OF_ONE_MERGE, "accept", IN_SWEEP)  # by a swap, from the options that the server started with
 _FOR_ADAPTERS = ("allow_partial", "base_quantization", "engine", "device_map", "max_memory")  # not for a full model
 
 
@@ -24,6 +25,7 @@ def read_request(body: dict[str, Any]) -> Options:
     """The options that the body sets. With neither an adapter nor a model among them, they mean the base."""
     given = {option_name(name): value for name, value in body.items() if value is not None}
     to_base = parse_switch(given.pop("to_base", False), "to_base")
+    in_sweep = parse_switch(given.pop(IN_SWEEP, False), IN_SWEEP)
     if barred := sorted(given.keys() & OPTIONS.keys() - IN_SWAP.keys()):
         raise MaterializeError(f"a swap cannot set {barred[0]}", f"a swap takes only {', '.join(IN_SWAP)} and to_base")
     options = {name: value for name, value in parse_options(IN_SWAP, given).items() if value != ()}
@@ -35,12 +37,12 @@ def read_request(body: dict[str, Any]) -> Options:
         raise MaterializeError(f"a swap takes at most {_MOST_ADAPTERS} adapters", "merge some of them beforehand")
     refuse_options_without_merge(options)
     # A switch that is off is left out, so a request cannot turn off a check that the server was started with.
-    return {name: value for name, value in options.items() if value is not False}
+    return {name: value for name, value in (options | {IN_SWEEP: in_sweep}).items() if value is not False}
 
 
 def request_for(options: Options, named: Callable[[str], str] = absolute) -> dict[str, Any]:
     """The body that asks for these options. A path that exists here is sent whole, as the server runs elsewhere."""
-    body = {name: value for name, value in options.items() if name in IN_SWAP}
+    body = {name: value for name, value in options.items() if name in (*IN_SWAP, IN_SWEEP)}
     if "model" in body:
         return body | {"model": named(body["model"])}
     return body | ({"adapter": list(map(named, body["adapter"]))} if "adapter" in body else {"to_base": True})
@@ -49,14 +51,17 @@ def request_for(options: Options, named: Callable[[str], str] = absolute) -> dic
 class Confinement:
     """`roots` are the folders of --allow-adapters. `started` are the options that the server started with."""
 
-    def __init__(self, roots: Sequence[Path], started: Options) -> None:
-        self._roots = roots
-        self._lasting = {name: value for name, value in started.items() if name not in OF_ONE_MERGE}
+    def __init__(self, roots: Sequence[Path], started: Options, open_to: str | None = None) -> None:
+        """`open_to` is the server's address, if other machines can reach it without an API key."""
+        self._roots, self._open_to = roots, open_to
+        self._lasting = {name: value for name, value in started.items() if name not in _NOT_INHERITED}
         self._base = Path(started["base"]) if "base" in started else None
 
     def refuse_if_off(self) -> None:
         if not self._roots:
             raise Forbidden("swapping is off on this server", "start it with --allow-adapters DIR")
+        if self._open_to is not None:
+            raise swapping_needs_a_key(self._open_to)
 
     def options_for(self, asked: Options) -> Options:
         if self._base is None and "model" not in asked:  # the one that an adapter names could be anywhere
@@ -132,6 +137,13 @@ def _named_classes(value: Any, inside: bool = False) -> Iterator[str]:
             yield from _named_classes(item, inside)
     elif inside and value:
         yield str(value)
+
+
+def swapping_needs_a_key(host: str) -> Forbidden:
+    return Forbidden(
+        f"swapping needs an API key, since anyone who reaches {host} could swap the model",
+        "start the server with VLLM_API_KEY set, or with --host 127.0.0.1",
+    )
 
 
 def _outside(path: object) -> Forbidden:

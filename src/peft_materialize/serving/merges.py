@@ -1,8 +1,10 @@
-"""Opening the merge that vLLM is to hold, and naming it so that another process opens the very same one."""
+"""Opening the merge that an engine is to hold, and naming it so that another process opens the very same one."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -10,29 +12,34 @@ import msgspec
 
 from ..adapters.files import AdapterFiles
 from ..architecture import configs
+from ..cache.entries import remove_entry
 from ..checkpoints.base import CONFIG, open_base
 from ..errors import EnvironmentFailure, MaterializeError, os_errors
-from ..execute import open_merge
+from ..execute import Result, held_in_cache, open_merge
+from ..findings import Finding
 from ..manifest import MergeManifest
 from ..operations.adapter_merge import AdapterMerge
 from ..operations.operation import Operation
 from ..options.declaration import flag_of, parse_options
+from ..options.parsers import parse_switch
 from ..options.recipe import OPTIONS, Recipe, make_recipe
 from ..plan.plan import Plan, PlannedTensor, output_dtype
 from ..progress import Progress
 from ..sources.hub import locate
 from ..sources.side_files import loadable
+from ..storage.digests import digest_of
 from ..storage.hashing import digests
 from ..storage.text import json_bytes
 
 Options = dict[str, Any]
-# They describe one merge, so a swap does not take them over from the server's start. All other options hold.
+# They describe one merge, and mean nothing for the base alone.
 OF_ONE_MERGE = ("adapter", "model", "scale", "combine", "density", "lora_alpha", "lora_r", "target_modules")
+IN_SWEEP = "in_sweep"  # no flag sets it, but a sweep must pass it on: its step 0 may equal the base
 _LOGIT_CHECK = ("verify", "tolerance", "prompts")
 
 
-class Order(TypedDict):
-    """A merge in plain values. Tensors cannot be sent to vLLM's workers, so each of them merges for itself."""
+class MergeSpec(TypedDict):
+    """A merge in plain values. Tensors cannot be sent to an engine's workers, so each of them merges for itself."""
 
     options: Options
     key: str
@@ -69,8 +76,10 @@ class BaseAlone(Operation):
         )
 
 
-def open_for_vllm(options: Mapping[str, Any], progress: Progress, may_verify: bool = False) -> Operation:
+def open_for_serving(options: Mapping[str, Any], progress: Progress, may_verify: bool = False) -> Operation:
     """Without an adapter or a model, it is the base. Its inputs are hashed, so it has a key."""
+    in_sweep = parse_switch(options.get(IN_SWEEP, False), IN_SWEEP)
+    options = {name: value for name, value in options.items() if name != IN_SWEEP}
     given = parse_options(OPTIONS, options)
     barred = ("output", "push_to", "dry_run", *(() if may_verify else ("verify",)))
     if found := [name for name in barred if given.get(name)]:
@@ -79,8 +88,10 @@ def open_for_vllm(options: Mapping[str, Any], progress: Progress, may_verify: bo
             "drop it; materialize verify --url checks a server" if found[0] == "verify" else "drop it",
         )
     with os_errors():
-        is_base = not (given.get("adapter") or given.get("model"))
-        operation = BaseAlone(Recipe(**given), progress) if is_base else open_merge(make_recipe(options), progress)
+        if given.get("adapter") or given.get("model"):
+            operation: Operation = open_merge(dataclasses.replace(make_recipe(options), in_sweep=in_sweep), progress)
+        else:
+            operation = BaseAlone(Recipe(**given), progress)
         operation.hash_inputs()
     return operation
 
@@ -91,7 +102,7 @@ def refuse_options_without_merge(options: Options) -> None:
         raise MaterializeError(f"{flag_of(found[0])} does not apply to the base alone", "add --adapter, or drop it")
 
 
-def plain_options(recipe: Recipe) -> Options:
+def _plain_options(recipe: Recipe) -> Options:
     """Those that are not at their default, as JSON holds them. A logit check has been made by then."""
     values = {name: value for name, one in OPTIONS.items() if (value := getattr(recipe, name)) != one.default}
     values = {name: value for name, value in values.items() if name not in _LOGIT_CHECK}
@@ -99,6 +110,8 @@ def plain_options(recipe: Recipe) -> Options:
         values.pop("scale", None)
     if recipe.quantize != "none":  # where rounding has another default
         values["rounding"] = recipe.rounding
+    if recipe.in_sweep:
+        values[IN_SWEEP] = True
     plain: Options = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
     return plain
 
@@ -109,29 +122,57 @@ def absolute(text: str) -> str:
     return str(Path(path).absolute()) if os.path.exists(path) else text  # noqa: PTH110
 
 
-def order_for(operation: Operation) -> Order:
+def spec_of(operation: Operation) -> MergeSpec:
     """Inputs from the Hub are named by their downloaded folders, so that no swap depends on the network."""
-    recipe, options = operation.recipe, plain_options(operation.recipe)
+    recipe, options = operation.recipe, _plain_options(operation.recipe)
     if isinstance(operation, AdapterMerge):
         options["base"] = str(operation.inputs.base.location.path)
         options["adapter"] = list(map(_on_this_machine, operation.inputs.adapters, recipe.adapter))
     elif recipe.base:
-        options["base"] = str(open_base(locate(recipe.base, recipe, Warnings())).location.path)
+        options["base"] = str(open_base(locate(recipe.base, recipe, Silent())).location.path)
     if "model" in options:
         options["model"] = absolute(options["model"])
-    return Order(options=options, key=operation.key, labels=operation.labels)
+    return MergeSpec(options=options, key=operation.key, labels=operation.labels)
 
 
 def _on_this_machine(adapter: AdapterFiles, text: str) -> str:
     return str(adapter.location.path) if adapter.commit and adapter.location else absolute(text)
 
 
-def reopen(order: Order) -> Operation:
-    """The merge that another process has checked. That one has also given its warnings."""
-    operation = open_for_vllm(order["options"], Warnings())
-    if operation.key != order["key"]:
+def base_digest(contents: Mapping[str, Any]) -> str:
+    return digest_of(contents.get("base"))
+
+
+@contextmanager
+def as_folder(operation: Operation) -> Iterator[Result]:
+    """The merge in the cache, for a check that has to run it. It is removed again, unless it was there before."""
+    result = None
+    try:
+        with held_in_cache(operation) as result:
+            yield result
+    finally:
+        if result and not result.cached:
+            remove_entry(operation.key)
+
+
+def reopen(spec: MergeSpec) -> Operation:
+    """The merge that another process has checked. That one has also reported its findings."""
+    operation = open_for_serving(spec["options"], Silent())
+    if operation.key != spec["key"]:
         raise EnvironmentFailure(f"{operation.labels[-1]} changed after it was checked", "wait until it is saved")
     return operation
+
+
+class Silent(Progress):
+    """Says nothing, and keeps the findings for whoever asked for the merge."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.findings: list[Finding] = []
+
+    def on_finding(self, finding: Finding) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)
 
 
 class Warnings(Progress):

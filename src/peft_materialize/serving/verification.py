@@ -1,10 +1,9 @@
-"""`verify --url`: does a server compute what the merge in a folder was trained to? Any vLLM server can be asked."""
+"""Does a server compute what was trained? For `verify --url`, and for each served row of a sweep that has a record."""
 
 import dataclasses
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -13,11 +12,13 @@ from ..architecture.quiet import using_peft
 from ..checkpoints.base import open_base
 from ..checkpoints.loading import load_model
 from ..checks.logits import reference_samples
+from ..checks.memory import check_fits_in_memory
 from ..checks.sampling import at_ids, listed_kl, log_probabilities
 from ..checks.trainer_record import in_precision, record_for
 from ..checks.verification import Verification, describe_logits
 from ..checks.verify import original_merge, verify_folder
-from ..errors import CheckFailed, MaterializeError, library_errors
+from ..errors import Cancelled, MaterializeError, library_errors
+from ..findings import Finding, finding
 from ..kernels.precision import exact_arithmetic
 from ..manifest import LogitReport, MergeManifest, read_manifest
 from ..operations.adapter_merge import AdapterMerge
@@ -26,113 +27,100 @@ from ..options.recipe import OPTIONS
 from ..progress import Progress
 from ..sources.location import LocalFolder
 from .client import Client, parse_url
+from .merges import as_folder
+from .probing import Comparison, OtherTokens, Rows, compare_server, generates_text, joined
+from .refusals import Unreachable
 
-_LISTED = 20  # the most log-probabilities that vLLM gives for a position, unless it is told otherwise
-_NOISE = 1e-10
-# The server and the trainer are each noisy in their own way, and a few positions make up most of the KL.
-_NOISE_MARGIN = 5
+_OTHER_TOKENS_HINT = "start the server on the merged folder, or with materialize serve"
 
 
 def verify_server(folder: Path, url: str, logits: bool, options: dict[str, Any], progress: Progress) -> Verification:
     """The checks of `verify_folder`, and then the server's."""
     given = {name: options[name] for name in parse_options(OPTIONS, options)}
     client = Client(parse_url(url, "--url"))
-    model = client.models()[0]  # a wrong URL is refused before the slow steps
-    found = verify_folder(folder, logits, given if logits else {"workers": given.get("workers")}, progress)
+    client.models()  # a wrong URL is refused before the slow steps
+    of_folder = given if logits else {name: given.get(name) for name in ("workers", "accept")}
+    verified = verify_folder(folder, logits, of_folder, progress)
     if not isinstance(manifest := read_manifest(folder), MergeManifest) or not manifest.adapters:
         raise MaterializeError(f"{folder} is not the merge of an adapter, so it has no reference", "drop --url")
     merge = original_merge(manifest, given, progress)
-    return dataclasses.replace(found, server=msgspec.to_builtins(_check(folder, merge, client, model)))
+    report, found = _check(folder, merge, client)
+    progress.report(findings := merge.recipe.policy.enforce([*verified.findings, *found]))
+    return dataclasses.replace(verified, server=msgspec.to_builtins(report), findings=findings)
 
 
-def _check(folder: Path, merge: AdapterMerge, client: Client, model: dict[str, Any]) -> LogitReport:
+def _check(folder: Path, merge: AdapterMerge, client: Client) -> tuple[LogitReport | None, list[Finding]]:
     samples, reference = reference_samples(folder, merge)
-    if any(len(sample.ids) != len(sample.tokens) for sample in samples):
+    if not generates_text(samples):
         raise MaterializeError(f"{folder} does not generate text, so its server cannot be checked", "use --logits")
-    merge.progress.on_stage("asking the server", 0)
-    _check_tokenizer(client, model, samples, merge)
-    answers = [_ask(client, model, sample) for sample in samples]
-    samples, served = [sample for sample, _ in answers], _joined(rows for _, rows in answers)
-    on, off = _joined(sample.on for sample in samples), _joined(sample.off for sample in samples)
-    kl, base_kl, tolerance = listed_kl(on, served), listed_kl(on, off), merge.recipe.tolerance
-    top1, base_top1 = (
-        sum(_best(row) == _best(ours) for row, ours in zip(rows, on, strict=True)) / len(on) for rows in (served, off)
-    )
-    report = LogitReport(
-        kl, base_kl, kl / base_kl if base_kl > _NOISE else None, top1, base_top1, len(on), tolerance,
-        conclusive=base_kl > _NOISE and kl <= tolerance * base_kl, reference=reference,
-    )  # fmt: skip
-    if report.conclusive:
-        return report
-    if not kl <= tolerance * base_kl + _NOISE_MARGIN * _noise(folder, merge, samples) + _NOISE:
-        raise CheckFailed(
-            f"{client.url} does not serve the model in {folder}: {describe_logits(report)}", _hint(client, merge)
-        )
-    warning = (
-        "the check of the server proves nothing: on these prompts, the adapter changes little more than computing in "
-        "16 bits does. Pass --prompts with text like the training data"
-    )
-    if merge.recipe.strict:
-        raise CheckFailed(warning, "or drop --strict to accept that")
-    merge.progress.on_warning(warning)
-    return report
-
-
-def _joined(parts: Iterable[list[list[float]]]) -> list[list[float]]:
-    return [row for rows in parts for row in rows]
-
-
-def _best(row: list[float]) -> int | None:
-    return row.index(max(row)) if row else None
-
-
-def _check_tokenizer(client: Client, model: dict[str, Any], samples: list[Sample], merge: AdapterMerge) -> None:
-    layout = merge.bindings[-1].layout
-    size = layout.shapes[f"{layout.input_embedding}.weight"][0]
-    for sample in (sample for sample in samples if sample.text):
-        tokens = client.call("/tokenize", {"model": model["id"], "prompt": sample.text})[0].get("tokens", [])
-        if [token for token in tokens if token < size][: len(sample.tokens)] != sample.tokens:
-            raise CheckFailed(
-                f"{client.url} has another tokenizer: it has other tokens for {sample.text!r:.60}",
-                "start the server on the merged folder, or with materialize serve",
-            )
-
-
-def _ask(client: Client, model: dict[str, Any], sample: Sample) -> tuple[Sample, list[list[float]]]:
-    """The sample with only the ids that the server lists too, and the server's log-probabilities of them.
-
-    The other ids then count as one, on both sides. The prompt gets a token more, so that its last position is scored.
-    """
-    prompt = [*sample.tokens, sample.tokens[0]][: (model.get("max_model_len") or 1 << 30) - 1]
-    question = {"model": model["id"], "prompt": prompt, "max_tokens": 1, "prompt_logprobs": _LISTED}
     try:
-        answer = client.call("/v1/completions", question)[0]
-    except MaterializeError as error:
-        if "vocabulary" not in error.message:
+        comparison = _compare(client, merge, samples, reference)
+    except OtherTokens as error:
+        return None, [finding("server-differs", error.message, _OTHER_TOKENS_HINT)]
+    if (report := comparison.report).conclusive:
+        return report, []
+    if not comparison.is_within(_noise(folder, merge, comparison.samples)):
+        message = f"{client.url} does not serve the model in {folder}: {describe_logits(report)}"
+        return report, [finding("server-differs", message, _hint(client, merge.key))]
+    message = (
+        "the check of the server proves nothing: on these prompts, the adapter changes little more than computing in "
+        "16 bits does"
+    )
+    return report, [finding("server-check-inconclusive", message)]
+
+
+class RecordCheck:
+    """For the checkpoints of one sweep. It costs a few requests, unless the noise has to be measured."""
+
+    def __init__(self) -> None:
+        # Of the last checkpoint that it was measured on. The others of a run have about the same, and measuring means
+        # writing and running the model. So it may pass another checkpoint, though only its own noise fails one.
+        self._noise = 0.0
+
+    def findings(self, client: Client, merge: AdapterMerge, is_quantized: bool) -> list[Finding]:
+        if not (record := record_for(merge)) or not generates_text(record.samples):
+            return []
+        label = merge.labels[-1]
+        try:
+            comparison = _compare(client, merge, record.samples, "trainer")
+            if self._passes(comparison, merge, is_quantized):
+                return []
+        except OtherTokens as error:
+            return [finding("server-differs", error.message, "drop vLLM's --tokenizer")]
+        except (Cancelled, Unreachable):
             raise
-        raise CheckFailed(error.message, "the server lacks the merge's new tokens: start it on this merge") from error
-    with library_errors(f"{client.url} gave no log-probabilities of the prompt", "only vLLM's server can be checked"):
-        rows = [
-            {int(token): float(entry["logprob"]) for token, entry in row.items()}
-            for row in answer["choices"][0]["prompt_logprobs"][1:]
-        ]
-    ids = [[token for token in listed if token in row] for listed, row in zip(sample.ids, rows, strict=False)]
+        except MaterializeError as error:
+            message = f"the server could not be checked against the trainer's record of {label}: {error.message}"
+            return [finding("server-check-inconclusive", message, "run verify --url, which says more")]
+        message = f"the server does not compute what {label} was trained to: {describe_logits(comparison.report)}"
+        if is_quantized:
+            return [finding("server-check-inconclusive", f"{message}. It is quantized", "serve it as floats to tell")]
+        return [finding("server-differs", message)]
 
-    def narrowed(values: list[list[float]]) -> list[list[float]]:
-        return [
-            [row[listed.index(i)] for i in kept] for kept, listed, row in zip(ids, sample.ids, values, strict=False)
-        ]
+    def _passes(self, comparison: Comparison, merge: AdapterMerge, is_quantized: bool) -> bool:
+        if not comparison.is_within(self._noise) and not is_quantized:
+            check_fits_in_memory(merge)
+            with as_folder(merge) as result:
+                assert result.path
+                self._noise = _noise(result.path, merge, comparison.samples)
+        return comparison.is_within(self._noise)
 
-    served = [[row[token] for token in kept] for kept, row in zip(ids, rows, strict=True)]
-    return Sample(sample.text, sample.tokens, ids, narrowed(sample.on), narrowed(sample.off)), served
+
+def _compare(
+    client: Client, merge: AdapterMerge, samples: list[Sample], reference: Literal["trainer", "peft"]
+) -> Comparison:
+    merge.progress.on_stage("asking the server", 0)
+    layout = merge.bindings[-1].layout
+    vocabulary = layout.shapes[f"{layout.input_embedding}.weight"][0]
+    return compare_server(client, samples, reference, merge.recipe.tolerance, vocabulary)
 
 
 def _noise(folder: Path, merge: AdapterMerge, samples: list[Sample]) -> float:
     """The KL that low precision alone causes in this model. It is measured only if the first comparison fails."""
     output, record = open_base(LocalFolder(folder)), record_for(merge)
 
-    def run(model: Any) -> list[list[float]]:
-        return _joined(at_ids(log_probabilities(model, one.tokens)[: len(one.ids)], one.ids) for one in samples)
+    def run(model: Any) -> Rows:
+        return joined(at_ids(log_probabilities(model, one.tokens)[: len(one.ids)], one.ids) for one in samples)
 
     merge.progress.on_stage("measuring the noise of 16 bits", 0)
     with using_peft(), exact_arithmetic(), library_errors(f"cannot run {folder}", "check its hashes alone"):
@@ -143,10 +131,10 @@ def _noise(folder: Path, merge: AdapterMerge, samples: list[Sample]) -> float:
         )
 
 
-def _hint(client: Client, merge: AdapterMerge) -> str:
+def _hint(client: Client, key: str) -> str:
     with suppress(MaterializeError):
-        if (served := client.status().served).key != merge.key:
-            return f"it holds {served.model or ' + '.join([served.base, *served.adapters])}, under another key"
+        if (served := client.status().served).key != key:
+            return f"it holds {served.label}, under another key"
     return (
         "if it was started on this merge and verify --logits passes, vLLM loads it otherwise than transformers does, "
         "as with an untied head that it ignores"

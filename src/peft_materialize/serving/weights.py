@@ -1,4 +1,4 @@
-"""The tensors that a worker hands to vLLM's model, each computed when it is asked for."""
+"""The tensors that a worker hands to the engine's model, each computed when it is asked for."""
 
 from __future__ import annotations
 
@@ -67,11 +67,15 @@ def origins_of(plan: Plan) -> Origins:
     }
 
 
-def names_to_reload(plan: Plan, held: Origins) -> set[str]:
-    """The tensors that may differ from those held, and the others of their sublayers, which vLLM may have fused."""
-    same = {name for name, origin in origins_of(plan).items() if held.get(name) == origin}
-    stale = {_sublayer(name) for name in plan.tensors.keys() - same}
-    return {name for name in plan.tensors if _sublayer(name) in stale}
+def differing(plan: Plan, held: Origins) -> set[str]:
+    """The tensors that are not known to equal those that the model holds."""
+    return plan.tensors.keys() - {name for name, origin in origins_of(plan).items() if held.get(name) == origin}
+
+
+def with_their_sublayers(names: Iterable[str], plan: Plan) -> set[str]:
+    """An engine may fuse the tensors of a sublayer, such as q, k and v, and then needs all of them."""
+    sublayers = set(map(_sublayer, names))
+    return {name for name in plan.tensors if _sublayer(name) in sublayers}
 
 
 def _sublayer(name: str) -> str:

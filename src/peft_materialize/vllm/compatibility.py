@@ -13,13 +13,15 @@ from ..architecture.introspect import model_class
 from ..architecture.quiet import building
 from ..checkpoints.base import CONFIG, open_base
 from ..errors import library_errors
-from ..operations.operation import Operation
+from ..findings import Finding, finding
 from ..operations.run_config import SILENT
+from ..plan.plan import Plan
 from ..serving.refusals import RestartNeeded
 from ..sources.location import LocalFolder
 from ..sources.side_files import is_tokenizer_file, is_usual_model_file, side_object
 from ..storage.digests import InputFile, LocalFile, digest_of, sha256_of
-from .side_folder import config_for_vllm, untied_if_apart, write_side_files
+from .audit import ServingFacts
+from .side_folder import files_for_vllm, untied_if_apart, write_side_files
 
 Files = Mapping[str, InputFile | bytes]
 Traits = dict[str, Any]
@@ -41,25 +43,51 @@ class StartedModel:
     trainer saves an unchanged one in other bytes."""
 
     def __init__(self, model_config: Any, lenient: bool = False) -> None:
-        """`lenient` is for a caller who passes sampling settings itself, and is only warned of other defaults."""
+        """`lenient` is for a caller who passes sampling settings itself. Other defaults are then only a doubt."""
         self._served, self._lenient = model_config, lenient
-        self.dtype = str(model_config.dtype).removeprefix("torch.")
         self._accepted: set[str] = set()
+        self.facts = ServingFacts(
+            dtype=str(model_config.dtype).removeprefix("torch."),
+            needs_tokenizer=not model_config.skip_tokenizer_init and model_config.tokenizer == model_config.model,
+        )
 
-    def refuse_changes(self, operation: Operation) -> None:
-        files = {**operation.plan.side_files, CONFIG: config_for_vllm(operation.plan)}
+    def check(self, plan: Plan, label: str) -> list[Finding]:
+        """Raises `RestartNeeded` if the merge changes any of them."""
+        files = files_for_vllm(plan)
         files = {name: file for name, file in files.items() if is_usual_model_file(name) or name.endswith(".py")}
         with building(), library_errors("cannot compare the merge with what vLLM serves", "restart vLLM on it"):
-            change = next(self._changes(files, operation), None)
-        if change:
-            raise RestartNeeded(f"{', '.join(operation.labels[1:] or operation.labels)} changes {change}")
+            self._refuse_mistrals_own_model()
+            change, defaults = next(self._changes(files), None), list(self._sampling_changes(files))
+        if change or (defaults and not self._lenient):
+            raise RestartNeeded(f"{label} changes {change or defaults[0]}")
+        return [finding("sampling-defaults-kept", f"{label} changes {default}") for default in defaults]
 
-    def _changes(self, files: Files, operation: Operation) -> Iterator[str]:
+    def warm_up(self) -> None:
+        """Load now what the first comparison would."""
+        with building():
+            self._completed(self._started_config)
+            self._tokenizers_end()
+
+    def _refuse_mistrals_own_model(self) -> None:
+        """A repo of Mistral's has a second config, params.json, which vLLM prefers. It may then build another class,
+        such as Pixtral, which skips some of transformers' tensor names without a word."""
+        from vllm.transformers_utils.repo_utils import is_mistral_model_repo
+
+        served = self._served
+        if served.config_format == "hf" or served.architectures == self._started_config.get("architectures"):
+            return
+        if served.config_format == "mistral" or is_mistral_model_repo(served.model, served.revision):
+            raise RestartNeeded(
+                f"vLLM built {served.architectures[0]} from Mistral's params.json, and the merge is for config.json",
+                'start vLLM with --config-format hf (config_format="hf"), or use materialize serve',
+            )
+
+    def _changes(self, files: Files) -> Iterator[str]:
         served = self._served
         if not _same_bytes(files[CONFIG], self._config):
             yield from self._config_changes(side_object(files, CONFIG))
         if served.generation_config in ("auto", "vllm") and served.runner_type == "generate":
-            yield from self._generation_changes(files, operation)
+            yield from self._end_token_changes(files)
         if not served.skip_tokenizer_init and any(map(is_tokenizer_file, files)):
             for trait in self._loaded_changes(files, is_tokenizer_file, served.tokenizer, _tokenizer_traits):
                 yield f"the tokenizer: its {trait}"
@@ -80,6 +108,10 @@ class StartedModel:
             return config.read(0, config.size)
         return untied_if_apart(config, open_base(LocalFolder(self._folder)).tensors)
 
+    @property
+    def _started_config(self) -> dict[str, Any]:
+        return side_object({CONFIG: self._config}, CONFIG)
+
     def _completed(self, config: dict[str, Any]) -> dict[str, Any]:
         """With transformers' defaults and today's names, as the file may have been written by any version."""
         own_code = self._folder if self._served.trust_remote_code and "auto_map" in config else None
@@ -87,8 +119,7 @@ class StartedModel:
         return dict(found[1].to_dict()) if found else config
 
     def _config_changes(self, config: dict[str, Any]) -> Iterator[str]:
-        started = side_object({CONFIG: self._config}, CONFIG)
-        old, new = (dict(_flattened(self._completed(one))) for one in (started, config))
+        old, new = (dict(_flattened(self._completed(one))) for one in (self._started_config, config))
         overrides = self._served.hf_overrides
         overridden = dict(_flattened(overrides)) if isinstance(overrides, dict) else {}
         for name in old | new:
@@ -109,20 +140,26 @@ class StartedModel:
         settings: dict[str, Any] = self._served.try_get_generation_config()
         return settings
 
-    def _generation_changes(self, files: Files, operation: Operation) -> Iterator[str]:
-        old, new = self._generation, side_object(files, _GENERATION)
-        if _GENERATION not in files:  # vLLM then takes them from the config, or from its class's defaults
-            config = self._completed(side_object(files, CONFIG))
-            new = (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
+    def _generation_of(self, files: Files) -> dict[str, Any]:
+        if _GENERATION in files:
+            return side_object(files, _GENERATION)
+        config = self._completed(side_object(files, CONFIG))  # vLLM then takes them from there, or from its defaults
+        return (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
+
+    def _end_token_changes(self, files: Files) -> Iterator[str]:
+        before, ends = _end_tokens(self._generation), _end_tokens(self._generation_of(files))
         # vLLM always stops at the tokenizer's own end token, which Trainer adds to the list.
-        if (ends := _end_tokens(new)) != (before := _end_tokens(old)) and ends ^ before != {self._tokenizers_end()}:
+        if ends != before and ends ^ before != {self._tokenizers_end()}:
             yield f"the end tokens: they are {sorted(before)} in vLLM and would be {sorted(ends)}"
-        for name in _SAMPLING if self._served.generation_config == "auto" else ():
-            if old.get(name) != new.get(name) and name not in self._served.override_generation_config:
-                change = f"a default of sampling: {name} is {old.get(name)} in vLLM and would be {new.get(name)}"
-                if not self._lenient:
-                    yield change
-                operation.progress.on_warning(f"vLLM keeps its settings, though the merge changes {change}")
+
+    def _sampling_changes(self, files: Files) -> Iterator[str]:
+        served = self._served
+        if served.generation_config != "auto" or served.runner_type != "generate":
+            return
+        old, new = self._generation, self._generation_of(files)
+        for name in _SAMPLING:
+            if old.get(name) != new.get(name) and name not in served.override_generation_config:
+                yield f"a default of sampling: {name} is {old.get(name)} in vLLM and would be {new.get(name)}"
 
     def _tokenizers_end(self) -> int | None:
         if self._served.skip_tokenizer_init:

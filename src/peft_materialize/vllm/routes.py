@@ -10,16 +10,26 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ..errors import MaterializeError, os_errors
+from ..serving.barrier import Barrier, BarrierMiddleware
 from ..serving.confinement import read_request
-from ..serving.gate import Gate, GateMiddleware
-from ..serving.protocol import ANSWERED_HEADER, STATUS_PATH, SWAP_PATH, TURN_HEADER, Served, error_answer
-from ..serving.refusals import Forbidden, too_old
+from ..serving.protocol import (
+    ANSWERED_BY_NAME_HEADER,
+    ANSWERED_HEADER,
+    STATUS_PATH,
+    SWAP_PATH,
+    TURN_HEADER,
+    Served,
+    error_answer,
+)
+from ..serving.refusals import Forbidden
 from ..storage.text import parse_object
+from .frontend.api_server import ApiServer
 from .frontend.swapper import Swapper
 from .plugin import NAME
+from .versions import too_old
 
 _BODY_LIMIT = 1 << 20
-_HOOKS = ("collective_rpc", "pause_generation", "resume_generation", "update_weight_version")
+_HOOKS = ("collective_rpc", "pause_generation", "resume_generation", "update_weight_version", "is_sleeping")
 
 
 class Routes:
@@ -27,11 +37,11 @@ class Routes:
     required_tasks = None
 
     def __init__(self) -> None:
-        self._gate = Gate()
+        self._barrier = Barrier()
         self._ready: Swapper | None = None
 
     def attach_router(self, app: Any) -> None:
-        app.add_middleware(GateMiddleware, gate=self._gate)
+        app.add_middleware(BarrierMiddleware, barrier=self._barrier)
         app.add_api_route(STATUS_PATH, self.status, methods=["GET"])
         app.add_api_route(SWAP_PATH, self.swap, methods=["POST"])
         app.add_exception_handler(MaterializeError, lambda _, error: _json(*error_answer(error)))
@@ -42,8 +52,8 @@ class Routes:
         if missing := [hook for hook in _HOOKS if not hasattr(engine_client, hook)]:
             raise too_old(missing[0])
         first, *_ = await engine_client.collective_rpc("materialize_started_with")
-        self._ready = Swapper(engine_client, self._gate, first, getattr(args, "api_server_count", None) or 1)
-        await engine_client.update_weight_version(self._gate.key)
+        self._ready = Swapper(engine_client, self._barrier, first, ApiServer(args, state))
+        await engine_client.update_weight_version(self._barrier.key)
 
     @property
     def _swapper(self) -> Swapper:
@@ -70,7 +80,11 @@ class Routes:
         return self._answer(*await self._swapper.swap(asked))
 
     def _answer(self, served: Served, turn: str) -> Response:
-        return _json(served, headers={TURN_HEADER: turn, ANSWERED_HEADER: str(self._gate.answered)})
+        headers = {TURN_HEADER: turn}
+        if self._swapper.server.is_alone:
+            headers[ANSWERED_HEADER] = str(self._barrier.answered)
+            headers[ANSWERED_BY_NAME_HEADER] = str(self._barrier.answered_by_name[served.key])
+        return _json(served, headers=headers)
 
 
 def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -23,6 +23,7 @@ class ServerSettings:
         (), Several(parse_folder), "turn swapping on, for checkpoints below this folder; can be repeated", "DIR"
     )
     base_label: str | None = option(None, parse_text, None)  # what the user called a base that is given as a folder
+    names_folder: Path | None = option(None, parse_folder, None)  # where the merges' served names are made
 
 
 def read_settings(extra_config: Any, model_config: Any) -> tuple[Options, ServerSettings]:

@@ -1,6 +1,6 @@
 """A merge's folder without its weights. vLLM reads the config and the tokenizer there, before any loader runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..architecture import configs
@@ -20,10 +20,22 @@ def write_side_files(files: Mapping[str, InputFile | bytes], folder: Path) -> No
             copy.writelines([file] if isinstance(file, bytes) else file.chunks())
 
 
-def config_for_vllm(plan: Plan) -> InputFile | bytes:
-    """Tensors that share a seed are known to be tied."""
+def files_for_vllm(plan: Plan) -> dict[str, InputFile | bytes]:
+    """The config states what vLLM would otherwise read from the shards' headers."""
+    # Tensors that share a seed are known to be tied.
     sources = {name: tensor.source for name, tensor in plan.tensors.items() if not tensor.seed}
-    return untied_if_apart(plan.side_files[CONFIG], sources)
+    config = untied_if_apart(plan.side_files[CONFIG], sources)
+    return {**plan.side_files, CONFIG: _listing_gptq_layers(config, plan.tensors)}
+
+
+def _listing_gptq_layers(file: InputFile | bytes, tensors: Iterable[str]) -> InputFile | bytes:
+    """With neither this list nor shards, vLLM takes every layer for quantized, also those that the merge made floats."""
+    config = side_object({CONFIG: file}, CONFIG)
+    settings = config.get("quantization_config") or {}
+    if settings.get("quant_method") != "gptq" or settings.get("modules_in_block_to_quantize"):
+        return file
+    layers = [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]
+    return json_bytes(config | {"quantization_config": settings | {"modules_in_block_to_quantize": layers}})
 
 
 def untied_if_apart(file: InputFile | bytes, tensors: Mapping[str, Source]) -> InputFile | bytes:

@@ -9,12 +9,11 @@ from ...errors import EnvironmentFailure, MaterializeError
 from ...options.declaration import option
 from ...options.parsers import parse_text
 from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge
-from ...serving.client import is_loopback
-from ...serving.merges import open_for_vllm, refuse_options_without_merge
+from ...serving.merges import open_for_serving, refuse_options_without_merge
+from ...vllm.launcher.dry_run import check_before_start
 from ...vllm.launcher.installation import check_vllm
 from ...vllm.launcher.server import Launch, Server, free_port
 from ...vllm.settings import ServerSettings
-from ...vllm.target import rehearse
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal
 
@@ -44,19 +43,19 @@ def run(options: Options, terminal: Terminal) -> int:
     launch = Launch(options.pop("command"), where.host, where.port, settings.allow_adapters)
     refuse_options_without_merge(options)
     check_vllm()
-    if launch.allow_adapters and not is_loopback(launch.host) and not launch.api_key:
-        terminal.on_warning(f"anyone who reaches {launch.host} can swap the model: set VLLM_API_KEY")
     free_port(launch.host, launch.port)  # refused now, and not after the merge
-    operation = open_for_vllm(options, terminal, may_verify=True)
-    result = rehearse(operation)
+    operation = open_for_serving(options, terminal, may_verify=True)
+    result = check_before_start(operation, launch.facts)
     server = Server(operation, launch, sys.stderr)
     try:
         terminal.close_bar()
-        server.wait_until_ready("above")
-        url = server.client.url
-        served = {"key": result.manifest["key"], "base": result.base, "adapters": result.adapters}
-        terminal.result(url, {"url": url, "name": server.names[0], **served}, f"serving {server.names[0]}")
-        code = server.wait()
+        server.wait_until_ready("above", terminal)
+        url, served = server.client.url, server.client.status().served
+        terminal.report(served.findings)
+        names = {"url": url, "name": server.name, "merge_name": served.name}
+        inputs = {"key": served.key, "base": result.base, "adapters": result.adapters}
+        terminal.result(url, names | inputs, f"serving {server.name}")
+        code = server.wait(terminal)
     finally:
         server.stop()
     raise EnvironmentFailure(f"vLLM has stopped (exit code {code})", "its last messages are above")

@@ -34,9 +34,9 @@ def run(options: Options, terminal: Terminal) -> int:
     request = request_for(read_request(options | {"to_base": own.to_base}))
     terminal.on_stage("swapping", 0)
     served = Client(own.url).swap(request).served
-    for warning in served.warnings:
-        terminal.on_warning(warning)
-    what = served.model or " + ".join([served.base, *served.adapters])
+    terminal.report(served.findings)
     kept = "" if served.delta_kept is None else f", delta_kept {served.delta_kept:.3g}"
-    terminal.result(served.key, msgspec.to_builtins(served), f"serving {what}{kept} ({time.monotonic() - began:.1f} s)")
+    terminal.result(
+        served.key, msgspec.to_builtins(served), f"serving {served.label}{kept} ({time.monotonic() - began:.1f} s)"
+    )
     return 0

@@ -1,9 +1,10 @@
-"""lm-eval's --use_cache is not keyed by the model, so it would give each checkpoint the first one's answers."""
+"""lm-eval's caches are not keyed by the model, so they would give each checkpoint the first one's answers or prompts."""
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -11,7 +12,7 @@ from ...errors import MaterializeError
 from ...storage.text import read_bytes
 
 _LM_EVAL = re.compile(r"\blm[-_]eval\b")
-_OF_ONE_ROW = re.compile(r"\{(results|name)\}|MATERIALIZE_(RESULTS|NAME)")
+_OF_ONE_ROW = re.compile(r"\{results\}|MATERIALIZE_RESULTS")  # {name} will not do, as it repeats across runs
 
 
 def _values(flags: str, arguments: str) -> list[str]:
@@ -26,12 +27,29 @@ def refuse_shared_cache(command: Sequence[str]) -> None:
 
 
 def _check(arguments: str) -> None:
-    caches = _values(r"--use[-_]?c?a?c?h?e?|-c", arguments)  # argparse takes any prefix
-    for name in _values("--config|-C", arguments):
-        with suppress(OSError, MaterializeError, yaml.YAMLError, AttributeError):  # lm-eval will say what is wrong
-            caches.append(yaml.safe_load(read_bytes(Path(name))).get("use_cache"))
+    configs = list(filter(None, map(_read_config, _values("--config|-C", arguments))))
+
+    def settings(flags: str, key: str) -> list[Any]:
+        return [*_values(flags, arguments), *(config.get(key) for config in configs)]
+
+    def is_on(flag: str, key: str) -> bool:
+        return bool(re.search(rf"[\s\0]{flag}", arguments)) or any(config.get(key) for config in configs)
+
+    caches = settings(r"--use[-_]?c?a?c?h?e?|-c", "use_cache")  # argparse takes any prefix
     if shared := next((cache for cache in caches if cache and not _OF_ONE_ROW.search(str(cache))), None):
         raise MaterializeError(
             f"lm-eval's use_cache {shared} would give every checkpoint the first one's answers",
             "drop it, or write --use_cache {results}/cache",
         )
+    reuses_prompts = is_on(r"--cache[-_]r\w*(?![\s\0=]+(refresh|delete))(?!\w)", "cache_requests")
+    if reuses_prompts and is_on("--apply[-_]chat", "apply_chat_template"):
+        raise MaterializeError(
+            "lm-eval's cache_requests would give every checkpoint prompts in the first one's chat template", "drop it"
+        )
+
+
+def _read_config(name: str) -> dict[str, Any] | None:
+    with suppress(OSError, MaterializeError, yaml.YAMLError):  # lm-eval will say what is wrong
+        if isinstance(config := yaml.safe_load(read_bytes(Path(name))), dict):
+            return config
+    return None

@@ -2,22 +2,27 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ...errors import Cancelled, EnvironmentFailure, MaterializeError, os_errors
+from ...findings import Finding, finding
+from ...operations.adapter_merge import AdapterMerge
 from ...operations.operation import Operation
-from ...progress import Progress
+from ...options.declaration import flag_of
 from ...serving.client import Client, Status
 from ...serving.confinement import request_for
-from ...serving.merges import order_for
+from ...serving.merges import base_digest, spec_of
+from ...serving.protocol import Served
 from ...serving.refusals import Forbidden, Unreachable
+from ...sources.hub_client import cancellable
+from ...vllm.audit import ServingFacts
+from ...vllm.launcher.dry_run import check_before_start
 from ...vllm.launcher.installation import check_vllm
 from ...vllm.launcher.server import Launch, Server
-from ...vllm.target import rehearse
 from .provider import CacheProvider, Prepared
 
 Slot = Mapping[str, str]
@@ -27,9 +32,16 @@ _FAILED_STARTS = 2  # with no success before them, the fault is not the checkpoi
 class _Swapping(CacheProvider):
     """Nothing is left in the cache. What an interrupted sweep over folders left there is freed as usual."""
 
+    def __init__(self, facts: ServingFacts) -> None:
+        from ...serving.verification import RecordCheck  # it imports torch
+
+        super().__init__()
+        self._facts, self._record_check = facts, RecordCheck()
+        self._checked: dict[str, list[Finding]] = {}  # what the record showed, by the merge's served name
+
     @contextmanager
     def prepare(self, operation: Operation) -> Iterator[Prepared]:
-        yield Prepared(rehearse(operation).manifest, partial(self._in_use, operation))
+        yield Prepared(check_before_start(operation, self._facts).manifest, partial(self._in_use, operation))
 
     def will_own(self, key: str) -> bool:
         return False
@@ -37,10 +49,20 @@ class _Swapping(CacheProvider):
     def _in_use(self, operation: Operation, slot: Slot) -> AbstractContextManager[Mapping[str, str]]:
         raise NotImplementedError
 
+    @contextmanager
+    def _confirmed(self, client: Client, before: Status, operation: Operation) -> Iterator[Mapping[str, str]]:
+        """The placeholders' values. Scores count only if the server held this one model from start to end."""
+        served = before.served
+        if served.name not in self._checked and isinstance(operation, AdapterMerge):
+            self._checked[served.name] = self._record_check.findings(client, operation, bool(served.quantization))
+        _pass_gate([*served.findings, *self._checked.get(served.name, ())], operation)
+        yield {"url": client.url, "model": served.name, "tokenizer": served.name}
+        _pass_gate(_findings_of_use(before, _status_after(client, before), operation.labels[-1]), operation)
+
 
 class UrlProvider(_Swapping):
     def __init__(self, url: str) -> None:
-        super().__init__()
+        super().__init__(ServingFacts(needs_tokenizer=False))  # the server knows its own, and reports the findings
         self._client = Client(url)
 
     def _in_use(self, operation: Operation, slot: Slot) -> AbstractContextManager[Mapping[str, str]]:
@@ -48,7 +70,7 @@ class UrlProvider(_Swapping):
             status = _swap(self._client, operation)
         except Forbidden:  # --watch reads a copy below the results, where the server need not be allowed
             status = _swap(self._client, operation, named=_original)
-        return _confirmed(self._client, status, operation)
+        return self._confirmed(self._client, status, operation)
 
 
 @dataclass(frozen=True)
@@ -64,8 +86,8 @@ class ServerPlan:
 
 
 @dataclass
-class _Seat:
-    """The place of one server, which is empty until a checkpoint needs it."""
+class _PooledServer:
+    """One of the sweep's servers. It is started when a checkpoint first needs it."""
 
     number: int
     slot: Slot
@@ -75,37 +97,37 @@ class _Seat:
 
 class ServerProvider(_Swapping):
     def __init__(self, plan: ServerPlan, first_number: int = 1) -> None:
-        super().__init__()
+        super().__init__(Launch(plan.vllm_args).facts)
         self._plan, self._first_number = plan, first_number
-        self._seats: list[_Seat] = []
+        self._pool: list[_PooledServer] = []
         self._lock = threading.Lock()
         self._failed_starts: list[MaterializeError] | None = []  # None once a start has succeeded
 
-    def _take_seat(self, slot: Slot) -> _Seat:
+    def _take_free(self, slot: Slot) -> _PooledServer:
         with self._lock:
-            if seat := next((seat for seat in self._seats if seat.slot == slot and not seat.busy), None):
-                seat.busy = True
-                return seat
-            self._seats.append(_Seat(self._first_number + len(self._seats), slot))
-            return self._seats[-1]
+            if pooled := next((pooled for pooled in self._pool if pooled.slot == slot and not pooled.busy), None):
+                pooled.busy = True
+                return pooled
+            self._pool.append(_PooledServer(self._first_number + len(self._pool), slot))
+            return self._pool[-1]
 
     @contextmanager
     def _in_use(self, operation: Operation, slot: Slot) -> Iterator[Mapping[str, str]]:
-        seat = self._take_seat(slot)
+        pooled = self._take_free(slot)
         try:
-            status = self._swap_in(seat, operation) or self._start(seat, operation)
-            assert seat.server
-            with _confirmed(seat.server.client, status, operation) as values:
+            status = self._swap_in(pooled, operation) or self._start(pooled, operation)
+            assert pooled.server
+            with self._confirmed(pooled.server.client, status, operation) as values:
                 yield values
         finally:
-            seat.busy = False
+            pooled.busy = False
 
-    def _swap_in(self, seat: _Seat, operation: Operation) -> Status | None:
+    def _swap_in(self, pooled: _PooledServer, operation: Operation) -> Status | None:
         """None if it takes a new server. The merge has passed its checks, so a refusal is the running server's own."""
-        if seat.server is None:
+        if pooled.server is None:
             return None
         try:
-            return _swap(seat.server.client, operation)
+            return _swap(pooled.server.client, operation)
         except MaterializeError as error:
             if isinstance(error, Cancelled) or not all(path.exists() for path in operation.paths):
                 raise
@@ -113,23 +135,23 @@ class ServerProvider(_Swapping):
         operation.progress.on_note(f"restarting vLLM: {cause}")
         return None
 
-    def _start(self, seat: _Seat, operation: Operation) -> Status:
+    def _start(self, pooled: _PooledServer, operation: Operation) -> Status:
         if self._failed_starts and len(self._failed_starts) >= _FAILED_STARTS:
             raise self._failed_starts[-1]
         check_vllm()
-        _stop(seat)
+        _stop(pooled)
         # A checkpoint's files may be links to anywhere, and a first stage lies outside the runs.
         folders = {*self._plan.readable, *(path.parent for path in operation.paths)}
-        launch = Launch(self._plan.vllm_args, allow_adapters=sorted(filter(Path.is_dir, folders)), env=seat.slot)
-        log = self._plan.log(seat.number)
+        launch = Launch(self._plan.vllm_args, allow_adapters=sorted(filter(Path.is_dir, folders)), env=pooled.slot)
+        log = self._plan.log(pooled.number)
         operation.progress.on_note(f"starting vLLM; its output is in {log}")
         with os_errors(log), log.open("ab") as output:
-            seat.server = Server(operation, launch, output)
+            pooled.server = Server(operation, launch, output)
         try:
-            seat.server.wait_until_ready(f"in {log}")
-            status = seat.server.client.status()
+            pooled.server.wait_until_ready(f"in {log}", operation.progress)
+            status = pooled.server.client.status()
         except MaterializeError as error:
-            _stop(seat)
+            _stop(pooled)
             if self._failed_starts is not None:
                 self._failed_starts.append(error)
             raise
@@ -137,54 +159,52 @@ class ServerProvider(_Swapping):
         return _holding(status, operation)
 
     def close(self) -> None:
-        for seat in self._seats:
-            _stop(seat)
+        for pooled in self._pool:
+            _stop(pooled)
         super().close()
 
 
-def _stop(seat: _Seat) -> None:
-    if seat.server:
-        seat.server.stop()
-        seat.server = None
+def _stop(pooled: _PooledServer) -> None:
+    if pooled.server:
+        pooled.server.stop()
+        pooled.server = None
 
 
 def _swap(client: Client, operation: Operation, named: Callable[[str], str] = str) -> Status:
-    request = request_for(order_for(operation)["options"], named)
-    return _holding(_cancellably(partial(client.swap, request), operation.progress), operation)
-
-
-def _cancellably(call: Callable[[], Status], progress: Progress) -> Status:
-    """A swap may wait long for other clients' requests, and Ctrl-C must not."""
-    answer: Future[Status] = Future()
-
-    def work() -> None:
-        try:
-            answer.set_result(call())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    while not wait([answer], 0.1).done:
-        progress.advance()
-    return answer.result()
+    """Either call may wait long for other clients' requests, and Ctrl-C must not."""
+    if (status := cancellable(client.status, operation.progress)).served.key == operation.key:
+        return status
+    request = request_for(spec_of(operation)["options"], named)
+    return _holding(cancellable(partial(client.swap, request), operation.progress), operation)
 
 
 def _holding(status: Status, operation: Operation) -> Status:
     if status.served.key != operation.key:
         raise MaterializeError(
-            f"the server made another model of {operation.labels[-1]} than the sweep expects; its base is "
-            f"{status.served.base}",
+            f"the server made another model of {operation.labels[-1]} than the sweep expects: "
+            f"{_difference(status.served, operation.contents)}",
             "give sweep and serve the same --base and merge flags",
         )
     return status
 
 
-@contextmanager
-def _confirmed(client: Client, before: Status, operation: Operation) -> Iterator[Mapping[str, str]]:
-    """The placeholders' values. Scores count only if the server held this one model from start to end."""
-    # The last name that `serve` gives is its folder of side files, in which a client finds the tokenizer.
-    model = client.models()[-1]
-    yield {"url": client.url, "model": model["id"], "tokenizer": model.get("root") or model["id"]}
+def _difference(served: Served, contents: dict[str, Any]) -> str:
+    ours, theirs = contents["options"], served.options
+    causes = [
+        f"its {flag_of(name)} is {theirs.get(name) or 'not set'}, and the sweep's is {ours.get(name) or 'not set'}"
+        for name in ours | theirs
+        if (ours.get(name) or None) != (theirs.get(name) or None)
+    ]
+    causes += [f"its base is {served.base}"] if served.base_digest != base_digest(contents) else []
+    return "; ".join(causes) or "it reads other files under that path, or runs another release"
+
+
+def _pass_gate(findings: list[Finding], operation: Operation) -> None:
+    """What is reported or refused here goes into the row."""
+    operation.progress.report(operation.recipe.policy.enforce(findings))
+
+
+def _status_after(client: Client, before: Status) -> Status:
     try:
         after = client.status()
     except MaterializeError as error:
@@ -197,11 +217,18 @@ def _confirmed(client: Client, before: Status, operation: Operation) -> Iterator
             "the server was swapped or restarted during the evaluation, so its scores are not kept",
             "let nothing else swap it, and run the sweep again",
         )
-    if after.answered == before.answered:
-        operation.progress.on_warning(
-            f"the command sent the server no request about {operation.labels[-1]}, so its scores come from elsewhere, "
-            "such as a cache. Use {url} in it"
+    return after
+
+
+def _findings_of_use(before: Status, after: Status, label: str) -> list[Finding]:
+    """A harness may rightly answer from its cache, if an earlier evaluation filled that under this merge's name."""
+    if after.answered is None or after.answered != before.answered or after.answered_by_name:
+        return []
+    return [
+        finding(
+            "no-requests", f"the command sent the server no request about {label}, so its scores come from elsewhere"
         )
+    ]
 
 
 def _original(text: str) -> str:

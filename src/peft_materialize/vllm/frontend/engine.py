@@ -9,6 +9,8 @@ def refuse_unswappable(config: Any) -> None:
     """`config` is the VllmConfig."""
     if quantization := config.model_config.quantization:
         raise RestartNeeded(f"vLLM serves a model quantized with {quantization}")
+    if config.offload_config.offload_backend == "prefetch" or config.offload_config.prefetch.offload_group_size:
+        raise RestartNeeded("vLLM prefetches offloaded layers, and would go on reading its copy of the old weights")
     if connector := next(iter(_connectors_without_reset(config.kv_transfer_config)), None):
         raise RestartNeeded(f"the KV connector {connector} cannot forget the old weights' entries")
     if getattr(config.ec_transfer_config, "ec_connector", None):

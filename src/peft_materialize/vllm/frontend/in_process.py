@@ -6,24 +6,28 @@ from weakref import WeakKeyDictionary
 
 from ...errors import EnvironmentFailure, MaterializeError
 from ...execute import execute
+from ...findings import Finding
 from ...options.recipe import Adapters, PathLike
 from ...progress import Progress
-from ...serving.merges import Order, open_for_vllm, order_for
-from ...serving.refusals import too_old
+from ...serving.merges import MergeSpec, open_for_serving, spec_of
 from .. import WORKER_EXTENSION
 from ..compatibility import StartedModel
 from ..plugin import NAME
-from ..target import RunningVllm, reload_workers
+from ..versions import too_old
 from ..workers.extension import extend_workers
 from .engine import refuse_unswappable
+from .running import RunningVllm, reload_workers
 
 _STARTED: "WeakKeyDictionary[Any, StartedModel]" = WeakKeyDictionary()
 
 
-def swap(llm: Any, base: PathLike, adapter: Adapters | None = None, *, to_base: bool = False, **options: Any) -> None:
+def swap(
+    llm: Any, base: PathLike, adapter: Adapters | None = None, *, to_base: bool = False, **options: Any
+) -> list[Finding]:
     """Make `llm`, a `vllm.LLM`, serve `base` with `adapter` merged. Keywords mirror the merge flags.
 
     In place of an adapter it takes `model=` or `to_base=True`. A refusal comes before the model is touched.
+    Returns the findings that passed.
     """
     if bool(adapter or options.get("model")) == to_base:
         cause = "to_base was given with a checkpoint" if to_base else "no adapter was given"
@@ -37,14 +41,14 @@ def swap(llm: Any, base: PathLike, adapter: Adapters | None = None, *, to_base: 
     if llm.llm_engine.has_unfinished_requests():
         raise MaterializeError("vLLM has unfinished requests, which would mix two models", "let them finish first")
     refuse_unswappable(config)
-    operation = open_for_vllm(options | {"base": base, "adapter": adapter}, Progress())
+    operation = open_for_serving(options | {"base": base, "adapter": adapter}, Progress())
     started = _STARTED.setdefault(llm, StartedModel(config.model_config, lenient=True))
-    execute(operation, RunningVllm(started, lambda _: _reload(llm, order_for(operation))))
+    return execute(operation, RunningVllm(started, lambda _: _reload(llm, spec_of(operation)))).findings
 
 
-def _reload(llm: Any, order: Order) -> None:
+def _reload(llm: Any, spec: MergeSpec) -> None:
     # Every tensor is sent, as the caller may have changed or discarded the weights since the last swap.
-    reload_workers(lambda method, *arguments: llm.collective_rpc(method, args=arguments), order, only_changes=False)
+    reload_workers(lambda method, *arguments: llm.collective_rpc(method, args=arguments), spec, only_changes=False)
     llm.reset_mm_cache()
     llm.llm_engine.reset_encoder_cache()
     if llm.reset_prefix_cache(reset_connector=True) is False:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,40 +12,57 @@ import msgspec
 
 from ...errors import EnvironmentFailure, os_errors
 from ...execute import execute
+from ...findings import Finding, warnings_in
 from ...manifest import Manifest, parse_manifest
+from ...serving.barrier import Barrier
 from ...serving.confinement import Confinement
-from ...serving.gate import Gate
-from ...serving.merges import Options, Order, Warnings, open_for_vllm, order_for
+from ...serving.merges import MergeSpec, Options, Silent, base_digest, open_for_serving, spec_of
 from ...serving.protocol import Served
 from ...serving.refusals import NoUsableModel, RestartNeeded
 from ..compatibility import StartedModel
 from ..settings import read_settings
-from ..target import RunningVllm, reload_workers
+from .api_server import ApiServer
 from .engine import refuse_unswappable, weights_stay_put
+from .running import RunningVllm, reload_workers
 
 
 class Swapper:
-    def __init__(self, engine: Any, gate: Gate, started_with: dict[str, Any], frontends: int) -> None:
-        self._engine, self._gate, self._frontends = engine, gate, frontends
+    def __init__(self, engine: Any, barrier: Barrier, started_with: dict[str, Any], server: ApiServer) -> None:
+        self._engine, self._barrier, self.server = engine, barrier, server
         self._config, self._loop = engine.vllm_config, asyncio.get_running_loop()
         self._turns = ThreadPoolExecutor(1, "materialize-swap")
-        model_config, order = self._config.model_config, started_with["order"]
+        model_config, spec = self._config.model_config, started_with["spec"]
         _, settings = read_settings(self._config.load_config.model_loader_extra_config, model_config)
-        self._base_label = settings.base_label or order["labels"][0]
+        self._base_label = settings.base_label or spec["labels"][0]
+        self._name_of = server.namer(settings.names_folder, model_config)
         self._started = StartedModel(model_config)
-        self.confinement = Confinement(settings.allow_adapters, order["options"])
+        self.confinement = Confinement(settings.allow_adapters, spec["options"], server.open_to)
         manifest = parse_manifest(msgspec.json.encode(started_with["manifest"]))
         assert manifest is not None
-        self._hold(order, manifest)
+        self._now_holding(spec, manifest, self._name_of(manifest.key))
+        # Several API servers must agree on the first turn, as a client's requests may go to any of them.
+        self.turn = self._config.instance_id
 
-    def _hold(self, order: Order, manifest: Manifest) -> None:
-        self.manifest, self.turn, self._gate.key = manifest, uuid.uuid4().hex, manifest.key
-        self.served = self._describe(order, manifest, manifest.warnings)
+    def _now_holding(self, spec: MergeSpec, manifest: Manifest, name: str) -> None:
+        self._manifest, self.turn, self._barrier.key = manifest, uuid.uuid4().hex, manifest.key
+        self.server.serve_as(name)
+        self.served = self._describe(spec, name, manifest.findings)
 
-    def _describe(self, order: Order, manifest: Manifest, warnings: list[str]) -> Served:
-        inputs = order["labels"][1:]
-        adapters, model = ([], inputs[0]) if "model" in order["options"] else (inputs, None)
-        return Served(manifest.key, self._base_label, adapters, model, manifest.delta_kept, warnings)
+    def _describe(self, spec: MergeSpec, name: str, findings: Sequence[Finding]) -> Served:
+        manifest, inputs, is_whole = self._manifest, spec["labels"][1:], "model" in spec["options"]
+        return Served(
+            key=manifest.key,
+            name=name,
+            base=self._base_label,
+            adapters=[] if is_whole else inputs,
+            model=spec["labels"][-1] if is_whole else None,
+            delta_kept=manifest.delta_kept,
+            options=manifest.contents["options"],
+            base_digest=base_digest(manifest.contents),
+            quantization=self._config.model_config.quantization,
+            findings=list(findings),
+            warnings=warnings_in(findings),
+        )
 
     async def swap(self, asked: Options) -> tuple[Served, str]:
         """What was swapped in, and its turn. Once it has begun, it goes on even if the client hangs up."""
@@ -52,25 +70,30 @@ class Swapper:
 
     def _swap(self, asked: Options) -> tuple[Served, str]:
         with os_errors():
-            options, progress = self.confinement.options_for(asked), Warnings()
-            if self._gate.broken:
-                raise NoUsableModel("an earlier swap failed midway, and this server is stopping", "restart it")
-            if self._frontends > 1 or self._config.parallel_config.data_parallel_size > 1:
-                raise RestartNeeded("vLLM runs data parallel, or with several API servers, which cannot swap as one")
-            refuse_unswappable(self._config)
+            options, progress = self.confinement.options_for(asked), Silent()
+            self._refuse_if_unable()
             with self.confinement.guarding():
-                operation = open_for_vllm(options, progress)
+                operation = open_for_serving(options, progress)
                 _ = operation.plan
-        order = order_for(operation)
+            spec, name = spec_of(operation), self._name_of(operation.key)
 
         def reload(manifest: Manifest) -> None:
-            self._wait_for(self._reload(order, manifest))
+            self._wait_for(self._reload(spec, manifest, name))
 
         execute(
-            operation, RunningVllm(self._started, reload, self.manifest if weights_stay_put(self._config) else None)
+            operation, RunningVllm(self._started, reload, self._manifest if weights_stay_put(self._config) else None)
         )
-        self.served = self._describe(order, self.manifest, progress.messages)
+        self.served = self._describe(spec, name, progress.findings)
         return self.served, self.turn
+
+    def _refuse_if_unable(self) -> None:
+        if self._barrier.broken:
+            raise NoUsableModel("an earlier swap failed midway, and this server is stopping", "restart it")
+        if not self.server.is_alone or self._config.parallel_config.data_parallel_size > 1:
+            raise RestartNeeded("vLLM runs data parallel, or with several API servers, which cannot swap as one")
+        refuse_unswappable(self._config)
+        if self._wait_for(self._engine.is_sleeping()):  # a swap ends by resuming it, perhaps without its KV cache
+            raise RestartNeeded("vLLM is asleep or paused", "wake it up first, or restart it")
 
     def _wait_for(self, work: Any) -> Any:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -78,19 +101,19 @@ class Swapper:
     def _rpc(self, method: str, *arguments: Any) -> list[Any]:
         return list(self._wait_for(self._engine.collective_rpc(method, args=arguments)))
 
-    async def _reload(self, order: Order, manifest: Manifest) -> None:
-        async with self._gate.closed():
+    async def _reload(self, spec: MergeSpec, manifest: Manifest, name: str) -> None:
+        async with self._barrier.closed():
             try:
                 await self._pause()
-                await asyncio.to_thread(reload_workers, self._rpc, order, weights_stay_put(self._config))
-                self._hold(order, manifest)
+                await asyncio.to_thread(reload_workers, self._rpc, spec, weights_stay_put(self._config))
+                self._now_holding(spec, manifest, name)
                 await self._engine.update_weight_version(manifest.key)
             except NoUsableModel:
-                self._gate.broken = True
+                self._barrier.broken = True
                 os.kill(os.getpid(), signal.SIGTERM)  # so that a supervisor starts it again
                 raise
             finally:
-                if not self._gate.broken and not self._engine.errored:
+                if not self._barrier.broken and not self._engine.errored:
                     await self._engine.resume_generation()
 
     async def _pause(self) -> None:

@@ -3,15 +3,17 @@
 import importlib.metadata
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 from ...errors import MaterializeError
-from ...serving.refusals import too_old
 from ..plugin import NAME
+from ..versions import too_old
 
 _ROUTES = "vllm.endpoint_plugins"
+_RELOAD = "model_executor/model_loader/reload"
 # A folder of vLLM's package -> the hook that it stands for.
-_HOOKS = {"plugins/endpoint_plugins": "endpoint plugins", "model_executor/model_loader/reload": "reloading weights"}
+_HOOKS = {"plugins/endpoint_plugins": "endpoint plugins", _RELOAD: "reloading weights"}
 
 
 def check_vllm() -> None:
@@ -26,6 +28,17 @@ def check_vllm() -> None:
             "vLLM cannot find our plugins, as this copy of peft-materialize is not installed with them",
             "run pip install . in its clone again",
         )
+
+
+def has_bitsandbytes_plugin() -> bool:
+    plugins = importlib.metadata.entry_points(group="vllm.general_plugins")
+    return any(re.search(r"bnb|bitsandbytes", f"{plugin.name} {plugin.value}") for plugin in plugins)
+
+
+def has_direct_reload() -> bool:
+    """Newer releases have a second way to reload, which needs every tensor each time."""
+    spec = importlib.util.find_spec("vllm")
+    return bool(spec and spec.origin and (Path(spec.origin).parent / _RELOAD / "direct.py").exists())
 
 
 def plugins_with_ours() -> str:

@@ -3,11 +3,9 @@
 import argparse
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,12 +16,18 @@ from typing import IO, Any
 from ...checkpoints.base import CONFIG
 from ...errors import EnvironmentFailure, MaterializeError, os_errors
 from ...operations.operation import Operation
+from ...plan.plan import Plan
 from ...processes.process_tree import ProcessTree
-from ...serving.client import Client
-from ...serving.merges import order_for
+from ...progress import Progress
+from ...serving.client import Client, is_loopback
+from ...serving.confinement import swapping_needs_a_key
+from ...serving.merges import spec_of
+from ...serving.scratch import ScratchFolder
+from ...sources.side_files import side_object
+from ..audit import ServingFacts
 from ..plugin import NAME
-from ..side_folder import config_for_vllm, write_side_files
-from .installation import plugins_with_ours
+from ..side_folder import files_for_vllm, write_side_files
+from .installation import has_direct_reload, plugins_with_ours
 
 # Flags of vLLM that are ours to set -> what to use in their place.
 _OURS = {
@@ -31,6 +35,7 @@ _OURS = {
     "--host": "serve's own --host", "--port": "serve's own --port", "--uds": "serve's own --host and --port",
     "--revision": "--base NAME@REVISION",
 }  # fmt: skip
+_DTYPES = {"half": "float16", "float": "float32"}  # vLLM's other spellings
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Launch:
         for flag, instead in _OURS.items():
             if self.vllm_flag(flag) is not None:
                 raise MaterializeError(f"vLLM's {flag} is set by materialize", f"drop it, and use {instead}")
+        if self.allow_adapters and not is_loopback(self.host) and not self.api_key:
+            raise swapping_needs_a_key(self.host)
 
     def vllm_flag(self, flag: str) -> list[str] | None:
         """Its values. vLLM takes underscores in a flag too."""
@@ -59,69 +66,96 @@ class Launch:
     def api_key(self) -> str | None:
         return next(iter(self.vllm_flag("--api-key") or ()), None) or os.environ.get("VLLM_API_KEY") or None
 
+    def dtype_flag(self, plan: Plan, asked: str) -> str | None:
+        """The --dtype that we give vLLM, so that it serves the merge's. `asked` is the merge's own --dtype."""
+        if self._users_dtype:
+            return None
+        if asked != "auto":
+            return asked
+        config = side_object(plan.side_files, CONFIG)
+        if plan.as_floats and plan.main_dtype == "float32":  # the quantized kernels compute in 16 bits
+            return None
+        # vLLM takes a 16-bit dtype from the config by itself, and falls back on the other where it must.
+        is_stated = plan.main_dtype == (config.get("dtype") or config.get("torch_dtype"))
+        return None if is_stated and plan.main_dtype != "float32" else plan.main_dtype
+
+    @property
+    def _users_dtype(self) -> str | None:
+        return next((_DTYPES.get(name, name) for name in self.vllm_flag("--dtype") or () if name != "auto"), None)
+
+    @property
+    def facts(self) -> ServingFacts:
+        """As far as the flags tell. vLLM's loader looks again, once it knows what the device has made of them."""
+        has_own = any(self.vllm_flag(flag) is not None for flag in ("--tokenizer", "--skip-tokenizer-init"))
+        return ServingFacts(self._users_dtype, needs_tokenizer=not has_own)
+
 
 class Server:
     """Creating one starts vLLM. It ends with `stop`, and at the latest with this process."""
 
     def __init__(self, operation: Operation, launch: Launch, output: IO[Any]) -> None:
-        self._port, self._progress = free_port(launch.host, launch.port), operation.progress
+        self._port = free_port(launch.host, launch.port)
         scheme = "https" if launch.vllm_flag("--ssl-certfile") else "http"
         self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(launch.host, launch.host)
         address = f"[{self._host}]" if ":" in self._host else self._host
         self.client = Client(f"{scheme}://{address}:{self._port}/v1", launch.api_key)
+        reload_mode = {"VLLM_RELOAD_MODE": "layerwise"} if has_direct_reload() and launch.allow_adapters else {}
         with os_errors():
-            self._folder = Path(tempfile.mkdtemp(prefix="materialize-serve-"))
+            self._scratch = ScratchFolder()
+            self._folder = self._scratch.path / "model"
             try:
-                write_side_files({**operation.plan.side_files, CONFIG: config_for_vllm(operation.plan)}, self._folder)
+                write_side_files(files_for_vllm(operation.plan), self._folder)
                 self._tree = ProcessTree(
                     self._command(operation, launch),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
-                    env={**os.environ, "VLLM_PLUGINS": plugins_with_ours(), **launch.env},
+                    env={**reload_mode, **os.environ, "VLLM_PLUGINS": plugins_with_ours(), **launch.env},
                     start_new_session=True,
                 )
             except BaseException:
-                shutil.rmtree(self._folder, ignore_errors=True)
+                self._scratch.remove()
                 raise
 
     def _command(self, operation: Operation, launch: Launch) -> list[str]:
-        order, recipe = order_for(operation), operation.recipe
-        settings = {"base": None} | order["options"] | {"allow_adapters": list(map(str, launch.allow_adapters))}
-        # A client such as lm-eval loads the tokenizer that the model's name points at, so the folder is a name too.
-        self.names = launch.vllm_flag("--served-model-name") or [recipe.base or operation.labels[0], str(self._folder)]
+        recipe, own_names = operation.recipe, launch.vllm_flag("--served-model-name")
+        self.name = own_names[0] if own_names else recipe.base or operation.labels[0]  # it holds for every merge
+        dtype = launch.dtype_flag(operation.plan, recipe.dtype)
+        settings = {
+            "base": None,
+            **spec_of(operation)["options"],
+            "allow_adapters": list(map(str, launch.allow_adapters)),
+            "base_label": operation.labels[0],
+            "names_folder": str(self._scratch.path),
+        }
         return [
             *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(self._folder)),
             *launch.vllm_args,
-            *([] if launch.vllm_flag("--served-model-name") else ["--served-model-name", *self.names]),
-            *([] if launch.vllm_flag("--dtype") or recipe.dtype == "auto" else ["--dtype", recipe.dtype]),
+            *([] if own_names else ["--served-model-name", self.name]),
+            *(["--dtype", dtype] if dtype else []),
             *(["--trust-remote-code"] if recipe.trust_remote_code else []),
             *("--host", launch.host, "--port", str(self._port), "--load-format", NAME),
-            *("--model-loader-extra-config", json.dumps(settings | {"base_label": operation.labels[0]})),
+            *("--model-loader-extra-config", json.dumps(settings)),
         ]
 
-    @property
-    def is_running(self) -> bool:
-        return self._tree.poll() is None
-
-    def wait_until_ready(self, log: str) -> None:
+    def wait_until_ready(self, log: str, progress: Progress) -> None:
         """vLLM takes its port at once, and listens only when the model is loaded. `log` says where its output is."""
-        self._progress.on_stage("starting vLLM", 0)
-        while self.is_running:
-            self._progress.advance()
+        progress.on_stage("starting vLLM", 0)
+        while self._tree.poll() is None:
+            progress.advance()
             with suppress(OSError), socket.create_connection((self._host, self._port), timeout=1):
                 return
             time.sleep(0.1)
         raise EnvironmentFailure(f"vLLM did not start (exit code {self._tree.poll()})", f"its error is {log}")
 
-    def wait(self) -> int:
-        return self._tree.wait(self._progress)
+    def wait(self, progress: Progress) -> int:
+        return self._tree.wait(progress)
 
     def stop(self) -> None:
         try:
             self._tree.end()
         finally:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._scratch.remove()
 
 
 def free_port(host: str, port: int) -> int:

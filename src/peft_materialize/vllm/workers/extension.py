@@ -1,62 +1,59 @@
-"""What runs in each of vLLM's workers: reloading the model in place, and bringing the last good one back."""
+"""The methods that vLLM calls on each worker for us: load a merge in place, and bring the last good one back."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, TypedDict
 
 from ...errors import MaterializeError, os_errors
-from ...serving.merges import Order, Warnings, open_for_vllm, order_for, reopen
+from ...serving.merges import MergeSpec, reopen
+from ...serving.refusals import RestartNeeded
 from ...serving.weights import Origins, Weights, origins_of, torch_defaults
-from .reloading import reload_all, reload_changes
+from .reloading import Reload, refuse_unreloadable
 
 _log = logging.getLogger("vllm.materialize")
 
 
+class Failure(TypedDict):
+    message: str
+    needs_restart: bool
+
+
 @dataclass
-class Held:
+class WorkerState:
     """What a worker's model holds."""
 
-    order: Order | None = None  # None: what vLLM's own loader gave it
-    origins: Origins = field(default_factory=dict)
-    damaged: bool = False
-    last_good: Order | None = None
+    spec: MergeSpec | None = None  # None: what vLLM's own loader gave it
+    origins: Origins = field(default_factory=dict)  # empty if they are not known
+    ignored: set[str] = field(default_factory=set)  # tensors that this worker is known to have no use for
+    last_good: MergeSpec | None = None
+    last_reload: Reload | None = None  # None unless the model was touched since it held `last_good`
+    is_mixed: bool = False
     first_manifest: dict[str, Any] = field(default_factory=dict)
 
 
-_HELD: "WeakKeyDictionary[Any, Held]" = WeakKeyDictionary()
-
-
-def held_by(model: Any) -> Held:
-    return _HELD.setdefault(model, Held())
+def state_of(model: Any) -> WorkerState:
+    """It is kept on the model, so that both are freed together."""
+    state: WorkerState = vars(model).setdefault("_materialize_state", WorkerState())
+    return state
 
 
 class WorkerExtension:
     """Pass `worker_extension_cls=WORKER_EXTENSION` to `vllm.LLM`. The load format needs no extension.
 
-    A failure is returned as text. If one of several workers raised, vLLM would leave the others' answers in their
-    queues, and take them for the answers to its next call.
+    A failure is returned, and not raised. If one of several workers raised, vLLM would leave the others' answers in
+    their queues, and take them for the answers to its next call.
     """
 
-    def materialize_load(self, order: Order, only_changes: bool) -> str | None:
-        held = _held(self)
-        if not held.damaged:
-            held.last_good = held.order
-        return _error_of(lambda: _load(self, order, only_changes))
+    def materialize_load(self, spec: MergeSpec, only_changes: bool) -> Failure | None:
+        return _failure_of(lambda: _load(self, spec, only_changes))
 
-    def materialize_restore(self) -> str | None:
-        held = _held(self)
-        if held.order is held.last_good and not held.damaged:
-            return None
-        return _error_of(lambda: _load(self, held.last_good, only_changes=False))
+    def materialize_restore(self) -> Failure | None:
+        return _failure_of(lambda: _restore(self))
 
     def materialize_started_with(self) -> dict[str, Any]:
-        return {"order": _held(self).order, "manifest": _held(self).first_manifest}
-
-    def materialize_swap(self, options: dict[str, Any]) -> None:
-        """Loads a merge, with no check and no reset of a cache."""
-        _load(self, order_for(open_for_vllm(options, Warnings())), only_changes=False)
+        state = _state(self)
+        return {"spec": state.spec, "manifest": state.first_manifest}
 
 
 def extend_workers() -> None:
@@ -68,29 +65,46 @@ def extend_workers() -> None:
             setattr(WorkerBase, name, method)
 
 
-def _held(worker: Any) -> Held:
-    return held_by(worker.get_model())
+def _state(worker: Any) -> WorkerState:
+    return state_of(worker.get_model())
 
 
-def _error_of(work: Callable[[], None]) -> str | None:
+def _failure_of(work: Callable[[], None]) -> Failure | None:
     try:
         with os_errors():
             work()
     except MaterializeError as error:
-        return error.message
+        return Failure(message=error.message, needs_restart=isinstance(error, RestartNeeded))
     except Exception as error:
         _log.exception("reloading the weights failed")
-        return f"{type(error).__name__}: {error}"
+        return Failure(message=f"{type(error).__name__}: {error}", needs_restart=False)
     return None
 
 
-def _load(worker: Any, order: Order | None, only_changes: bool) -> None:
-    held = _held(worker)
+def _open(spec: MergeSpec) -> Weights:
     with torch_defaults():
-        weights = Weights(reopen(order)) if order else None
-    before, held.origins, held.damaged = held.origins, {}, True
-    if weights is None:
-        reload_all(worker, None)
-    elif not (only_changes and before and reload_changes(worker, weights, before)):
-        reload_all(worker, weights.named(weights.plan.tensors))
-    held.order, held.origins, held.damaged = order, origins_of(weights.plan) if weights else {}, False
+        return Weights(reopen(spec))
+
+
+def _load(worker: Any, spec: MergeSpec, only_changes: bool) -> None:
+    state = _state(worker)
+    if not state.is_mixed:
+        state.last_good, state.last_reload = state.spec, None
+    refuse_unreloadable(worker)
+    weights, held = _open(spec), state.origins
+    # After a restore that failed, the damage of that reload is still to be made good.
+    state.last_reload = reload = state.last_reload or Reload(worker.get_model())
+    state.origins, state.is_mixed = {}, True
+    state.ignored |= reload.load(worker, weights, held, state.ignored, only_changes)
+    state.spec, state.origins, state.is_mixed = spec, origins_of(weights.plan), False
+
+
+def _restore(worker: Any) -> None:
+    """Also on a worker whose own reload succeeded, if another's did not."""
+    state = _state(worker)
+    if state.last_reload is None:
+        return
+    weights = _open(state.last_good) if state.last_good else None
+    state.origins, state.is_mixed = {}, True
+    state.last_reload.undo(worker, weights)
+    state.spec, state.origins, state.is_mixed = state.last_good, origins_of(weights.plan) if weights else {}, False

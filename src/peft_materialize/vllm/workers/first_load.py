@@ -11,13 +11,13 @@ from vllm.config import get_current_vllm_config
 from ...execute import execute
 from ...operations.operation import Operation
 from ...progress import Progress
-from ...serving.merges import open_for_vllm, order_for, refuse_options_without_merge, reopen
+from ...serving.merges import Silent, open_for_serving, refuse_options_without_merge, reopen, spec_of
 from ...serving.weights import Weights, origins_of, torch_defaults
-from ...targets.target import Draft, Target
+from ...targets.target import Draft
 from ..compatibility import StartedModel
 from ..settings import read_settings
-from ..target import warn_of_cast
-from .extension import extend_workers, held_by
+from ..target import StartedVllm
+from .extension import extend_workers, state_of
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -27,14 +27,13 @@ class VllmLog(Progress):
         logging.getLogger("vllm.materialize").warning(message)
 
 
-class StartingVllm(Target):
+class StartingVllm(StartedVllm):
     def __init__(self, started: StartedModel, load: Callable[[Tensors], None]) -> None:
-        self._started, self._load = started, load
+        super().__init__(started)
+        self._load = load
 
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
-        self._started.refuse_changes(operation)
-        warn_of_cast(operation, self._started.dtype)
         weights = Weights(operation)
         self._load(weights.named(weights.plan.tensors))
         yield Draft({}, weights.measures)
@@ -55,11 +54,11 @@ def load_first(extra_config: Any, model: Any, model_config: Any, load: Callable[
     options, _ = read_settings(extra_config, model_config)
     refuse_options_without_merge(options)
     with torch_defaults():
-        operation = open_for_vllm(options, VllmLog())
+        operation = open_for_serving(options, VllmLog())
         result = execute(operation, StartingVllm(StartedModel(model_config), load_in_models_dtype))
-    held = held_by(model)
-    held.order, held.origins = order_for(operation), origins_of(operation.ready_plan())
-    held.first_manifest = result.manifest
+    state = state_of(model)
+    state.spec, state.origins = spec_of(operation), origins_of(operation.ready_plan())
+    state.first_manifest = result.manifest
     extend_workers()
 
 
@@ -69,12 +68,12 @@ def _draft_tensors(extra_config: Any, draft_config: Any) -> Tensors | None:
     if draft_config.model != target_config.model:
         return None
     with torch_defaults():
-        weights = Weights(open_for_vllm(read_settings(extra_config, target_config)[0], Progress()))
+        weights = Weights(open_for_serving(read_settings(extra_config, target_config)[0], Silent()))
     return weights.named(weights.plan.tensors)
 
 
 def held_tensors(model: Any) -> Tensors | None:
-    if (order := held_by(model).order) is None:
+    if (spec := state_of(model).spec) is None:
         return None
-    weights = Weights(reopen(order))
+    weights = Weights(reopen(spec))
     return weights.named(weights.plan.tensors)

@@ -1,91 +1,131 @@
-"""vLLM's `reload_weights`, with what it takes to end up exactly as after a fresh start."""
+"""vLLM's `reload_weights`, with a proof that the model ends up as after a fresh start."""
 
+import itertools
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from ...errors import EnvironmentFailure, MaterializeError
-from ...serving.weights import Origins, Weights, names_to_reload
+from ...serving.data_flow import NamedTensors
+from ...serving.proof import Proof
+from ...serving.refusals import RestartNeeded
+from ...serving.weights import Origins, Weights, differing, origins_of, with_their_sublayers
+from .repairs import abandon_reload, catching_direct_copies, repacking_experts
 
 _log = logging.getLogger("vllm.materialize")
 
 
-def reload_all(worker: Any, tensors: Iterator[tuple[str, Any]] | None) -> None:
-    """Given None, vLLM reads the weights that it started with."""
-    with _repacking_experts(worker.get_model()):
-        _reload(worker, tensors)
+def refuse_unreloadable(worker: Any) -> None:
+    """What no proof could see afterwards."""
+    from vllm.model_executor.model_loader import weight_utils
+
+    model = worker.get_model()
+    reload_calls_hooks = hasattr(weight_utils, "finalize_model_weights")  # in newer releases
+    if hasattr(model, "process_weights_after_loading") and not reload_calls_hooks:
+        raise RestartNeeded(f"{type(model).__name__} derives tensors from its weights only when vLLM starts")
+    if worker.vllm_config.model_config.enable_sleep_mode and _weights_are_asleep():
+        raise RestartNeeded('the weights have no memory while vLLM sleeps: call wake_up(tags=["weights"]) first')
 
 
-def _reload(worker: Any, tensors: Iterator[tuple[str, Any]] | None) -> None:
-    if _has_unfinished_layer(worker.get_model()):
-        raise EnvironmentFailure("vLLM still holds parts of a reload that failed")
-    try:
-        worker.reload_weights(weights_iterator=tensors)
-    except BaseException:
-        # vLLM keeps the parts of a fused layer that it has seen, and would join them with those of the next reload.
-        from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+def _weights_are_asleep() -> bool:
+    """The engine's `is_sleeping` cannot tell, as it stays true until the KV cache is back too."""
+    from vllm.device_allocator import get_mem_allocator_instance
 
-        with set_current_vllm_config(worker.vllm_config):
-            finalize_layerwise_reload(worker.get_model(), worker.vllm_config.model_config)
-        raise
+    blocks = get_mem_allocator_instance().pointer_to_data.values()
+    return any(block.is_asleep for block in blocks if block.tag == "weights")
 
 
-def reload_changes(worker: Any, weights: Weights, before: Origins) -> bool:
-    """A layer that gets no tensor keeps its weights. False if that does not work for this model."""
-    names = names_to_reload(weights.plan, before)
+class Reload:
+    """One swap of one worker's model, and the way back if it fails."""
 
-    def tensors() -> Iterator[tuple[str, Any]]:
-        yield from weights.named(names)
-        if _has_unfinished_layer(worker.get_model()):  # vLLM would fill the rest of it with whatever is in memory
-            yield from weights.named(weights.plan.tensors.keys() - names)
+    def __init__(self, model: Any) -> None:
+        self._model, self._proof = model, Proof(model)
+        # The sent tensors that reached the model, and the parameters that they reached. Undoing must do the same.
+        self._arrived: set[str] = set()
+        self._written: set[str] = set()
 
-    try:
-        with _without_warnings_of_omitted_layers():
-            reload_all(worker, tensors())
-    except (MaterializeError, OSError, MemoryError):
-        raise
-    except Exception as error:
-        _log.info("this model takes no part of its weights alone (%r), so all are reloaded", error)
-        return False
-    return True
+    def load(self, worker: Any, weights: Weights, held: Origins, ignored: set[str], only_changes: bool) -> set[str]:
+        """Raises unless it landed. Returns the tensors that a reload of all of them has shown to be of no use here."""
+        plan, proof = weights.plan, self._proof
+        changed = differing(plan, held)
+        # With `held` unknown, all may have changed, but only the computed ones are sure to.
+        expected = (changed if held else plan.tensors.keys() - origins_of(plan).keys()) - ignored
+        names = with_their_sublayers(changed, plan)
+        may_be_partial = only_changes and len(names) < len(plan.tensors) and not _reloads_directly(self._model)
+        if may_be_partial and self._lands_alone(worker, weights.named(names), expected):
+            _refuse(proof.find_stale_copies(changed))
+            return set()
+        self._send(worker, weights.named(plan.tensors))
+        unused = proof.flow.sent - proof.arrived
+        _refuse(
+            proof.find_missing(proof.flow.copied_to_meta),
+            proof.find_damage(),
+            proof.find_skipped(unused & expected),
+            proof.find_stale_copies(changed),
+        )
+        return unused & expected
+
+    def _lands_alone(self, worker: Any, tensors: NamedTensors, expected: set[str]) -> bool:
+        """A layer that gets no tensor keeps its weights. That is faster, but some models take no part alone."""
+        proof = self._proof
+        try:
+            self._send(worker, tensors)
+            cause = _first(proof.find_missing(expected | proof.flow.copied_to_meta), proof.find_damage())
+        except (MaterializeError, OSError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            cause = repr(error)
+        if cause:
+            _log.info("reloading only what changed did not do (%s), so every tensor is reloaded", cause)
+        return cause is None
+
+    def undo(self, worker: Any, weights: Weights | None) -> None:
+        """Raises unless the model holds `weights` again. None stands for those that vLLM's own loader reads."""
+        self._send(worker, weights.named(weights.plan.tensors) if weights else _read_by_vllm(worker))
+        proof = self._proof
+        # Two checkpoints of one model may differ in their names, as when only one of them stores its tied head.
+        required = self._arrived & proof.flow.sent
+        if cause := _first(proof.find_missing(required), proof.find_damage(), proof.find_unwritten(self._written)):
+            raise EnvironmentFailure(cause)
+
+    def _send(self, worker: Any, tensors: NamedTensors) -> None:
+        flow = self._proof.flow
+        flow.forget_names()
+        try:
+            with repacking_experts(self._model), catching_direct_copies(self._model, flow), flow:
+                worker.reload_weights(weights_iterator=flow.sending(tensors))
+        except BaseException:
+            abandon_reload(self._model)
+            self._proof.before.put_back()
+            raise
+        finally:
+            self._arrived |= self._proof.arrived
+            self._written |= self._proof.written
 
 
-def _has_unfinished_layer(model: Any) -> bool:
-    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
-
-    return any(get_layerwise_info(layer).loaded_weights for layer in model.modules())
+def _first(*causes: Iterable[str]) -> str | None:
+    return next(itertools.chain(*causes), None)
 
 
-@contextmanager
-def _without_warnings_of_omitted_layers() -> Iterator[None]:
-    def keep(record: logging.LogRecord) -> bool:
-        return not any(words in str(record.msg) for words in ("Failed to load weights", "were not loaded"))
-
-    with ExitStack() as undo:
-        for module in ("layerwise", "inplace"):
-            logger = logging.getLogger(f"vllm.model_executor.model_loader.reload.{module}")
-            logger.addFilter(keep)
-            undo.callback(logger.removeFilter, keep)
-        yield
+def _refuse(*causes: Iterable[str]) -> None:
+    if cause := _first(*causes):
+        raise RestartNeeded(f"vLLM cannot reload this model in place: {cause}")
 
 
-@contextmanager
-def _repacking_experts(model: Any) -> Iterator[None]:
-    """On a CPU, vLLM packs the experts' weights only while their layer has no kernel yet, and a reload gives nonsense.
+def _reloads_directly(model: Any) -> bool:
+    """Newer releases may write straight into the parameters, and then need all of them each time."""
+    from vllm.model_executor.model_loader import reload
 
-    A GPU's kernels are left alone: they are packed on each reload, and CUDA graphs point into them.
-    """
-    from vllm.platforms import current_platform
+    return hasattr(reload, "direct") and bool(reload.direct.reloads_directly(model))
 
-    layers = model.modules() if current_platform.is_cpu() else ()
-    methods: list[Any] = [getattr(layer, "quant_method", None) for layer in layers]
-    kernels = {method: kernel for method in methods if (kernel := getattr(method, "moe_kernel", None))}
-    for method in kernels:
-        method.moe_kernel = None
-    try:
-        yield
-    finally:
-        for method, kernel in kernels.items():
-            method.moe_kernel = method.moe_kernel or kernel
+
+def _read_by_vllm(worker: Any) -> NamedTensors:
+    from vllm.model_executor.model_loader import get_model_loader
+
+    config = worker.vllm_config
+    tensors: NamedTensors = get_model_loader(config.load_config).get_all_weights(
+        config.model_config, worker.get_model()
+    )
+    return tensors

@@ -5,22 +5,26 @@ the old, and it clears the two halves of the image cache at different times, bet
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .protocol import KEY_HEADER, STATUS_PATH, SWAP_PATH
+from .protocol import KEY_HEADER, STATUS_PATH, SWAP_PATH, UNCOUNTED_HEADER
+from .served_names import name_ending
 
+_NO_MODEL_NEEDED = ("/tokenize", "/detokenize", STATUS_PATH)
 _BROKEN = {"error": "a swap failed midway, and this server holds no usable model", "hint": "restart it"}
 
 
-class Gate:
+class Barrier:
     def __init__(self) -> None:
         self.key = ""  # of the model behind it
         self.broken = False
-        self.answered = 0  # requests that were not for our own routes
+        self.answered = 0
+        self.answered_by_name: Counter[str] = Counter()  # by the key of the merge whose own name was asked for
         self._inside = 0
         self._open, self._empty = asyncio.Event(), asyncio.Event()
         self._open.set()
@@ -50,9 +54,9 @@ class Gate:
             self._open.set()
 
 
-class GateMiddleware:
-    def __init__(self, app: ASGIApp, gate: Gate) -> None:
-        self._app, self._gate = app, gate
+class BarrierMiddleware:
+    def __init__(self, app: ASGIApp, barrier: Barrier) -> None:
+        self._app, self._barrier = app, barrier
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -60,32 +64,41 @@ class GateMiddleware:
         elif scope["path"].endswith(STATUS_PATH) or (
             scope["method"] == "POST" and not scope["path"].endswith(SWAP_PATH)
         ):
-            receive = await _whole_body(receive)  # a client that stalls while sending must not hold up a swap
-            async with self._gate.passing():
-                self._gate.answered += scope["method"] == "POST"
-                await self._answer(scope, receive, self._naming_the_key(send))
+            body, receive = await _whole_body(receive)  # a client that stalls while sending must not hold up a swap
+            async with self._barrier.passing():
+                await self._answer(scope, receive, self._counting(send, scope, body))
         else:
             await self._answer(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (JSONResponse(_BROKEN, 503) if self._gate.broken else self._app)(scope, receive, send)
+        await (JSONResponse(_BROKEN, 503) if self._barrier.broken else self._app)(scope, receive, send)
 
-    def _naming_the_key(self, send: Send) -> Send:
+    def _counting(self, send: Send, scope: Scope, body: bytes) -> Send:
+        """Counts the request if the model answers it, and names the model's key in the answer."""
+        barrier = self._barrier
+        counts = not scope["path"].endswith(_NO_MODEL_NEEDED) and UNCOUNTED_HEADER.encode() not in dict(
+            scope["headers"]
+        )
+
         async def send_with_key(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (KEY_HEADER.encode(), self._gate.key.encode())]
+                message["headers"] = [*message.get("headers", ()), (KEY_HEADER.encode(), barrier.key.encode())]
+                if counts and message["status"] < 300:
+                    barrier.answered += 1
+                    barrier.answered_by_name[barrier.key] += name_ending(barrier.key).encode() in body
             await send(message)
 
         return send_with_key
 
 
-async def _whole_body(receive: Receive) -> Receive:
+async def _whole_body(receive: Receive) -> tuple[bytes, Receive]:
     messages = [await receive()]
     while messages[-1].get("more_body"):
         messages.append(await receive())
+    body = b"".join(message.get("body", b"") for message in messages)
     messages.reverse()
 
     async def replay() -> Message:
         return messages.pop() if messages else await receive()
 
-    return replay
+    return body, replay
