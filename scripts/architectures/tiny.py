@@ -85,9 +85,9 @@ def inside(token):
     return 130 + token % 113 if type(token) is int and token >= VOCAB else token
 
 
-def shrink(config, layers):
+def shrink(config, layers, sizes):
     """`layers` is None to keep the depth."""
-    small = {key: shrink(value, layers) if isinstance(value, dict) else value for key, value in config.items()}
+    small = {key: shrink(value, layers, sizes) if isinstance(value, dict) else value for key, value in config.items()}
     depths = [key for key, value in config.items() if re.fullmatch(DEPTH, str(key)) and type(value) is int]
     depth = max((config[key] for key in depths), default=0)
     per_layer = [key for key, value in config.items() if isinstance(value, list | tuple) and len(value) == depth]
@@ -112,7 +112,7 @@ def shrink(config, layers):
             continue
         if re.search(r"token_(ids?|index)$", key):
             small[key] = [inside(i) for i in value] if isinstance(value, list) else inside(value)
-        elif (most := next((size for name, size in SIZES.items() if re.fullmatch(name, key)), None)) is not None:
+        elif (most := next((size for name, size in sizes.items() if re.fullmatch(name, key)), None)) is not None:
             if type(value) is int:
                 small[key] = min(value, most)
             elif isinstance(value, list) and all(type(i) is int for i in value):
@@ -143,7 +143,7 @@ def updated(config, changes):
     }
 
 
-def tiny_model(name, auto, layers):
+def tiny_model(name, auto, layers, sizes=SIZES, fixes=None):
     kind = tf.CONFIG_MAPPING[name]
     try:
         defaults = kind().to_dict()
@@ -151,7 +151,7 @@ def tiny_model(name, auto, layers):
         if name not in FIXES:
             raise
         defaults = {}
-    values = updated(shrink(defaults, layers), FIXES.get(name, {}))
+    values = updated(updated(shrink(defaults, layers, sizes), FIXES.get(name, {})), fixes or {})
     with torch.device("meta"):
         count = auto.from_config(kind.from_dict(copy.deepcopy(values))).num_parameters()
     if count > MAX_PARAMETERS:

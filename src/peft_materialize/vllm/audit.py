@@ -23,9 +23,9 @@ class ServingFacts:
 
 def graver_in_vllm(found: Iterable[Finding], facts: ServingFacts) -> list[Finding]:
     """For a folder these are doubts, since transformers may be what loads it."""
-    codes = {"head-tied": "head-ignored"} | (
-        {"no-tokenizer": "nothing-to-tokenize-with"} if facts.needs_tokenizer else {}
-    )
+    codes = {"head-tied": "head-ignored"}
+    if facts.needs_tokenizer:
+        codes["no-tokenizer"] = "nothing-to-tokenize-with"
     return [finding(codes[one.code], one.message) for one in found if one.code in codes]
 
 

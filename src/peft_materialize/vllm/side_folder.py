@@ -29,7 +29,7 @@ def files_for_vllm(plan: Plan) -> dict[str, InputFile | bytes]:
 
 
 def _listing_gptq_layers(file: InputFile | bytes, tensors: Iterable[str]) -> InputFile | bytes:
-    """With neither this list nor shards, vLLM takes every layer for quantized, also those that the merge made floats."""
+    """With neither this list nor shards, vLLM takes every layer for quantized, also those that are floats now."""
     config = side_object({CONFIG: file}, CONFIG)
     settings = config.get("quantization_config") or {}
     if settings.get("quant_method") != "gptq" or settings.get("modules_in_block_to_quantize"):

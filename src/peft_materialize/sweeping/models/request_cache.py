@@ -1,4 +1,4 @@
-"""lm-eval's caches are not keyed by the model, so they would give each checkpoint the first one's answers or prompts."""
+"""lm-eval's caches are not keyed by the model, so each checkpoint would get the first one's answers or prompts."""
 
 import re
 from collections.abc import Sequence
