@@ -31,20 +31,18 @@ AXES = {"rope_parameters": {"mrope_section": [8, 4, 4]}}
 DELTA_NET = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "qk_nope_head_dim": 32, "qk_head_dim": 96}
 MAMBA2 = {"mamba_d_head": 32, "mamba_d_ssm": 256}
-HEADS = {"head_dim": 32}
 DENSE = {
     **{name: {} for name in ("llama", "mistral", "qwen2", "qwen3", "phi", "phi3", "granite", "olmo2", "olmo3")},
     **{name: {} for name in ("gemma2", "gemma3_text", "glm4", "cohere2", "gpt2", "gpt_neox", "opt", "exaone4")},
 }
 MIXTURES = {
     **{name: {} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "glm4_moe", "olmoe", "granitemoe")},
-    "deepseek_v3": LATENT,
+    "deepseek_v3": LATENT | {"topk_method": "noaux_tc"},
     "llama4_text": {},
 }
+# Mamba-1, as in Jamba, has no kernel for the CPU.
 HYBRIDS = {
     "qwen3_next": DELTA_NET,
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "mamba": {},
     "mamba2": {},
     "falcon_h1": MAMBA2,
     "granitemoehybrid": {"mamba_d_head": 32},

@@ -29,7 +29,7 @@ def scores(llm, job):
 
 
 def run(job):
-    """A swap is an adapter, or keywords. Its `faults` are those of support.vllm_faults."""
+    """A swap is an adapter, or keywords. Its `faults` are a kind and a count for support.vllm_faults."""
     from vllm import LLM
 
     from peft_materialize import MaterializeError
@@ -45,7 +45,7 @@ def run(job):
         if faults := keywords.pop("faults", None):
             from support.vllm_faults import plan_faults
 
-            plan_faults(faults)
+            plan_faults(*faults)
         try:
             swap(llm, job["base"], **keywords)
         except MaterializeError as refusal:

@@ -104,9 +104,9 @@ class Served:
             "following": generated["logprobs"]["token_logprobs"],
         }
 
-    def plan_faults(self, count, rank=0):
+    def plan_faults(self, count, rank=0, kind="read"):
         for number in range(count):
-            (self.folder / f"fail-{rank}-{number}").touch()
+            (self.folder / f"{kind}-{rank}-{number}").touch()
 
     def take_loaded(self):
         """The tensors that the first worker has loaded since the last call."""

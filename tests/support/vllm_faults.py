@@ -1,35 +1,63 @@
 """Runs in vLLM's workers, as a user's own worker extension. It lists the tensors they load, and fails on request.
 
-$VLLM_FAULTS is a folder. Each file `fail-<rank>-<n>` in it makes that worker fail once, in the middle of a fused layer.
+$VLLM_FAULTS is a folder. Each file `<kind>-<rank>-<n>` in it makes that worker go wrong once:
+
+    read     reading a tensor fails, in the middle of a fused layer
+    memory   the device runs out of memory while vLLM builds a layer
+    drop     vLLM builds a layer and then keeps the old one, without a word
 """
 
 import os
 from pathlib import Path
 
 import torch
+from vllm.model_executor.model_loader.reload import layerwise
 
 from peft_materialize.serving.weights import Weights
 
 FOLDER = Path(os.environ["VLLM_FAULTS"])
-_compute = Weights._compute
+_compute, _materialize, _copy = (
+    Weights._compute,
+    layerwise.materialize_layer,
+    layerwise._copy_and_restore_kernel_tensors,
+)
 
 
-def plan_faults(count):
+def plan_faults(kind, count):
     for number in range(count):
-        (FOLDER / f"fail-0-{number}").touch()
+        (FOLDER / f"{kind}-0-{number}").touch()
+
+
+def is_due(kind, name):
+    if "1.self_attn." not in name or not (fault := next(FOLDER.glob(f"{kind}-{torch.distributed.get_rank()}-*"), None)):
+        return False
+    fault.unlink()
+    return True
 
 
 def compute(self, name):
-    rank = torch.distributed.get_rank()
-    if name.endswith("1.self_attn.v_proj.weight") and (fault := next(FOLDER.glob(f"fail-{rank}-*"), None)):
-        fault.unlink()
+    if name.endswith("v_proj.weight") and is_due("read", name):
         raise OSError(5, "Input/output error")
-    with (FOLDER / f"loaded-{rank}").open("a") as log:
+    with (FOLDER / f"loaded-{torch.distributed.get_rank()}").open("a") as log:
         print(name, file=log)
     return _compute(self, name)
 
 
-Weights._compute = compute
+def name_of(layer):
+    return getattr(layer, "prefix", "") if "QKV" in type(layer).__name__ else ""
+
+
+def materialize(layer, info):
+    if is_due("memory", name_of(layer)):
+        raise torch.OutOfMemoryError("out of memory")
+    _materialize(layer, info)
+
+
+def copy(layer, info):
+    (layerwise._place_kernel_tensors if is_due("drop", name_of(layer)) else _copy)(layer, info)
+
+
+Weights._compute, layerwise.materialize_layer, layerwise._copy_and_restore_kernel_tensors = compute, materialize, copy
 
 
 class Extension:

@@ -79,13 +79,14 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
         return job(tied, {"kv_transfer_config": config}, base=tied, swaps=[second])
 
     swaps = [
-        {"adapter": first, "faults": 1},
+        {"adapter": first, "faults": ["memory", 1]},
         first,
         second,
         untied,
         template,
         nan,
-        {"adapter": first, "faults": 1},
+        {"adapter": first, "faults": ["read", 1]},
+        {"adapter": first, "faults": ["drop", 1]},
         {"to_base": True},
     ]
     refusals = {
@@ -93,6 +94,7 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
         "its chat template": job(tied, merging(adapter=template)),
         "rope_parameters": job(tied, merging(base=stretched, adapter=first)),
         "below --min-delta-kept": job(tied, merging(adapter=first, scale=1e-5, min_delta_kept=0.9)),
+        "[serving-cast]": job(tied, merging(adapter=first, scale=1e-4, dtype="float32")),
         "use adapter": job(tied, merging(adaptor=first)),
     }
     [fresh], [base, failed, _, *held, back], forgetting, keeping, *refused = in_vllm(
@@ -105,7 +107,8 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
     )
     assert "holds the last model again" in failed["error"] and without_error(failed) == base != fresh
     assert held[0]["error"] is None and all(without_error(result) == fresh for result in held)
-    for words, result in zip(["tying", "chat template", "NaN", "holds the last model again"], held[1:], strict=True):
+    causes = ["tying", "chat template", "NaN", "holds the last model again", "did not arrive"]
+    for words, result in zip(causes, held[1:], strict=True):
         assert words in result["error"]
     assert back == base | {"error": None}
     assert list((tmp_path / "ExampleConnector").iterdir()), "the connectors have stored nothing"

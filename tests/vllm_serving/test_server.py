@@ -74,6 +74,10 @@ def assert_refused(server, run, body, status, words, **headers):
     assert server.status() == before and server.scores() == run.fresh["qv"]
 
 
+def codes(answer):
+    return [one["code"] for one in answer["findings"]]
+
+
 def test_it_starts_as_on_the_merged_folder(started, run):
     status, scores = started.at_start
     assert scores == run.fresh["all"]
@@ -132,13 +136,47 @@ def test_the_command_swaps_and_prints_the_key(server, run, command, monkeypatch)
     assert (code, out.strip()) == (0, run.merged["two"].manifest["key"])
     code, out, _ = command("swap", "--url", server.url, "--to-base", "--json")
     assert code == 0 and json.loads(out) == server.status() and server.scores() == run.fresh["base"]
-    code, _, errors = command("swap", "--url", server.url, "--adapter", "run/qv", "--scale", "1e-5")
-    assert code == 0 and "warning: rounding to bfloat16 lost" in errors
-    code, _, errors = command("swap", "--url", server.url, "--adapter", "run/qv", "--scale=2e-5", "--min-delta-kept=.9")
+    faint = ["swap", "--url", server.url, "--adapter=run/qv", "--rounding=nearest"]
+    code, out, _ = command(*faint, "--scale=1e-5", "--json")
+    assert (code, codes(json.loads(out))) == (0, ["rounding-loss"])
+    code, _, errors = command(*faint, "--scale=2e-5", "--min-delta-kept=.9")
     assert code == 1 and "below --min-delta-kept" in errors
     monkeypatch.delenv("VLLM_API_KEY")
     code, _, errors = command("swap", "--url", server.url, "--to-base")
     assert code == 2 and "needs an API key" in errors
+
+
+@pytest.fixture
+def untrained(copy):
+    edit_tensors(copy / "adapter_model.safetensors", lambda tensors: {name: 0 * one for name, one in tensors.items()})
+    return copy
+
+
+def test_a_wrong_merge_is_refused_with_its_findings(server, run, untrained, command):
+    code, out, _ = command("swap", "--url", server.url, "--adapter", untrained, "--json")
+    assert (code, codes(json.loads(out))) == (1, ["changes-nothing"])
+    assert server.scores() == run.fresh["qv"]
+
+
+def test_an_accepted_finding_stands_in_the_status_and_needs_the_flag_again(server, untrained, command):
+    swap = ["swap", "--url", server.url, "--adapter", untrained]
+    assert command(*swap, "--accept", "changes-nothing")[0] == 0
+    assert [(one["code"], one["accepted"]) for one in server.status()["findings"]] == [("changes-nothing", True)]
+    assert command(*swap)[0] == 1
+
+
+def test_each_merge_has_a_name_of_its_own(server, run):
+    first, second = server.status()["name"], server.swap(adapter="mlp")["name"]
+
+    def status_for(name):
+        return server.send("/v1/completions", {"model": name, "prompt": [1, 2], "max_tokens": 1})[0]
+
+    assert [status_for(name) for name in (first, second, str(run.base))] == [404, 200, 200]
+    assert [model["id"] for model in server.ok("/v1/models")["data"]] == [str(run.base), second]
+    assert (
+        tf.AutoTokenizer.from_pretrained(second).get_vocab() == tf.AutoTokenizer.from_pretrained(run.base).get_vocab()
+    )
+    assert server.swap(adapter="qv")["name"] == first
 
 
 def test_requests_in_flight_finish_on_the_old_weights_and_later_ones_wait(server, run):
@@ -187,14 +225,31 @@ def test_a_client_that_stalls_does_not_hold_up_a_swap(server, run):
     assert server.scores() == run.fresh["mlp"]
 
 
-def test_the_last_good_model_comes_back_after_a_failure_midway(server, run):
+@pytest.mark.parametrize(
+    ("fault", "count", "kind", "words"),
+    [
+        ("read", 1, "failed", "Input/output"),
+        ("memory", 1, "failed", "OutOfMemoryError"),
+        ("drop", 2, "restart_needed", "did not arrive"),  # with the changed tensors alone, and then with all
+    ],
+)
+def test_the_last_good_model_comes_back_after_a_failure_midway(server, run, fault, count, kind, words):
     before = server.status()
-    server.plan_faults(1)
-    code, answer, _ = server.send(SWAP, {"adapter": run.folder / "all"})
-    assert code == 500 and "holds the last model again" in answer["error"] and "Input/output" in answer["error"]
-    assert server.status() == before and server.scores() == run.fresh["qv"]
+    server.plan_faults(count, kind=fault)
+    _, answer, _ = server.send(SWAP, {"adapter": run.folder / "all"})
+    assert answer["kind"] == kind
+    assert "holds the last model again" in answer["error"]
+    assert words in answer["error"]
+    assert server.status() == before
+    assert server.scores() == run.fresh["qv"]
     server.swap(adapter=run.folder / "all")
     assert server.scores() == run.fresh["all"]
+
+
+def test_a_part_that_does_not_land_alone_is_sent_with_the_rest(server, run):
+    server.plan_faults(1, kind="drop")
+    server.swap(to_base=True)
+    assert server.scores() == run.fresh["base"]
 
 
 def with_nan(folder):
@@ -315,13 +370,29 @@ def test_a_sweep_uses_a_running_server(sweep, run, tmp_path, cache, flags):
 
 def test_a_score_never_belongs_to_another_checkpoint(sweep, tmp_path):
     (tmp_path / "swap-checkpoint-1").touch()  # away and back again
-    (tmp_path / "lazy-checkpoint-3").touch()
-    code, rows, errors = sweep()
-    assert code == 1 and [row["status"] for row in rows] == ["failed", "ok", "ok"]
-    assert "swapped or restarted during" in rows[0]["error"] and not rows[0]["metrics"]
-    assert errors.count("sent the server no request") == 1
-    code, rows, _ = sweep("--dtype", "float32", "--last")
-    assert code == 1 and "another model" in rows[-1]["error"]
+    code, rows, _ = sweep("--steps=1,2")
+    assert (code, [row["status"] for row in rows]) == (1, ["failed", "ok"])
+    assert "swapped or restarted during" in rows[0]["error"]
+    assert not rows[0]["metrics"]
+
+
+def test_a_command_must_ask_the_server_unless_it_did_under_that_name(sweep, tmp_path):
+    flags = ["--last", "--scale=0.75"]  # a merge that no other test has asked about
+    (lazy := tmp_path / "lazy-checkpoint-3").touch()
+    code, [row], _ = sweep(*flags)
+    assert (code, row["status"]) == (1, "failed")
+    assert "[no-requests]" in row["error"]
+    lazy.unlink()
+    assert sweep(*flags)[0] == 0
+    lazy.touch()
+    shutil.rmtree(tmp_path / "results")
+    assert sweep(*flags)[0] == 0
+
+
+def test_a_server_with_other_merge_flags_is_told_apart_from_another_base(sweep):
+    code, [row], _ = sweep("--dtype", "float32", "--last")
+    assert code == 1
+    assert "expects: its --dtype is auto, and the sweep's is float32\n" in row["error"]
 
 
 def test_verify_compares_the_server_with_the_live_model(server, run, command):
@@ -335,14 +406,15 @@ def test_verify_compares_the_server_with_the_live_model(server, run, command):
 
 def test_a_change_below_the_noise_of_16_bits_is_no_alarm(server, run, command, tmp_path):
     faint = materialize(run.base, run.folder / "qv", tmp_path / "faint", scale=1e-3, dtype="float32").path
-    server.swap(adapter="qv", scale=1e-3)
+    server.swap(adapter="qv", scale=1e-3, rounding="nearest")
     code, out, errors = command("verify", faint, "--url", server.url)
     assert code == 0 and "inconclusive: the server's KL" in out and "proves nothing" in errors
     assert command("verify", faint, "--url", server.url, "--strict")[0] == 1
 
 
-def test_from_the_trainer_to_the_server(server, run, copy, command, tmp_path):
-    """The tokenizer that Trainer saves, and another padding id, are no reason for a restart."""
+@pytest.fixture
+def record(run, copy):
+    """Of a checkpoint that Trainer saved in the allowed folder."""
     data = [dict(input_ids=TOKENS[seed : seed + 40], labels=TOKENS[seed : seed + 40]) for seed in range(8)]
     tf.Trainer(
         get_peft_model(load(run.base), lora(task_type="CAUSAL_LM")),
@@ -352,7 +424,30 @@ def test_from_the_trainer_to_the_server(server, run, copy, command, tmp_path):
         processing_class=tf.AutoTokenizer.from_pretrained(run.base),
         callbacks=[RecordCallback()],
     ).train()
-    record = copy / "checkpoint-4" / "materialize_record.json"
+    return copy / "checkpoint-4" / "materialize_record.json"
+
+
+def test_a_sweep_checks_the_server_against_the_trainers_record(server, record, command, tmp_path):
+    def sweep(results):
+        places = ["--checkpoints", record.parents[1], "--results", tmp_path / results, "--last"]
+        return command("sweep", "--url", server.url, *places, "--", *asking(tmp_path))
+
+    code, _, errors = sweep("as trained")
+    assert code == 0, errors
+    assert "warning" not in errors
+    # As if vLLM ignored what the trainer computed with: the record now says that the adapter does nothing.
+    edit_json(
+        record, samples=[sample | {"on": sample["off"], "off": sample["on"]} for sample in read_json(record)["samples"]]
+    )
+    (tmp_path / "log").unlink()
+    code, _, errors = sweep("otherwise")
+    assert code == 1
+    assert "[server-differs]" in errors
+    assert not seen(tmp_path)
+
+
+def test_from_the_trainer_to_the_server(server, run, record, command, tmp_path):
+    """The tokenizer that Trainer saves, and another padding id, are no reason for a restart."""
     edit_json(record, config=read_json(record)["config"] | {"pad_token_id": 2})
     merged = materialize(run.base, record.parent, tmp_path / "merged")
     assert read_json(merged.path / "config.json")["pad_token_id"] == 2

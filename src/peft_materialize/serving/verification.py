@@ -45,8 +45,8 @@ def verify_server(folder: Path, url: str, logits: bool, options: dict[str, Any],
         raise MaterializeError(f"{folder} is not the merge of an adapter, so it has no reference", "drop --url")
     merge = original_merge(manifest, given, progress)
     report, found = _check(folder, merge, client)
-    progress.report(findings := merge.recipe.policy.enforce([*verified.findings, *found]))
-    return dataclasses.replace(verified, server=msgspec.to_builtins(report), findings=findings)
+    progress.report(merge.recipe.policy.enforce(found))
+    return dataclasses.replace(verified, server=msgspec.to_builtins(report))
 
 
 def _check(folder: Path, merge: AdapterMerge, client: Client) -> tuple[LogitReport | None, list[Finding]]:
