@@ -33,21 +33,23 @@ LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "qk_nope_
 MAMBA2 = {"mamba_d_head": 32, "mamba_d_ssm": 256}
 DENSE = {
     **{name: {} for name in ("llama", "mistral", "qwen2", "qwen3", "phi", "phi3", "granite", "olmo2", "olmo3")},
-    **{name: {} for name in ("gemma2", "gemma3_text", "glm4", "cohere2", "gpt2", "gpt_neox", "opt", "exaone4")},
+    **{
+        name: {}
+        for name in ("gemma2", "gemma3_text", "gemma4_text", "glm4", "cohere2", "gpt2", "gpt_neox", "opt", "exaone4")
+    },
 }
 MIXTURES = {
     **{name: {} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "glm4_moe", "olmoe", "granitemoe")},
     "deepseek_v3": LATENT | {"topk_method": "noaux_tc"},
     "llama4_text": {},
 }
-# Mamba-1, as in Jamba, has no kernel for the CPU.
+# Mamba-1, as in Jamba, and Nemotron-H's experts have no kernels for the CPU.
 HYBRIDS = {
     "qwen3_next": DELTA_NET,
     "mamba2": {},
     "falcon_h1": MAMBA2,
     "granitemoehybrid": {"mamba_d_head": 32},
-    "nemotron_h": {},
-    "lfm2": {},
+    "lfm2": {"block_dim": 128, "conv_dim": 128, "block_ff_dim": 128, "layer_types": ["conv", "full_attention"]},
 }
 MULTIMODAL = {
     "qwen2_5_vl": of_text(**AXES),
@@ -55,7 +57,6 @@ MULTIMODAL = {
     "qwen3_5": of_text(**DELTA_NET, **AXES),
     "qwen3_5_moe": of_text(**DELTA_NET, **AXES),
     "gemma3": {},
-    "gemma4": {},
     "mistral3": {},
     "llava": {},
 }

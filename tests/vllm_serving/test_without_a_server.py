@@ -252,7 +252,7 @@ def test_a_head_that_vllm_ignores_is_refused(tmp_path, target, codes):
 
 @pytest.mark.parametrize(
     ("vllm_args", "codes"),
-    [([], ["nothing-to-tokenize-with"]), (["--tokenizer", "T"], []), (["--skip-tokenizer-init"], [])],
+    [([], ["cannot-tokenize"]), (["--tokenizer", "T"], []), (["--skip-tokenizer-init"], [])],
 )
 def test_a_model_without_a_tokenizer_is_refused(trained, vllm_args, codes):
     for file in trained.base.glob("tokenizer*"):

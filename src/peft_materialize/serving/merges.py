@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,10 +11,9 @@ import msgspec
 
 from ..adapters.files import AdapterFiles
 from ..architecture import configs
-from ..cache.entries import remove_entry
 from ..checkpoints.base import CONFIG, open_base
 from ..errors import EnvironmentFailure, MaterializeError, os_errors
-from ..execute import Result, held_in_cache, open_merge
+from ..execute import open_merge
 from ..findings import Finding
 from ..manifest import MergeManifest
 from ..operations.adapter_merge import AdapterMerge
@@ -26,6 +24,7 @@ from ..options.recipe import OPTIONS, Recipe, make_recipe
 from ..plan.plan import Plan, PlannedTensor, output_dtype
 from ..progress import Progress
 from ..sources.hub import locate
+from ..sources.location import Location
 from ..sources.side_files import loadable
 from ..storage.digests import digest_of
 from ..storage.hashing import digests
@@ -33,7 +32,17 @@ from ..storage.text import json_bytes
 
 Options = dict[str, Any]
 # They describe one merge, and mean nothing for the base alone.
-OF_ONE_MERGE = ("adapter", "model", "scale", "combine", "density", "lora_alpha", "lora_r", "target_modules")
+OF_ONE_MERGE = (
+    "adapter",
+    "model",
+    "scale",
+    "combine",
+    "density",
+    "adapter_name",
+    "lora_alpha",
+    "lora_r",
+    "target_modules",
+)
 IN_SWEEP = "in_sweep"  # no flag sets it, but a sweep must pass it on: its step 0 may equal the base
 _LOGIT_CHECK = ("verify", "tolerance", "prompts")
 
@@ -108,8 +117,6 @@ def _plain_options(recipe: Recipe) -> Options:
     values = {name: value for name, value in values.items() if name not in _LOGIT_CHECK}
     if all(scale == 1 for scale in recipe.scale):
         values.pop("scale", None)
-    if recipe.quantize != "none":  # where rounding has another default
-        values["rounding"] = recipe.rounding
     if recipe.in_sweep:
         values[IN_SWEEP] = True
     plain: Options = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
@@ -126,33 +133,31 @@ def spec_of(operation: Operation) -> MergeSpec:
     """Inputs from the Hub are named by their downloaded folders, so that no swap depends on the network."""
     recipe, options = operation.recipe, _plain_options(operation.recipe)
     if isinstance(operation, AdapterMerge):
-        options["base"] = str(operation.inputs.base.location.path)
+        options["base"] = _where(operation.inputs.base.location)
         options["adapter"] = list(map(_on_this_machine, operation.inputs.adapters, recipe.adapter))
     elif recipe.base:
-        options["base"] = str(open_base(locate(recipe.base, recipe, Silent())).location.path)
+        options["base"] = _where(open_base(locate(recipe.base, recipe, Silent())).location)
     if "model" in options:
         options["model"] = absolute(options["model"])
     return MergeSpec(options=options, key=operation.key, labels=operation.labels)
+
+
+def _where(location: Location) -> str:
+    """One that is read by range, as from a bucket, has no folder."""
+    return str(location.path or location.label)
 
 
 def _on_this_machine(adapter: AdapterFiles, text: str) -> str:
     return str(adapter.location.path) if adapter.commit and adapter.location else absolute(text)
 
 
+def options_in_key(recorded: Options, contents: Mapping[str, Any]) -> Options:
+    """As the flags spell them, which `contents` does not always."""
+    return {name: recorded.get(name) for name in contents["options"]}
+
+
 def base_digest(contents: Mapping[str, Any]) -> str:
     return digest_of(contents.get("base"))
-
-
-@contextmanager
-def as_folder(operation: Operation) -> Iterator[Result]:
-    """The merge in the cache, for a check that has to run it. It is removed again, unless it was there before."""
-    result = None
-    try:
-        with held_in_cache(operation) as result:
-            yield result
-    finally:
-        if result and not result.cached:
-            remove_entry(operation.key)
 
 
 def reopen(spec: MergeSpec) -> Operation:

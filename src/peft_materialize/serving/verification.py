@@ -1,7 +1,8 @@
 """Does a server compute what was trained? For `verify --url`, and for each served row of a sweep that has a record."""
 
 import dataclasses
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ import msgspec
 
 from ..adapters.record import Sample
 from ..architecture.quiet import using_peft
+from ..cache.entries import remove_entry
 from ..checkpoints.base import open_base
 from ..checkpoints.loading import load_model
 from ..checks.logits import reference_samples
@@ -18,6 +20,7 @@ from ..checks.trainer_record import in_precision, record_for
 from ..checks.verification import Verification, describe_logits
 from ..checks.verify import original_merge, verify_folder
 from ..errors import Cancelled, MaterializeError, library_errors
+from ..execute import held_in_cache
 from ..findings import Finding, finding
 from ..kernels.precision import exact_arithmetic
 from ..manifest import LogitReport, MergeManifest, read_manifest
@@ -27,7 +30,6 @@ from ..options.recipe import OPTIONS
 from ..progress import Progress
 from ..sources.location import LocalFolder
 from .client import Client, parse_url
-from .merges import as_folder
 from .probing import Comparison, OtherTokens, Rows, compare_server, generates_text, joined
 from .refusals import Unreachable
 
@@ -39,14 +41,14 @@ def verify_server(folder: Path, url: str, logits: bool, options: dict[str, Any],
     given = {name: options[name] for name in parse_options(OPTIONS, options)}
     client = Client(parse_url(url, "--url"))
     client.models()  # a wrong URL is refused before the slow steps
-    of_folder = given if logits else {name: given.get(name) for name in ("workers", "accept")}
+    of_folder = given if logits else {name: given.get(name) for name in ("workers", "strict", "accept")}
     verified = verify_folder(folder, logits, of_folder, progress)
     if not isinstance(manifest := read_manifest(folder), MergeManifest) or not manifest.adapters:
         raise MaterializeError(f"{folder} is not the merge of an adapter, so it has no reference", "drop --url")
     merge = original_merge(manifest, given, progress)
     report, found = _check(folder, merge, client)
-    progress.report(merge.recipe.policy.enforce(found))
-    return dataclasses.replace(verified, server=msgspec.to_builtins(report))
+    progress.report(findings := merge.recipe.policy.enforce([*verified.findings, *found]))
+    return dataclasses.replace(verified, server=msgspec.to_builtins(report), findings=findings)
 
 
 def _check(folder: Path, merge: AdapterMerge, client: Client) -> tuple[LogitReport | None, list[Finding]]:
@@ -100,10 +102,22 @@ class RecordCheck:
     def _passes(self, comparison: Comparison, merge: AdapterMerge, is_quantized: bool) -> bool:
         if not comparison.is_within(self._noise) and not is_quantized:
             check_fits_in_memory(merge)
-            with as_folder(merge) as result:
-                assert result.path
-                self._noise = _noise(result.path, merge, comparison.samples)
+            with _as_folder(merge) as folder:
+                self._noise = _noise(folder, merge, comparison.samples)
         return comparison.is_within(self._noise)
+
+
+@contextmanager
+def _as_folder(merge: AdapterMerge) -> Iterator[Path]:
+    """An entry of the cache. It is removed again, unless it was there before."""
+    result = None
+    try:
+        with held_in_cache(merge) as result:
+            assert result.path
+            yield result.path
+    finally:
+        if result and not result.cached:
+            remove_entry(merge.key)
 
 
 def _compare(

@@ -8,11 +8,10 @@ from statistics import median
 from typing import TYPE_CHECKING
 
 from ..findings import Finding, finding
+from ..kernels.thresholds import LOST_BELOW
 
 if TYPE_CHECKING:
     from ..kernels.measure import Measure
-
-_LOST_BELOW = 0.8
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ def graver_in_vllm(found: Iterable[Finding], facts: ServingFacts) -> list[Findin
     """For a folder these are doubts, since transformers may be what loads it."""
     codes = {"head-tied": "head-ignored"}
     if facts.needs_tokenizer:
-        codes["no-tokenizer"] = "nothing-to-tokenize-with"
+        codes["no-tokenizer"] = "cannot-tokenize"
     return [finding(codes[one.code], one.message) for one in found if one.code in codes]
 
 
@@ -34,7 +33,7 @@ def cast_findings(measures: Sequence[Measure], facts: ServingFacts, merges_dtype
     if not (changed := [measure for measure in measures if measure.delta > 0]):
         return []
     whole = sum(measure.kept for measure in changed) / sum(measure.delta for measure in changed)
-    if (kept := min(whole, median(measure.kept / measure.delta for measure in changed))) >= _LOST_BELOW:
+    if (kept := min(whole, median(measure.kept / measure.delta for measure in changed))) >= LOST_BELOW:
         return []
     message = f"vLLM serves {facts.dtype}, and rounding to that keeps only {kept:.1%} of the change"
     return [

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from ..findings import Finding
 from ..operations.operation import Operation
-from ..serving.measuring import measure_cast
-from ..targets.target import Target
+from ..targets.nowhere import Nowhere, measure_changes
 from .audit import ServingFacts, cast_findings, graver_in_vllm
 
 if TYPE_CHECKING:
+    from ..kernels.measure import Measure
     from .compatibility import StartedModel
 
+# vLLM's dtype -> its code, and the dtypes that lose digits when it casts them.
+_CASTS = {"bfloat16": ("BF16", ("F16", "F32", "F64")), "float16": ("F16", ("F32", "F64"))}
 
-class VllmTarget(Target):
+
+class VllmTarget(Nowhere):
+    """By itself it only measures the changed tensors."""
+
     def __init__(self, facts: ServingFacts) -> None:
         self._facts = facts
 
     def findings(self, operation: Operation, found: list[Finding]) -> list[Finding]:
-        cast = cast_findings(measure_cast(operation, self._facts.dtype), self._facts, operation.plan.main_dtype)
+        cast = cast_findings(_measure_cast(operation, self._facts.dtype), self._facts, operation.plan.main_dtype)
         return [*graver_in_vllm(found, self._facts), *cast]
 
 
@@ -35,3 +41,14 @@ class StartedVllm(VllmTarget):
         if any(map(operation.recipe.policy.refuses, [*found, *own])):  # a restart would not help, so none is asked for
             return own
         return [*own, *self._started.check(operation.plan, ", ".join(operation.labels[1:] or operation.labels))]
+
+
+def _measure_cast(operation: Operation, dtype: str | None) -> list[Measure]:
+    """vLLM rounds a merge again if it serves a narrower dtype, which the manifest's delta_kept does not show."""
+    code, wider = _CASTS.get(dtype or "", ("", ()))
+    if not any(tensor.dtype in wider for tensor in operation.plan.tensors.values()):
+        return []
+    changed = [tensor for tensor in operation.ready_plan().tensors.values() if tensor.changes and not tensor.fp8]
+    cast = [dataclasses.replace(tensor, dtype=code) for tensor in changed if tensor.dtype in wider]
+    kernel = dataclasses.replace(operation.kernel, rounding="nearest")
+    return list(measure_changes(cast, kernel, operation.recipe.workers, operation.progress).values())

@@ -11,9 +11,6 @@ KINDS: dict[str, Kind] = {
         "vLLM would serve the embedding in place of the trained head",
         "evaluate the merged folder with transformers, or train with ensure_weight_tying=True",
     ),
-    "nothing-to-tokenize-with": Kind(
-        "wrong", "the model that vLLM is to serve has no tokenizer", "pass --base, or vLLM's own --tokenizer"
-    ),
     "vllm-cannot-load": Kind(
         "doubt", "vLLM does not load this kind of quantized output", "drop --quantize, or load it with transformers"
     ),

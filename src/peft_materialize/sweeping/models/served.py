@@ -6,19 +6,18 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ...errors import Cancelled, EnvironmentFailure, MaterializeError, os_errors
 from ...findings import Finding, finding
 from ...operations.adapter_merge import AdapterMerge
 from ...operations.operation import Operation
 from ...options.declaration import flag_of
+from ...progress import cancellable
 from ...serving.client import Client, Status
 from ...serving.confinement import request_for
-from ...serving.merges import base_digest, spec_of
+from ...serving.merges import base_digest, options_in_key, spec_of
 from ...serving.protocol import Served
 from ...serving.refusals import Forbidden, Unreachable
-from ...sources.hub_client import cancellable
 from ...vllm.audit import ServingFacts
 from ...vllm.launcher.dry_run import check_before_start
 from ...vllm.launcher.installation import check_vllm
@@ -182,14 +181,15 @@ def _holding(status: Status, operation: Operation) -> Status:
     if status.served.key != operation.key:
         raise MaterializeError(
             f"the server made another model of {operation.labels[-1]} than the sweep expects: "
-            f"{_difference(status.served, operation.contents)}",
+            f"{_difference(status.served, operation)}",
             "give sweep and serve the same --base and merge flags",
         )
     return status
 
 
-def _difference(served: Served, contents: dict[str, Any]) -> str:
-    ours, theirs = contents["options"], served.options
+def _difference(served: Served, operation: Operation) -> str:
+    contents = operation.contents
+    ours, theirs = options_in_key(operation.recipe.recorded_options(), contents), served.options
     causes = [
         f"its {flag_of(name)} is {theirs.get(name) or 'not set'}, and the sweep's is {ours.get(name) or 'not set'}"
         for name in ours | theirs

@@ -7,7 +7,6 @@ from typing import Any
 from ...errors import EnvironmentFailure
 from ...manifest import Manifest
 from ...operations.operation import Operation
-from ...serving.measuring import measure_changes
 from ...serving.merges import MergeSpec
 from ...serving.refusals import NoUsableModel, RestartNeeded, RestartNeededAndNoUsableModel
 from ...targets.target import Draft
@@ -34,7 +33,8 @@ class RunningVllm(StartedVllm):
             self._reload(manifest)
             return manifest
 
-        yield Draft({}, measure_changes(operation), commit)
+        with super().draft(operation) as measured:
+            yield Draft({}, measured.measures, commit)
 
 
 def reload_workers(rpc: Callable[..., list[Any]], spec: MergeSpec, only_changes: bool) -> None:

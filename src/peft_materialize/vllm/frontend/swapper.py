@@ -16,7 +16,7 @@ from ...findings import Finding, warnings_in
 from ...manifest import Manifest, parse_manifest
 from ...serving.barrier import Barrier
 from ...serving.confinement import Confinement
-from ...serving.merges import MergeSpec, Options, Silent, base_digest, open_for_serving, spec_of
+from ...serving.merges import MergeSpec, Options, Silent, base_digest, open_for_serving, options_in_key, spec_of
 from ...serving.protocol import Served
 from ...serving.refusals import NoUsableModel, RestartNeeded
 from ..compatibility import StartedModel
@@ -57,7 +57,7 @@ class Swapper:
             adapters=[] if is_whole else inputs,
             model=spec["labels"][-1] if is_whole else None,
             delta_kept=manifest.delta_kept,
-            options=manifest.contents["options"],
+            options=options_in_key(manifest.as_dict()["options"], manifest.contents),
             base_digest=base_digest(manifest.contents),
             quantization=self._config.model_config.quantization,
             findings=list(findings),
