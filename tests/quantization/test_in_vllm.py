@@ -11,6 +11,10 @@ from support.quantizers import SAMPLE_SIZES, SIZES, compress, load_compressed, s
 from support.tiny_models import save_base
 from support.vllm_env import LIMITS, vllm_bin, vllm_environ
 
+from peft_materialize.progress import Progress
+from peft_materialize.serving.merges import open_for_serving
+from peft_materialize.vllm.side_folder import files_for_vllm, write_side_files
+
 pytestmark = pytest.mark.slow
 TOKENS = list(range(3, 60))
 QKV, OUT, ROUTER, EXPERTS = LAYERS = [
@@ -29,6 +33,7 @@ FORMATS = ["block fp8", "llmcompressor-nvfp4-moe", "modelopt-nvfp4-moe", "auto-r
 ASK = {(name, "attention", "keep"): [QKV, ROUTER] for name in FORMATS}
 ASK |= {(name, "experts", "keep"): [ROUTER, EXPERTS] for name in FORMATS if "gptq" not in name}
 ASK |= {("auto-round-awq-moe", "experts", "fp8"): [ROUTER]}
+SERVED = {(name, "served"): [QKV, ROUTER] for name in FORMATS}
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +55,15 @@ def answers(tmp_path_factory):
         one = new_case((base, targets, quantize), "qwen3_moe").train(ON_EXPERTS if targets == "experts" else None)
         to_block_fp8(one, 32) if base == "block fp8" else sample(one, base)
         one.merge(quantize=quantize)
+    # `serve` gives vLLM the same model in a folder without shards, whose headers vLLM would otherwise read.
+    folders = {name: one.output for name, one in cases.items()}
+    for base in FORMATS:
+        one = cases[base, "served"] = cases[base, "attention", "keep"]
+        plan = open_for_serving({"base": one.base, "adapter": one.adapter, "quantize": "keep"}, Progress()).plan
+        write_side_files(files_for_vllm(plan), folders.setdefault((base, "served"), tmp_path_factory.mktemp("served")))
     job = {
         "run": [str(cases[name].output) for name in RUN],
-        "ask": {str(cases[name].output): LAYERS for name in ASK},
+        "ask": {str(folders[name]): LAYERS for name in ASK | SERVED},
         "tokens": TOKENS,
         "options": LIMITS | {"kv_cache_memory_bytes": 100_000_000},
     }
@@ -62,7 +73,7 @@ def answers(tmp_path_factory):
     )
     subprocess.run([python, script, json.dumps(job), file], env=vllm_environ(), check=True)
     results = json.loads(file.read_text())
-    return {name: (one, results[str(one.output)]) for name, one in cases.items()}
+    return {name: (one, results[str(folders[name])]) for name, one in cases.items()}
 
 
 @torch.no_grad()
@@ -73,7 +84,7 @@ def logprobs(model):
 
 def test_vllm_serves_the_trained_model_and_takes_the_right_layers_for_floats(answers):
     """One test, so that several test processes do not each start a vLLM."""
-    assert {name: answers[name][1] for name in ASK} == ASK
+    assert {name: answers[name][1] for name in ASK | SERVED} == ASK | SERVED
     for name, (*_, fp8_layers) in RUN.items():
         one, served = answers[name]
         assert {parameter.split(".")[-2] for parameter in served["fp8"]} == fp8_layers, name
