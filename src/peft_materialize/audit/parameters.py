@@ -12,12 +12,15 @@ from ..units import counted
 
 
 def unmet_settings(expected: Config, is_recorded: bool, config: Config) -> Iterator[Finding]:
-    """`expected` has the run's settings that only tensors can bear out. A record proves them, and a config.json not."""
+    """`expected` has the run's settings that only tensors can bear out. A record proves the vocabulary's size.
+
+    A head that the run untied may still hold the embedding's values, which its fingerprint settles.
+    """
     complete = completed_config(config) if expected else {}
     for name, value in expected.items():
         if value not in (found := (complete.get(name), text_settings(complete).get(name))):
             yield finding(
-                "settings-lost" if is_recorded else "settings-differ",
+                "settings-lost" if is_recorded and name == "vocab_size" else "settings-differ",
                 f"the run's config has {name} {value}, but the adapter's tensors give the output {found[1]}",
                 "save the embeddings and the head with the adapter, with save_embedding_layers=True",
             )

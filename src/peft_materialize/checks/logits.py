@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 
+from ..operations.operation import Operation
 from ..adapters.record import Sample, TrainerRecord
 from ..architecture.configs import text_settings
 from ..architecture.quiet import using_peft
@@ -25,16 +26,15 @@ from ..operations.adapter_merge import AdapterMerge
 from ..sources.location import LocalFolder
 from ..sources.side_files import side_object
 from .combined_reference import combined_model
-from .memory import check_fits_in_memory
+from .layer_by_layer import load_by_layer
+from .memory import check_fits_in_memory, goes_by_layer
 from .prompts import read_prompts
 from .quantized_base import quantized_alike
-from .reference import plain_base, trained_model
-from .sampling import listed_kl, log_probabilities, sample_of, token_batches
-from .trainer_record import check_reading, check_tokenizer, computed, record_for, recorded
+from .reference import Loader, plain_base, trained_model
+from .sampling import NOISE, listed_kl, listed_report, logits_of, sample_of, token_batches
+from .trainer_record import check_reading, computed, record_for, recorded
 from .verification import describe_logits
 
-# Below this KL, two models differ by no more than the order of fp32 additions.
-_NOISE = 1e-10
 _ROUNDING_HINT = "if the change is faint, rounding hides it: use --dtype float32, and serve in that dtype"
 _FP8_HINT = "FP8's own error may be large beside the training: drop --quantize fp8, or use keep on a quantized base"
 Batches = list[tuple[str | None, list[int]]]
@@ -53,7 +53,6 @@ def _batches(folder: Path, merge: AdapterMerge, record: TrainerRecord | None) ->
     with library_errors(f"cannot load the tokenizer of {folder}", "a logit check needs the base's tokenizer files"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code)
         if record:
-            check_tokenizer(tokenizer, record, size)
             return [(sample.text, sample.tokens) for sample in record.samples]
         rare = {index for rows in binding.rows.values() for index in rows.indices[:32]}
         rare |= set(range(binding.resized.get(embedding, size), size)[:32])
@@ -64,7 +63,7 @@ def _batches(folder: Path, merge: AdapterMerge, record: TrainerRecord | None) ->
 
 
 @contextmanager
-def _running(name: str, load: Callable[[], Any], merge: AdapterMerge) -> Iterator[Any]:
+def running(name: str, load: Callable[[], Any], merge: Operation) -> Iterator[Any]:
     merge.progress.on_stage(f"running {name}", 0)
     gc.collect()
     with library_errors(f"cannot run {name}", "check its hashes alone"):
@@ -74,7 +73,7 @@ def _running(name: str, load: Callable[[], Any], merge: AdapterMerge) -> Iterato
         model.to("meta")  # frees it, though the caller still has its name
 
 
-def _set_pad_id(model: Any, merge: AdapterMerge) -> None:
+def _set_pad_id(model: Any, merge: Operation) -> None:
     """A classifier scores the last token that is not padding. A new token's id cannot be set before loading."""
     config = side_object(merge.plan.side_files, CONFIG)
     for live, stated in ((model.config, config), (model.config.get_text_config(), text_settings(config))):
@@ -82,14 +81,18 @@ def _set_pad_id(model: Any, merge: AdapterMerge) -> None:
             live.pad_token_id = stated["pad_token_id"]
 
 
+def loader_for(operation: Operation) -> Loader:
+    return load_by_layer if goes_by_layer(operation) else lambda base, config: load_model(base, config, operation.recipe)
+
+
 def _live_model(merge: AdapterMerge) -> Any:
     if merge.recipe.combine:
         return combined_model(merge.inputs.base, merge.bindings, merge.recipe, merge.plan)
-    return trained_model(merge.inputs.base, merge.bindings, merge.recipe)
+    return trained_model(merge.inputs.base, merge.bindings, merge.recipe.scale, loader_for(merge))
 
 
 def _plain_base(merge: AdapterMerge) -> Any:
-    return plain_base(quantized_alike(merge.inputs.base, merge.plan, merge.kernel), merge.bindings, merge.recipe)
+    return plain_base(quantized_alike(merge.inputs.base, merge.plan, merge.kernel), merge.bindings, loader_for(merge))
 
 
 def reference_samples(folder: Path, merge: AdapterMerge) -> tuple[list[Sample], Literal["trainer", "peft"]]:
@@ -98,11 +101,12 @@ def reference_samples(folder: Path, merge: AdapterMerge) -> tuple[list[Sample], 
         return record.samples, "trainer"
     with using_peft(), exact_arithmetic():
         batches = _batches(folder, merge, None)
-        with _running("the live PEFT model", lambda: _live_model(merge), merge) as model:
-            live = [log_probabilities(model, tokens) for _, tokens in batches]
-        with _running("the base", lambda: _plain_base(merge), merge) as model:
-            pairs = zip(batches, live, strict=True)
-            return [sample_of(*batch, on, log_probabilities(model, batch[1])) for batch, on in pairs], "peft"
+        prompts = [tokens for _, tokens in batches]
+        with running("the live PEFT model", lambda: _live_model(merge), merge) as model:
+            live = list(logits_of(model, prompts))
+        with running("the base", lambda: _plain_base(merge), merge) as model:
+            both = zip(batches, live, logits_of(model, prompts), strict=True)
+            return [sample_of(*batch, on, off) for batch, on, off in both], "peft"
 
 
 def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
@@ -111,42 +115,37 @@ def check_logits(folder: Path, merge: AdapterMerge) -> LogitReport:
     recipe, record, output = merge.recipe, record_for(merge), open_base(LocalFolder(folder))
     with using_peft(), exact_arithmetic(), tempfile.TemporaryDirectory() as scratch:
         saved = {Path(scratch, str(index)): tokens for index, (_, tokens) in enumerate(_batches(folder, merge, record))}
-        with _running("the live PEFT model", lambda: _live_model(merge), merge) as model:
-            for path, tokens in saved.items():
-                torch.save(log_probabilities(model, tokens).float(), path)
+        with running("the live PEFT model", lambda: _live_model(merge), merge) as model:
+            for path, logits in zip(saved, logits_of(model, list(saved.values())), strict=True):
+                torch.save(logits.clone(), path)
             if record:
                 check_reading(model, record, recipe.tolerance)
-        with _running("the output", lambda: load_model(output, output.config, recipe), merge) as model:
+        with running("the output", lambda: loader_for(merge)(output, output.config), merge) as model:
             kl, top1, positions = _distance(model, saved)
             listed = computed(model, record) if record else []
-        with _running("the base", lambda: _plain_base(merge), merge) as model:
+        with running("the base", lambda: _plain_base(merge), merge) as model:
             base_kl, base_top1, _ = _distance(model, saved)
     report = LogitReport(
-        kl, base_kl, kl / base_kl if base_kl > _NOISE else None, top1, base_top1, positions, recipe.tolerance,
-        conclusive=base_kl > _NOISE and kl <= recipe.tolerance * base_kl, reference="peft",
+        kl, base_kl, kl / base_kl if base_kl > NOISE else None, top1, base_top1, positions, recipe.tolerance,
+        conclusive=base_kl > NOISE and kl <= recipe.tolerance * base_kl, reference="peft",
     )  # fmt: skip
-    if not kl <= max(recipe.tolerance * base_kl, _NOISE):
+    if not kl <= max(recipe.tolerance * base_kl, NOISE):
         raise CheckFailed(
             f"the output's logits differ from the live PEFT model's: {describe_logits(report)}",
             _FP8_HINT if recipe.quantize == "fp8" else _ROUNDING_HINT,
         )
-    return _against_record(report, record, listed) if record else report
-
-
-def _against_record(report: LogitReport, record: TrainerRecord, listed: list[list[float]]) -> LogitReport:
-    """The same figures with the trainer as the reference. They include its noise."""
-    on, off = recorded(record, "on"), recorded(record, "off")
-    kl, base_kl = listed_kl(on, listed), listed_kl(on, off)
-    top1, base_top1 = (sum(row[0] == max(row) for row in rows) / len(on) for rows in (listed, off))
-    ratio = kl / base_kl if base_kl > _NOISE else None
-    return LogitReport(kl, base_kl, ratio, top1, base_top1, len(on), report.tolerance, report.conclusive, "trainer")
+    if record is None:
+        return report
+    on, off = recorded(record, "on"), recorded(record, "off")  # these figures include the trainer's noise
+    return listed_report(on, off, listed, recipe.tolerance, report.conclusive, "trainer")
 
 
 def _distance(model: Any, saved: dict[Path, list[int]]) -> tuple[float, float, int]:
     """The mean KL from the live model, the share of positions with its top token, and their number."""
     kl, agreeing, positions = 0.0, 0, 0
-    for path, tokens in saved.items():
-        live, other = torch.load(path, weights_only=True).double().log_softmax(-1), log_probabilities(model, tokens)
-        kl += float(torch.where(live.isneginf(), 0, live.exp() * (live - other)).sum())
-        agreeing, positions = agreeing + int((live.argmax(-1) == other.argmax(-1)).sum()), positions + len(live)
+    for path, logits in zip(saved, logits_of(model, list(saved.values())), strict=True):
+        for rows in zip(torch.load(path, weights_only=True), logits, strict=True):
+            live, other = (row.double().log_softmax(-1) for row in rows)
+            kl += float(torch.where(live.isneginf(), 0, live.exp() * (live - other)).sum())
+            agreeing, positions = agreeing + int(live.argmax() == other.argmax()), positions + 1
     return kl / positions, agreeing / positions, positions

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..operations.full_model import FullFineTune
 from ..audit.results import for_a_sweep, inconclusive_check, stored_findings
 from ..audit.rounding import rounded_to, wider_output
 from ..errors import CheckFailed
 from ..findings import Finding
-from ..manifest import Manifest
+from ..manifest import LogitReport, Manifest
 from ..operations.adapter_merge import AdapterMerge
 from ..operations.operation import Operation
 from .memory import check_fits_in_memory
@@ -19,6 +20,10 @@ def check_plan(operation: Operation, of_target: Sequence[Finding] = ()) -> list[
     """What can be refused before anything is written."""
     recipe, planned = operation.recipe, operation.findings
     findings = recipe.policy.enforce([*planned, *(for_a_sweep(planned) if recipe.in_sweep else ()), *of_target])
+    if recipe.verify and isinstance(operation, FullFineTune):
+        from .full_model_logits import record_of
+
+        record_of(operation)
     if recipe.verify:
         check_fits_in_memory(operation)
     return findings
@@ -31,13 +36,18 @@ def run_checks(
     recipe = operation.recipe
     _check_delta_kept(manifest, recipe.min_delta_kept)
     findings = recipe.policy.enforce([*stored_findings(manifest, recipe.in_sweep), *of_target])
-    if recipe.verify and folder and isinstance(operation, AdapterMerge):
-        from .logits import check_logits
-
-        report = check_logits(folder, operation)
+    if recipe.verify and folder and isinstance(operation, AdapterMerge | FullFineTune):
+        report = run_logit_check(folder, operation)
         findings = recipe.policy.enforce([*findings, *inconclusive_check(report, recipe.scale)])
         manifest = replace(manifest, logits=report)
     return manifest.with_findings(findings)
+
+
+def run_logit_check(folder: Path, merge: AdapterMerge | FullFineTune) -> LogitReport:
+    from .full_model_logits import check_full_model_logits  # both import torch
+    from .logits import check_logits
+
+    return check_logits(folder, merge) if isinstance(merge, AdapterMerge) else check_full_model_logits(folder, merge)
 
 
 def _check_delta_kept(manifest: Manifest, least: float | None) -> None:

@@ -1,6 +1,7 @@
 """The models that an output is compared with."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from ..checkpoints.base import Base
 from ..checkpoints.loading import load_model
 from ..options.recipe import Recipe
 from ..storage.digests import LocalFile
+
+Loader = Callable[[Base, dict[str, Any]], Any]  # takes a model's files and the config to load them with
 
 
 def _within(binding: Binding, final: Layout) -> Binding:
@@ -40,9 +43,9 @@ def _within(binding: Binding, final: Layout) -> Binding:
     )
 
 
-def plain_base(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
+def plain_base(base: Base, bindings: list[Binding], load: Loader) -> Any:
     """With zeros for new rows and heads, so that its logits have the same shape."""
-    model = load_model(base, bindings[-1].config, recipe)
+    model = load(base, bindings[-1].config)
     for binding in (_within(one, bindings[-1].layout) for one in bindings):
         resize(model, binding)
         for name, kept in binding.resized.items():
@@ -50,11 +53,11 @@ def plain_base(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
     return model
 
 
-def trained_model(base: Base, bindings: list[Binding], recipe: Recipe) -> Any:
+def trained_model(base: Base, bindings: list[Binding], scales: Sequence[float], load: Loader) -> Any:
     """The base with its last adapter live. Earlier ones are merged by PEFT, as that is what "in order" means."""
-    model = load_model(base, bindings[-1].config, recipe)
+    model = load(base, bindings[-1].config)
     stages = [*(_within(earlier, bindings[-1].layout) for earlier in bindings[:-1]), bindings[-1]]
-    for binding, strength in zip(stages, recipe.scale, strict=True):
+    for binding, strength in zip(stages, scales, strict=True):
         is_last = binding is bindings[-1]
         if strength == 1 and is_last:
             return _by_peft_alone(model, binding) or attach(model, binding)

@@ -12,10 +12,11 @@ import torch
 from ..adapters.record import TrainerRecord, read_trainer_record
 from ..errors import CheckFailed
 from ..operations.adapter_merge import AdapterMerge
-from .sampling import at_ids, encode, listed_kl, log_probabilities
+from .layer_by_layer import cast
+from .sampling import at_ids, listed_kl, logits_of
 
 # Two runs in low precision are each noisy in their own way, and a few positions make up most of the KL.
-_NOISE_MARGIN = 10
+NOISE_MARGIN = 10
 
 
 def record_for(merge: AdapterMerge) -> TrainerRecord | None:
@@ -32,8 +33,8 @@ def recorded(record: TrainerRecord, which: Literal["on", "off"]) -> list[list[fl
 
 def computed(model: Any, record: TrainerRecord) -> list[list[float]]:
     rows = []
-    for sample in record.samples:
-        values = log_probabilities(model, sample.tokens)
+    outputs = logits_of(model, [sample.tokens for sample in record.samples])
+    for sample, values in zip(record.samples, outputs, strict=True):
         if len(values) != len(sample.ids) or max(map(max, sample.ids)) >= values.shape[1]:
             raise CheckFailed(
                 "the trainer's model had another head or vocabulary than its checkpoint's files give",
@@ -41,16 +42,6 @@ def computed(model: Any, record: TrainerRecord) -> list[list[float]]:
             )
         rows += at_ids(values, sample.ids)
     return rows
-
-
-def check_tokenizer(tokenizer: Any, record: TrainerRecord, size: int) -> None:
-    for sample in record.samples:
-        if max(sample.tokens) >= size or (sample.text and encode(tokenizer, sample.text, size) != sample.tokens):
-            raise CheckFailed(
-                "the output's tokenizer or vocabulary is not the trainer's: "
-                f"it has other tokens for {sample.text or sample.tokens!r:.60}",
-                "save the run's tokenizer beside the adapter, with the embeddings if it has new tokens",
-            )
 
 
 def check_reading(live: Any, record: TrainerRecord, tolerance: float) -> None:
@@ -64,7 +55,7 @@ def check_reading(live: Any, record: TrainerRecord, tolerance: float) -> None:
         ours_off = computed(live, record)
     noise = listed_kl(ours, computed(in_precision(live, record.precision), record))
     effect, distance = listed_kl(on, off), listed_kl(on, ours)
-    if distance <= (allowed := _NOISE_MARGIN * noise + tolerance / 10 * effect + 1e-9):
+    if distance <= (allowed := NOISE_MARGIN * noise + tolerance / 10 * effect + 1e-9):
         return
     message = (
         f"the checkpoint's files do not give the model that the trainer had: KL to its record is {distance:.3g}, "
@@ -84,7 +75,7 @@ def in_precision(model: Any, precision: str) -> Any:
         return model
     for parameter in model.parameters():
         if parameter.is_floating_point():  # buffers such as RoPE's stay exact in a trainer too
-            parameter.data = parameter.data.to(torch.float16 if precision == "float16" else torch.bfloat16)
+            parameter.data = cast(parameter.data, torch.float16 if precision == "float16" else torch.bfloat16)
     for module in model.modules() if precision == "int8" else ():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(_round_inputs)

@@ -26,7 +26,7 @@ class Verification:
 
 def describe_logits(report: LogitReport) -> str:
     ratio = report.kl_ratio
-    share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report.kl:.3g}, and the base's is noise too"
+    share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report.kl:.3g}, with no base that is further off"
     reference, limit = (
         ("the trainer's record", "") if report.reference == "trainer" else ("the live model", _BLIND_SPOTS)
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from ..operations.full_model import FullFineTune
 from ..audit.results import inconclusive_check, stored_findings
 from ..errors import Cancelled, CheckFailed, MaterializeError
 from ..findings import Policy
@@ -16,6 +17,7 @@ from ..options.recipe import OPTIONS, make_recipe
 from ..progress import Progress
 from ..sources.location import pinned
 from ..units import counted
+from .publishing import run_logit_check
 from .hashes import check_hashes
 from .verification import Verification
 
@@ -31,15 +33,28 @@ def verify_folder(folder: Path, logits: bool, options: dict[str, Any], progress:
     if not logits:
         progress.report(findings := policy.enforce(stored_findings(manifest)))
         return Verification(folder, manifest.as_dict(), findings=findings)
-    if not isinstance(manifest, MergeManifest) or "adapters" not in manifest.contents:
-        raise MaterializeError(f"{folder} is not the merge of an adapter, so it has no live model", "drop --logits")
-    from .logits import check_logits
-
-    merge = original_merge(manifest, {name: options[name] for name in given}, progress)
+    if not isinstance(manifest, MergeManifest):
+        raise MaterializeError(f"{folder} is a blend, so it has no trained model to compare with", "drop --logits")
+    reopen = original_merge if "adapters" in manifest.contents else _original_full_model
+    merge = reopen(manifest, {name: options[name] for name in given}, progress)
     findings = policy.enforce(stored_findings(merge.recheck(manifest)))
-    report = check_logits(folder, merge)
+    report = run_logit_check(folder, merge)
     progress.report(findings := policy.enforce([*findings, *inconclusive_check(report, merge.recipe.scale)]))
     return Verification(folder, manifest.as_dict(), msgspec.to_builtins(report), findings=findings)
+
+
+def _original_full_model(manifest: MergeManifest, given: dict[str, Any], progress: Progress) -> FullFineTune:
+    """`--adapter` names the checkpoint if it has moved, as the manifest's `adapter` does."""
+    moved = parse_options(OPTIONS, given).get("adapter")
+    recorded = {name: value or None for name, value in recipe_options(manifest).items() if name != "base_quantization"}
+    recorded["model"] = moved[0] if moved else manifest.adapter
+    if manifest.base_model != manifest.adapter:
+        recorded["base"] = pinned(manifest.base_model, manifest.base_commit)
+    merge = FullFineTune(make_recipe(recorded | given | {"adapter": None, "verify": True}), progress)
+    merge.hash_inputs()
+    if merge.contents["model"] != manifest.contents["model"]:
+        raise CheckFailed(f"the hashes match, but {merge.model.label} has changed since the merge", _POINT)
+    return merge
 
 
 def original_merge(manifest: MergeManifest, given: dict[str, Any], progress: Progress) -> AdapterMerge:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET
 
+from ..adapters.record import read_trainer_record
+from ..findings import Finding
 from ..adapters.files import AdapterFiles
 from ..architecture.layout import is_multimodal
 from ..checkpoints.base import Base
@@ -69,6 +71,26 @@ class AdapterMerge(Operation):
     def ready_float_plan(self) -> Plan:
         return self._planner.ready_plan()
 
+    @property
+    def findings(self) -> list[Finding]:
+        planned = super().findings
+        is_explained = any(one.code == "applied-twice" for one in planned)
+        return planned + [one for one in self._record_findings if not (is_explained and one.code == "trained-apart")]
+
+    @functools.cached_property
+    def _record_findings(self) -> list[Finding]:
+        if not any(adapter.run.record for adapter in self.inputs.adapters):
+            return []
+        from .record.tokenizer import check_tokenizer
+        from .record.weights import check_fingerprints
+
+        findings = list(check_fingerprints(self.inputs, self.bindings, self.progress))
+        layout, record = self.bindings[-1].layout, self.inputs.adapters[-1].run.record
+        if record and (shape := layout.shapes.get(f"{layout.input_embedding}.weight")):
+            files, trusts_code = self.plan.side_files, self.recipe.trust_remote_code
+            findings += check_tokenizer(read_trainer_record(record), files, shape[0], trusts_code)
+        return findings
+
     def recheck(self, existing: Manifest) -> Manifest:
         was_partial = isinstance(existing, MergeManifest) and existing.missing_layers
         if self.recipe.lora_r or (was_partial and not self.recipe.allow_partial):
@@ -76,8 +98,8 @@ class AdapterMerge(Operation):
         return super().recheck(existing)
 
     def unkeyed_facts(self) -> Any:
-        classes = [adapter.run.architecture for adapter in self.inputs.adapters]
-        return [self.inputs.run.findings, self.inputs.run.expected, self.inputs.run.expected_is_recorded, classes]
+        records = [adapter.run.record and sha256_of(adapter.run.record) for adapter in self.inputs.adapters]
+        return [self.inputs.run.findings, self.inputs.run.expected, self.inputs.run.expected_is_recorded, records]
 
     def corrects(self, existing: Manifest) -> bool:
         if super().corrects(existing):

@@ -1,0 +1,1 @@
+"""Holding a merge to the trainer's record, with no forward pass."""
