@@ -1,6 +1,7 @@
 import json
 import shutil
 import types
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -13,9 +14,10 @@ from peft_materialize.storage.staging import Staging
 
 @pytest.fixture
 def broken_engine(monkeypatch):
-    """A merge that forgets the adapter, and stamps its output all the same."""
+    """A merge that applies the adapter backwards, and stamps its output all the same."""
     monkeypatch.setattr(plain_lora, "widest_block", lambda: 0)
-    monkeypatch.setattr(steps, "_low_rank", lambda edit, matrix: steps.TileStep(lambda tile, row: None))
+    right = steps._low_rank
+    monkeypatch.setattr(steps, "_low_rank", lambda edit, matrix: right(replace(edit, scale=-edit.scale), matrix))
 
 
 def test_a_right_merge_passes_wherever_it_and_its_inputs_moved(trained, command):
@@ -30,11 +32,11 @@ def test_a_right_merge_passes_wherever_it_and_its_inputs_moved(trained, command)
     assert command("verify", moved, "--logits", "--adapter", adapter, "--tolerance", "1e-9")[0] == 1
 
 
-def test_an_output_that_equals_the_base_fails_though_its_hashes_match(trained, command, broken_engine):
+def test_a_wrong_output_fails_though_its_hashes_match(trained, command, broken_engine):
     trained.merge()
     assert command("verify", trained.output)[0] == 0
     code, _, err = command("verify", trained.output, "--logits")
-    assert code == 1 and "is 1 of the base's" in err
+    assert code == 1 and "logits differ" in err
 
 
 def test_verify_on_the_main_job_comes_before_publishing(trained, command, broken_engine):
@@ -71,7 +73,7 @@ def test_bad_prompts_are_refused_before_merging(trained, name, text):
 
 
 def test_a_change_too_small_to_see_is_not_called_ok(trained, command):
-    code, out, err = command("verify", trained.merge(scale=1e-6).path, "--logits")
+    code, out, err = command("verify", trained.merge(scale=1e-6, dtype="float32").path, "--logits")
     assert code == 0 and "\ninconclusive: " in out and "proves nothing" in err
     assert command(*trained.flags, "--scale", "1e-6", "--dtype", "float32", "--verify", "--strict")[0] == 1
 

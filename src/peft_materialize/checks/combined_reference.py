@@ -12,11 +12,11 @@ from ..checkpoints.base import Base
 from ..kernels.combining import dare_mask
 from ..options.recipe import Recipe
 from ..plan.plan import Plan
-from .reference import plain_base
+from .reference import Loader, plain_base
 
 
-def _changes(base: Base, binding: Binding, recipe: Recipe, before: dict[str, Tensor]) -> dict[str, Tensor]:
-    model = plain_base(base, [binding], recipe)
+def _changes(base: Base, binding: Binding, load: Loader, before: dict[str, Tensor]) -> dict[str, Tensor]:
+    model = plain_base(base, [binding], load)
     if (live := attach(model, binding)) is not model:
         live.merge_and_unload()
     after = model.state_dict()
@@ -58,10 +58,10 @@ def _joined(changes: list[Tensor], seed: str, start: int, recipe: Recipe) -> Ten
     return merge_utils.task_arithmetic(changes, weights / len(changes))  # type: ignore[no-any-return]
 
 
-def combined_model(base: Base, bindings: list[Binding], recipe: Recipe, plan: Plan) -> Any:
-    model, layout = plain_base(base, bindings[-1:], recipe), bindings[-1].layout
+def combined_model(base: Base, bindings: list[Binding], recipe: Recipe, plan: Plan, load: Loader) -> Any:
+    model, layout = plain_base(base, bindings[-1:], load), bindings[-1].layout
     before = model.state_dict()
-    found = [_changes(base, binding, recipe, before) for binding in bindings]
+    found = [_changes(base, binding, load, before) for binding in bindings]
     for parameter in sorted({name for changes in found for name in changes}):
         changes = [one.pop(parameter, torch.zeros_like(before[parameter])) for one in found]
         total = torch.stack(changes).mean(0)  # which stays in the rows that the base lacks

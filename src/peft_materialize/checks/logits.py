@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 import torch
 
-from ..operations.operation import Operation
 from ..adapters.record import Sample, TrainerRecord
 from ..architecture.configs import text_settings
 from ..architecture.quiet import using_peft
@@ -23,6 +22,7 @@ from ..errors import CheckFailed, MaterializeError, library_errors
 from ..kernels.precision import exact_arithmetic
 from ..manifest import LogitReport
 from ..operations.adapter_merge import AdapterMerge
+from ..operations.operation import Operation
 from ..sources.location import LocalFolder
 from ..sources.side_files import side_object
 from .combined_reference import combined_model
@@ -31,7 +31,7 @@ from .memory import check_fits_in_memory, goes_by_layer
 from .prompts import read_prompts
 from .quantized_base import quantized_alike
 from .reference import Loader, plain_base, trained_model
-from .sampling import NOISE, listed_kl, listed_report, logits_of, sample_of, token_batches
+from .sampling import NOISE, listed_report, logits_of, sample_of, token_batches
 from .trainer_record import check_reading, computed, record_for, recorded
 from .verification import describe_logits
 
@@ -82,12 +82,14 @@ def _set_pad_id(model: Any, merge: Operation) -> None:
 
 
 def loader_for(operation: Operation) -> Loader:
-    return load_by_layer if goes_by_layer(operation) else lambda base, config: load_model(base, config, operation.recipe)
+    return (
+        load_by_layer if goes_by_layer(operation) else lambda base, config: load_model(base, config, operation.recipe)
+    )
 
 
 def _live_model(merge: AdapterMerge) -> Any:
     if merge.recipe.combine:
-        return combined_model(merge.inputs.base, merge.bindings, merge.recipe, merge.plan)
+        return combined_model(merge.inputs.base, merge.bindings, merge.recipe, merge.plan, loader_for(merge))
     return trained_model(merge.inputs.base, merge.bindings, merge.recipe.scale, loader_for(merge))
 
 

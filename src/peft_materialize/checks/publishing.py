@@ -5,13 +5,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..operations.full_model import FullFineTune
 from ..audit.results import for_a_sweep, inconclusive_check, stored_findings
 from ..audit.rounding import rounded_to, wider_output
 from ..errors import CheckFailed
 from ..findings import Finding
 from ..manifest import LogitReport, Manifest
 from ..operations.adapter_merge import AdapterMerge
+from ..operations.full_model import FullFineTune
 from ..operations.operation import Operation
 from .memory import check_fits_in_memory
 

@@ -13,8 +13,6 @@ from ..adapters.methods import needs_peft
 from ..architecture.introspect import renames_twice
 from ..architecture.layout import Layout
 from ..checkpoints.base import Base
-from ..checkpoints.loading import load_model
-from ..options.recipe import Recipe
 from ..storage.digests import LocalFile
 
 Loader = Callable[[Base, dict[str, Any]], Any]  # takes a model's files and the config to load them with

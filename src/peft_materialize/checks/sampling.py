@@ -33,7 +33,7 @@ def token_batches(
 
 
 def logits_of(model: Any, prompts: Sequence[list[int]]) -> Iterator[torch.Tensor]:
-    """For each prompt, a row for each position, or one for a classifier. An encoder's hidden states stand in for logits.
+    """Each prompt's row for each position, or one for a classifier. An encoder's hidden states stand in for logits.
 
     A model that reads its layers from disk for each pass takes several prompts at once. It is causal, so padding at
     the end changes nothing.

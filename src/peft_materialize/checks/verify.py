@@ -5,20 +5,20 @@ from typing import Any
 
 import msgspec
 
-from ..operations.full_model import FullFineTune
 from ..audit.results import inconclusive_check, stored_findings
 from ..errors import Cancelled, CheckFailed, MaterializeError
 from ..findings import Policy
 from ..manifest import MergeManifest
 from ..migrations.merges import recipe_options
 from ..operations.adapter_merge import AdapterMerge
+from ..operations.full_model import FullFineTune
 from ..options.declaration import parse_options
 from ..options.recipe import OPTIONS, make_recipe
 from ..progress import Progress
 from ..sources.location import pinned
 from ..units import counted
-from .publishing import run_logit_check
 from .hashes import check_hashes
+from .publishing import run_logit_check
 from .verification import Verification
 
 _POINT = "pass --base and --adapter, with the inputs that it was built from"

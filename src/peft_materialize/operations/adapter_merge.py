@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET
 
-from ..adapters.record import read_trainer_record
-from ..findings import Finding
 from ..adapters.files import AdapterFiles
+from ..adapters.record import read_trainer_record
 from ..architecture.layout import is_multimodal
 from ..checkpoints.base import Base
+from ..findings import Finding
 from ..manifest import AdapterRecord, Manifest, MergeManifest
 from ..migrations.merges import has_other_side_files, is_of_same_command
 from ..options.recipe import Recipe

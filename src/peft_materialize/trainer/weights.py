@@ -68,7 +68,9 @@ def _whole_tensors(
                 yield f"{prefix}{name}", _whole(buffer, keep_step), None
         for name, child in module._modules.items():
             if child is not None and name not in adapters:
-                yield from _whole_tensors(child, inner, prefix if prefix is None else f"{prefix}{name}.", adapters, keep_step)
+                yield from _whole_tensors(
+                    child, inner, prefix if prefix is None else f"{prefix}{name}.", adapters, keep_step
+                )
 
 
 def _flat_weights_gathered(module: Any, keep_step: Callable[[], None]) -> AbstractContextManager[Any]:

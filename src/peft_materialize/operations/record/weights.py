@@ -50,7 +50,9 @@ def check_fingerprints(inputs: Inputs, bindings: list[Binding], progress: Progre
         if (differing := differing_weights(pairs)) and earlier:
             alone = _pairs(fingerprints, binding, after(), functools.partial(after, index), progress)
             if not differing_weights(alone):
-                yield finding("trained-apart", f"{files.label} was trained on the plain base, and is applied after others")
+                yield finding(
+                    "trained-apart", f"{files.label} was trained on the plain base, and is applied after others"
+                )
                 continue
         yield from other_weights(files.label, differing, len(pairs))
 
@@ -114,19 +116,21 @@ def _places(parameter: str, starts: list[int], layout: Layout, tensors: Tensors)
     }
     if parameter in tensors and parameter not in layout.placements:  # an earlier stage has untied it
         holders = {parameter: Placement(parameter)}
-    places = {}
+    places: dict[int, tuple[str, int]] = {}
     for name, placement in holders.items():
         source = tensors[name].source if name in tensors else None
         stored = source.original if isinstance(source, Resized) else source
         if isinstance(stored, Stored) and stored.dtype in FLOATS:
             rows, columns = layout.shapes[parameter][-2:] if not placement.whole else (0, 0)
             first = ((placement.expert or 0) * rows + placement.row) * columns
-            places |= {run: (name, start - first) for run, start in enumerate(starts) if 0 <= start - first < stored.numel}
+            places |= {
+                run: (name, start - first) for run, start in enumerate(starts) if 0 <= start - first < stored.numel
+            }
     return places
 
 
 def _read(tensors: Tensors, places: dict[int, tuple[str, int]], length: int) -> Any:
-    runs = {}
+    runs: dict[int, Any] = {}
     for name in {name for name, _ in places.values()}:
         starts = {run: start for run, (holder, start) in places.items() if holder == name}
         runs |= dict(zip(starts, values_at(tensors[name], list(starts.values()), length), strict=True))

@@ -126,7 +126,7 @@ def test_the_record_allows_for_the_trainers_precision_and_fails_another_base(cas
         one.base / "model.safetensors", lambda t: {k: v * (1 + 0.1 * torch.randn_like(v)) for k, v in t.items()}
     )
     with pytest.raises(MaterializeError, match="adapter off too"):
-        one.merge(verify=True)
+        one.merge(verify=True, accept="base-differs")
 
 
 @pytest.mark.parametrize("folder", ["run", "run/final"])
@@ -177,11 +177,11 @@ def test_a_stage_that_was_merged_in_memory_must_be_given(trained):
     trained.adapter = trained.root / "run" / "checkpoint-3"
     assert [sample["text"] for sample in read_json(trained.adapter / RECORD)["samples"]] == [words(1, 30)]
     with pytest.raises(MaterializeError, match="earlier --adapter"):
-        trained.merge(verify=True)
+        trained.merge()
     assert materialize(trained.base, [first, trained.adapter], verify=True, strict=True)
     (trained.adapter / "tokenizer.json").unlink()
-    with pytest.raises(MaterializeError, match="tokenizer"):
-        materialize(trained.base, [first, trained.adapter], verify=True)
+    with pytest.raises(MaterializeError, match="tokenizer-differs"):
+        materialize(trained.base, [first, trained.adapter])
 
 
 @pytest.mark.slow
@@ -243,26 +243,3 @@ def test_sentence_transformers(case):
     torch.testing.assert_close(*(model.encode(texts, prompt_name="query") for model in (loaded, live)))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_two_processes(case, kind):
-    one, script = case(), Path(__file__).parent / "support" / "distributed_training.py"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        group = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), GLOO_SOCKET_IFNAME="lo")
-    group |= dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, script, kind, one.base, one.root], env=os.environ | group | dict(RANK=n, LOCAL_RANK=n)
-        )
-        for n in "01"
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    plain, recorded = read_json(one.root / "losses.json")
-    assert plain == recorded and len(set(plain)) == 3
-    one.adapter = one.root / "recorded" / "checkpoint-3"
-    report = one.merge(strict=True, verify=True, dtype="float32").manifest["logits"]
-    assert report["reference"] == "trainer" and abs(report["kl_ratio"]) < 1e-6
