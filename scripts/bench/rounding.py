@@ -16,18 +16,16 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from peft_materialize import materialize, verify
+from peft_materialize.checks.prompts import PROMPTS
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.quantizers import compress
 from support.smol import smol_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RATES, STEPS, BATCH = (1e-7, 1e-6, 1e-5, 2e-4), 30, 4
-WAYS = {
-    "bf16 nearest": {},
-    "fp16 nearest": {"dtype": "float16"},
-    "bf16 stochastic": {"rounding": "stochastic"},
-}
+RATES, DPO_RATE, STEPS, BATCH = (1e-7, 1e-6, 1e-5, 2e-4), 5e-6, 30, 4
+ROUNDINGS = ("auto", "nearest", "stochastic")
+LORA = dict(r=16, lora_alpha=32, target_modules="all-linear")
 FP8_BASES = {"bf16": None, "FP8 by channel": "FP8_DYNAMIC", "block FP8": "FP8_BLOCK"}
 
 
@@ -47,24 +45,36 @@ def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
 
 
+def plainly(text):
+    """The answer that DPO rejects."""
+    return text.replace(", arr, and none be the wiser.", ", and then went home.")
+
+
 class Experiment:
     def __init__(self, folder):
         self.folder, self.texts = folder, sentences()
         self.tokenizer, self.held_out = transformers.AutoTokenizer.from_pretrained(MODEL), self.texts[-16:]
-        (folder / "held-out.txt").write_text("\n".join(self.held_out))
 
     def loss(self, model, batch):
         inputs = self.tokenizer(batch, padding=True, return_tensors="pt")
         return model(**inputs, labels=inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)).loss
 
     @torch.no_grad()
-    def held_out_loss(self, model):
-        return float(self.loss(model, self.held_out))
+    def look_at(self, model):
+        """What SFT and DPO each raise on held-out text, and the log-probabilities on both kinds of text."""
+        chosen, rejected = (
+            float(self.loss(model, texts)) for texts in (self.held_out, list(map(plainly, self.held_out)))
+        )
+        seen = {"SFT": -chosen, "DPO": rejected - chosen}
+        for kind, texts in (("held-out", self.held_out), ("unrelated", list(PROMPTS))):
+            inputs = self.tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
+            seen[kind] = model(**inputs).logits[inputs.attention_mask == 1].double().log_softmax(-1)
+        return seen
 
     def train(self, base, rate):
         """Saves the adapter, and returns the live model."""
         torch.manual_seed(0)
-        model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+        model = get_peft_model(base, LoraConfig(**LORA))
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=rate)
         for step in range(STEPS):
             self.loss(model, self.texts[step * BATCH : (step + 1) * BATCH]).backward()
@@ -73,43 +83,80 @@ class Experiment:
         model.save_pretrained(self.folder / "adapter")
         return model
 
-    def merge(self, base, **options):
-        """Returns the result, and its cells of the table."""
-        result = materialize(base, self.folder / "adapter", self.folder / "merged", overwrite=True, **options)
+    def train_with_dpo(self, base, rate):
+        import trl
+        from datasets import Dataset
+
+        prompt = "Ship's log:"
+        pairs = [
+            dict(prompt=prompt, chosen=text.removeprefix(prompt), rejected=plainly(text).removeprefix(prompt))
+            for text in self.texts[:-16]
+        ]
+        arguments = trl.DPOConfig(
+            self.folder / "dpo", learning_rate=rate, max_steps=STEPS, per_device_train_batch_size=2, use_cpu=True,
+            bf16=False, gradient_checkpointing=False, save_strategy="no", logging_strategy="no", report_to=[],
+        )  # fmt: skip
+        torch.manual_seed(0)
+        data, config = Dataset.from_list(pairs), LoraConfig(**LORA)
+        trainer = trl.DPOTrainer(base, args=arguments, train_dataset=data, peft_config=config)
+        trainer.remove_callback(transformers.ProgressCallback)
+        trainer.train()
+        trainer.model.save_pretrained(self.folder / "adapter")
+        return trainer.model.eval()
+
+    def merge(self, base, before, trained, **options):
+        """The cells of one merge. `before` and `trained` are what `look_at` gave for the base and the live model."""
+        adapter, output = self.folder / "adapter", self.folder / "merged"
+        result = materialize(base, adapter, output, overwrite=True, **options)
+        merged = self.look_at(load(output))
         cells = {"`delta_kept`": f"{result.manifest['delta_kept']:.1%}"}
-        for text, prompts in (("held-out", self.folder / "held-out.txt"), ("unrelated", None)):
-            ratio = verify(result.path, logits=True, prompts=prompts, tolerance=1e9).logits["kl_ratio"]
-            cells[f"KL ratio, {text} text"] = f"{ratio:.2g}"
-        return result, cells
+        for kind in ("SFT", "DPO"):
+            cells[kind] = f"{(merged[kind] - before[kind]) / (trained[kind] - before[kind]):.0%}"
+        for kind in ("held-out", "unrelated"):
+            cells[f"KL ratio, {kind} text"] = f"{kl(trained[kind], merged[kind]) / kl(trained[kind], before[kind]):.2g}"
+        return cells
+
+
+def kl(first, second):
+    return float((first.exp() * (first - second)).sum())
 
 
 def floats_table(experiment):
-    before, table = experiment.held_out_loss(load(MODEL)), {"`delta_kept`": {}, "held-out loss gain kept": {}}
-    for rate in RATES:
-        gain = before - experiment.held_out_loss(experiment.train(load(MODEL), rate))
-        for way, options in WAYS.items():
-            result, cells = experiment.merge(MODEL, **options)
-            cells["held-out loss gain kept"] = f"{(before - experiment.held_out_loss(load(result.path))) / gain:.0%}"
-            for measure, cell in cells.items():
-                table.setdefault(measure, {}).setdefault(way, []).append(cell)
-    print("| Measure | Rounding | " + " | ".join(f"lr {rate:.0e}".replace("e-0", "e-") for rate in RATES) + " |")
-    print("|---" * (2 + len(RATES)) + "|")
-    for measure, by_way in table.items():
-        for way, cells in by_way.items():
-            print(f"| {measure} | {way} | {' | '.join(cells)} |")
+    runs = [("SFT", rate, experiment.train) for rate in RATES] + [("DPO", DPO_RATE, experiment.train_with_dpo)]
+    before, table = experiment.look_at(load(MODEL)), {"gain kept": {}}
+    for kind, rate, train in runs:
+        trained = experiment.look_at(train(load(MODEL), rate))
+        for rounding in ROUNDINGS:
+            cells = experiment.merge(MODEL, before, trained, rounding=rounding)
+            gains = {name: cells.pop(name) for name in ("SFT", "DPO")}
+            for measure, cell in ({"gain kept": gains[kind]} | cells).items():
+                table.setdefault(measure, {}).setdefault(rounding, []).append(cell)
+    titles = [f"{kind}, lr {rate:.0e}".replace("e-0", "e-") for kind, rate, _ in runs]
+    print(f"| Measure | Rounding | {' | '.join(titles)} |")
+    print("|---" * (2 + len(runs)) + "|")
+    for measure, by_rounding in table.items():
+        for rounding, cells in by_rounding.items():
+            print(f"| {measure} | {rounding} | {' | '.join(cells)} |")
 
 
 def fp8_table(experiment):
     """Each adapter is trained on its own base, as compressed-tensors decodes that."""
     print("\n| Base | Rounding to FP8 | `delta_kept` | KL ratio, held-out text | KL ratio, unrelated text |")
     print("|---" * 5 + "|")
+    (held_out := experiment.folder / "held-out.txt").write_text("\n".join(experiment.held_out))
     for label, scheme in FP8_BASES.items():
         base, model = shutil.copytree(smol_folder(), experiment.folder / label), load(MODEL)
         model.load_state_dict(compress(base, scheme) if scheme else {}, strict=False)
         experiment.train(model, RATES[-1])
         for rounding in ("nearest", "stochastic"):
-            _, cells = experiment.merge(base, quantize="fp8", rounding=rounding)
-            print(f"| {label} | {rounding} | {' | '.join(cells.values())} |", flush=True)
+            places = experiment.folder / "adapter", experiment.folder / "merged"
+            result = materialize(base, *places, overwrite=True, quantize="fp8", rounding=rounding)
+            cells = [f"{result.manifest['delta_kept']:.1%}"]
+            for prompts in (held_out, None):
+                cells.append(
+                    f"{verify(result.path, logits=True, prompts=prompts, tolerance=1e9).logits['kl_ratio']:.2g}"
+                )
+            print(f"| {label} | {rounding} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,9 @@ def test_a_layer_at_a_time_gives_the_figures_of_the_whole_model(case, request, f
     one = case(family).train(lora(target_modules=targets))
     whole = verify(one.merge(scale=0.5).path, logits=True).logits
     request.getfixturevalue("by_layer")
-    assert verify(one.output, logits=True).logits == pytest.approx(whole, rel=0.02)
+    figures = verify(one.output, logits=True).logits
+    for name in ("kl", "base_kl", "top1_agreement", "positions"):
+        assert figures[name] == pytest.approx(whole[name], rel=0.02), name
 
 
 @pytest.mark.parametrize("more", [{}, dict(bf16=True)])

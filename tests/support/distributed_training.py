@@ -38,7 +38,10 @@ def fail_while_recording(*_):
 
 def train(kind, base, folder, callbacks, fails=False):
     zero = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": int(kind[-1].replace("p", "0"))}}
-    zero["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
+    zero["zero_optimization"] |= {
+        "stage3_param_persistence_threshold": 0,
+        "stage3_gather_16bit_weights_on_model_save": True,
+    }
     arguments = tf.TrainingArguments(
         folder, max_steps=3, save_steps=1, logging_steps=1, learning_rate=0.03, per_device_train_batch_size=2,
         use_cpu=True, ddp_backend="gloo", report_to=[], save_only_model=True, max_grad_norm=0, optim="adamw_torch",
@@ -57,7 +60,9 @@ def train(kind, base, folder, callbacks, fails=False):
             fully_shard(module, mesh=mesh)
     if kind == "fsdp1":
         policy = ModuleWrapPolicy([type(layers[0])])
-        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, use_orig_params=True, device_id=torch.device("cpu"))
+        model = FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, use_orig_params=True, device_id=torch.device("cpu")
+        )
     data = [dict(input_ids=tokens, labels=tokens) for tokens in torch.randint(96, (12, 8)).tolist()]
     if kind.startswith("fsdp"):
         arguments.remove_unused_columns = False
@@ -73,7 +78,9 @@ if __name__ == "__main__":
     base, folder, *kinds = sys.argv[1:]
     for kind in kinds:
         losses = {
-            name: train(kind, base, f"{folder}/{kind}/{name}", [RecordCallback()] * (name != "plain"), name == "failing")
+            name: train(
+                kind, base, f"{folder}/{kind}/{name}", [RecordCallback()] * (name != "plain"), name == "failing"
+            )
             for name in ("plain", "recorded", "failing")
         }
         if os.environ["RANK"] == "0":

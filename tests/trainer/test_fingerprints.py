@@ -22,7 +22,9 @@ def train(one, live, *callbacks, **more):
     tokens = list(range(4, 12))
     arguments = tf.TrainingArguments(**settings(one.root / "run", **dict(max_steps=2) | more))
     data, callbacks = [dict(input_ids=tokens, labels=tokens)] * 4, [RecordCallback(), *callbacks]
-    tf.Trainer(live, arguments, train_dataset=data, processing_class=tokenizer_of(one.base), callbacks=callbacks).train()
+    tf.Trainer(
+        live, arguments, train_dataset=data, processing_class=tokenizer_of(one.base), callbacks=callbacks
+    ).train()
     one.adapter = one.root / "run" / "checkpoint-2"
     return one
 
@@ -106,12 +108,17 @@ def test_a_resized_vocabulary_is_no_alarm(case, family):
     assert codes(train(one, with_lora(model)).merge()) == []
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "gemma3", "llava"])
 def test_names_and_layouts_that_differ_on_disk_are_followed(case, family):
     one = case(family)
     assert codes(train(one, with_lora(one.load(), target_modules=["q_proj"])).merge()) == []
     for file in one.base.glob("*.safetensors"):
-        edit_tensors(file, lambda all: {name: value * (1 + 0.1 * ("down_proj" in name or ".w2" in name)) for name, value in all.items()})
+        edit_tensors(
+            file,
+            lambda all: {
+                name: value * (1 + 0.1 * ("down_proj" in name or ".w2" in name)) for name, value in all.items()
+            },
+        )
     one.found("base-differs", "down_proj")
 
 

@@ -1,11 +1,6 @@
 """Checkpoints that real trainers write, against the models in their memory, and RecordCallback."""
 
 import importlib.util
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -241,5 +236,3 @@ def test_sentence_transformers(case):
     assert result.manifest["logits"]["reference"] == "trainer"
     loaded = st.SentenceTransformer(str(one.output), device="cpu")
     torch.testing.assert_close(*(model.encode(texts, prompt_name="query") for model in (loaded, live)))
-
-
