@@ -24,7 +24,7 @@ def runs(bases, tmp_path_factory):
     command = [sys.executable, script, bases("llama"), folder, *KINDS]
     ranks = [subprocess.Popen(command, env=os.environ | group | dict(RANK=n, LOCAL_RANK=n)) for n in "01"]
     try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor
 
 
@@ -50,9 +51,21 @@ def in_step(model: Any, device: torch.device) -> Iterator[Callable[[], None]]:
     except Exception as error:
         if not isinstance(error, AnotherProcessFailed):
             all_are_well(False)
-        if root := next((module for module in model.modules() if isinstance(module, FSDPModule)), None):
-            root.reset_iter_state()
+        _release_gathered_weights(model)
         raise
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _release_gathered_weights(model: Any) -> None:
+    """A process that still held a layer's weights would skip the next gathering, and the others would wait for it."""
+    if root := next((module for module in model.modules() if isinstance(module, FSDPModule)), None):
+        root.reset_iter_state()
+    for unit in FullyShardedDataParallel.fsdp_modules(model):
+        if unit._handle:
+            _reshard(unit, unit._handle, free_unsharded_flat_param=True)
+    for parameter in model.parameters():
+        if hasattr(parameter, "ds_id") and parameter.ds_status.name == "AVAILABLE":
+            parameter.ds_active_sub_modules.clear()
+            parameter.partition()

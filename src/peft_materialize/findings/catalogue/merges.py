@@ -65,7 +65,7 @@ KINDS: dict[str, Kind] = {
     ),
     "cannot-tokenize": Kind(
         "wrong",
-        "a sweep's model has no tokenizer",
+        "a model that is to be served or evaluated has no tokenizer",
         "pass a --base that has one",
     ),
     "blend-of-factors": Kind(

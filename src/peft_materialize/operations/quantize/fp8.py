@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from ...architecture.layout import Layout
+from ...audit.vllm_loading import mamba1_mixers
 from ...errors import MaterializeError
 from ...findings import finding
 from ...plan.plan import Fp8Rows, Plan, PlannedTensor
@@ -24,6 +25,8 @@ _ALL_EXPERTS = r"re:.*\.experts(\..*)?$"
 def to_fp8(plan: Plan, layout: Layout, label: str) -> tuple[Plan, Settings]:
     matrices = {name for name, tensor in plan.tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight")}
     suited = {name for name in matrices if _is_suited(plan.tensors[name], layout)}
+    mixers = mamba1_mixers(matrices)  # vLLM builds their projections with no quantization
+    suited = {name for name in suited if module_of(module_of(name)) not in mixers}
     chosen = suited - with_fused_siblings(matrices - suited, suited)
     if not chosen:
         raise MaterializeError(

@@ -3,6 +3,7 @@
 import dataclasses
 
 from ...architecture.lookup import declared_layout
+from ...audit.vllm_loading import vllm_loading_findings
 from ...checkpoints.base import CONFIG, Base
 from ...errors import MaterializeError
 from ...findings import finding
@@ -34,8 +35,10 @@ def quantize_plan(plan: Plan, base: Base | None, recipe: Recipe) -> Plan:
         layout = declared_layout(config, None, sources, base.remote_code(recipe.trust_remote_code))
         plan, settings = keep(plan, base, layout) if recipe.quantize == "keep" else to_fp8(plan, layout, base.label)
         if settings:
-            files = {**plan.side_files, CONFIG: json_bytes(with_settings(config, settings))}
-            plan = dataclasses.replace(plan, side_files=files)
+            config = with_settings(config, settings)
+            findings = (*plan.findings, *vllm_loading_findings(config, plan.tensors))
+            files = {**plan.side_files, CONFIG: json_bytes(config)}
+            plan = dataclasses.replace(plan, side_files=files, findings=findings)
             lost = [] if recipe.quantize == "keep" else [what for what in lost if what != ACTIVATIONS]
     if not lost:
         return plan
