@@ -1,37 +1,31 @@
+"""Fixtures import torch when they are used, so that tests of scheduling and statistics run without it."""
+
 import gc
 import os
 import shutil
+import sys
+from collections import Counter
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+sys.modules["kernels"] = None  # with this optional package, bitsandbytes asks the Hub for code when it is imported
 
 import pytest
-import torch
-
-from peft_materialize.architecture.quiet import using_peft
-
-with using_peft():  # imports bitsandbytes without its request to the Hub
-    from support.cases import Case, edit_json, need
-    from support.hub_server import TOKEN, Hub
-    from support.tiny_models import save_base
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own hook
 def pytest_collection_modifyitems(items):
-    """Each process starts with some files of the longest tests, so that none is left running alone at the end.
+    """One process runs a whole file, so that a module's fixtures are made once, unless its tests name other groups.
 
-    xdist gives each process an equal, contiguous part of the list.
+    The files with the most slow tests go first, so that none is left running alone at the end.
     """
-    count = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    longest = sorted({item.path for item in items if item.path.parent.name == "vllm_serving"})
-    others, ordered = [item for item in items if item.path not in longest], []
-    for process in range(count):
-        first = [item for item in items if item.path in longest[process::count]]
-        room = max(0, (len(items) - len(ordered)) // (count - process) - len(first))
-        ordered += first + others[:room]
-        del others[:room]
-    items[:] = ordered + others
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+    items.sort(key=lambda item: (item.path.parent.name != "vllm_serving", -slow[item.path], item.path))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -53,6 +47,9 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def bases(tmp_path_factory):
     """bases(family) is a folder that tests share, and must not change."""
+    import torch
+    from support.tiny_models import save_base
+
     saved = {}
 
     def base(family, dtype=torch.bfloat16, **overrides):
@@ -67,6 +64,7 @@ def bases(tmp_path_factory):
 @pytest.fixture
 def case(bases, tmp_path):
     """case(family) is a private copy of a base, with room for an adapter and an output."""
+    from support.cases import Case
 
     def make(family="llama", **overrides):
         shutil.copytree(bases(family, **overrides), tmp_path / "base")
@@ -105,6 +103,9 @@ def command(capfd):
 @pytest.fixture
 def hub(warm, tmp_path_factory):
     """A loopback Hub that holds the base and the adapter. `hub.env` points a new process at it."""
+    from support.cases import edit_json
+    from support.hub_server import TOKEN, Hub
+
     server = Hub()
     (warm.base / "README.md").write_text("---\nlicense: apache-2.0\n---\nThe base's card.\n")
     edit_json(warm.adapter_config, base_model_name_or_path="org/base")
@@ -122,6 +123,8 @@ def hub(warm, tmp_path_factory):
 @pytest.fixture
 def browser(tmp_path_factory):
     """Headless Chromium, which can reach loopback alone."""
+    from support.cases import need
+
     chromium, driver = (need(shutil.which(name), name) for name in ("chromium", "chromedriver"))
     from selenium import webdriver
 
