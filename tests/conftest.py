@@ -10,9 +10,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-sys.modules["kernels"] = None  # with this optional package, bitsandbytes asks the Hub for code when it is imported
+
 
 import pytest
+
+sys.modules["kernels"] = None  # with this optional package, bitsandbytes asks the Hub for code when it is imported
 
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own hook

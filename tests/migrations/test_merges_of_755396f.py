@@ -1,4 +1,4 @@
-"""support/release-755396f is that commit's own output, for a run of Trainer with its RecordCallback."""
+"""support/release-755396f is that commit's own output for a run of Trainer, but for the folder in its paths."""
 
 import json
 import shutil

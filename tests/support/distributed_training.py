@@ -63,7 +63,9 @@ def train(kind, base, folder, callbacks, fails=False):
         model = FullyShardedDataParallel(
             model, auto_wrap_policy=policy, use_orig_params=True, device_id=torch.device("cpu")
         )
-    data = [dict(input_ids=tokens, labels=tokens) for tokens in torch.randint(model.config.vocab_size, (12, 8)).tolist()]
+    data = [
+        dict(input_ids=tokens, labels=tokens) for tokens in torch.randint(model.config.vocab_size, (12, 8)).tolist()
+    ]
     if kind.startswith("fsdp"):
         arguments.remove_unused_columns = False
         trainer = ShardedTrainer(model, arguments, train_dataset=data, callbacks=callbacks)
