@@ -3,12 +3,12 @@
 import re
 
 from ..errors import MaterializeError
-from ..options.recipe import Recipe
 from ..sources.location import natural_order
 from .binding import Binding
 from .config import ends_with
 from .keys import module_name, normal_key
 from .names import Names
+from .reading import AdapterOptions
 
 _ADAPTABLE = ("linear", "conv1d", "embedding", "conv")
 
@@ -51,7 +51,7 @@ def _missing(binding: Binding, names: Names) -> list[str]:
     return sorted(missing, key=natural_order)
 
 
-def check_coverage(binding: Binding, names: Names, recipe: Recipe) -> None:
+def check_coverage(binding: Binding, names: Names, options: AdapterOptions) -> None:
     adapter = binding.adapter
     skipped = [normal_key(key) for key in adapter.left_out]
     on_request = {name for key in skipped for name in (module_name(key), (names.split(key) or "-")[0])}
@@ -59,9 +59,9 @@ def check_coverage(binding: Binding, names: Names, recipe: Recipe) -> None:
         name
         for name in _missing(binding, names)
         if not {name, name.rpartition(".")[0]} & on_request
-        and (not recipe.target_modules or ends_with(name, recipe.target_modules))
+        and (not options.target_modules or ends_with(name, options.target_modules))
     ]
-    if binding.missing and not recipe.allow_partial:
+    if binding.missing and not options.allow_partial:
         raise MaterializeError(
             f"{adapter.files.label}: {len(binding.missing)} layers that its config targets have no weights\n"
             f"  first: {binding.missing[0]}\n  {adapter.config.base_note}",

@@ -1,41 +1,36 @@
-"""Finding an adapter's files."""
+"""Opening an adapter's files."""
 
-import os
-import re
-from collections.abc import Iterator
+import dataclasses
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 
 from ..checkpoints.base import holds_model
-from ..checkpoints.sharded import SHARD_HOMES, Shards, find_shards
+from ..checkpoints.borrowed import checkpoint_around
+from ..checkpoints.inventory import Inventory, find_adapter, find_adapter_file, find_model, refuse_unread_shards
+from ..checkpoints.prompt import read_prompt
+from ..checkpoints.roles import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_other_adapter_weights, step_of
+from ..checkpoints.sharded import Shards
+from ..checkpoints.trainers.format import RunFacts
+from ..checkpoints.trainers.peft import ARGUMENTS
+from ..checkpoints.trainers.verl import LORA_META
 from ..errors import MaterializeError
-from ..findings import Finding, finding
-from ..options.recipe import Recipe
+from ..options.places import Place, Url
+from ..options.recipe import Access
 from ..progress import Progress
-from ..sources.hub import locate
-from ..sources.location import LocalFolder, Location, Subfolder
+from ..sources.locate import HubId, folder_at, locate, resolve
+from ..sources.location import Location, Subfolder
 from ..sources.side_files import adapter_side_files, holds_weights
-from ..storage.digests import InputFile, LocalFile
+from ..storage.digests import InputFile
+from ..tensors.files import read_tensors
+from ..tensors.sources import Tensors
+from .extra_weights import SUFFIXES
 from .final_save import record_of_same_weights
 from .run_files import read_run_files
-from .trainers import TRAINERS
-from .trainers.format import RunFacts
-from .trainers.peft import ARGUMENTS
-from .trainers.verl import LORA_META
 
-CONFIG = "adapter_config.json"
-WEIGHTS = tuple(name for trainer in TRAINERS for name in trainer.weights)
-_OTHER_WEIGHTS = re.compile("|".join(filter(None, (trainer.other_weights for trainer in TRAINERS))))
+CONFIG, WEIGHTS = ADAPTER_CONFIG, ADAPTER_WEIGHTS
 NON_LORA = "non_lora_trainables.bin"
 NEW_EMBEDDINGS = "new_embeddings.safetensors"
 _EXTRAS = (NON_LORA, NEW_EMBEDDINGS)
-# Trained weights that other trainers leave beside an adapter, in formats that we cannot prove.
-_UNKNOWN_EXTRAS = (
-    "mm_projector.bin", "trainable_params.bin", "vit.safetensors", "new_embeddings.bin", "embedding_weights.pt",
-    "extra_states.safetensors", "extra_states.bin",
-)  # fmt: skip
-_HOMES = {home: folders for trainer in TRAINERS for home, folders in trainer.homes.items()}
 
 
 @dataclass
@@ -43,127 +38,119 @@ class AdapterFiles:
     label: str
     weights: InputFile
     config: InputFile | None = None
-    extras: dict[str, InputFile] = field(default_factory=dict)
-    side_files: dict[str, InputFile] = field(default_factory=dict)
-    commit: str | None = None
-    location: Location | None = None  # None for a bare file
+    extras: dict[str, InputFile] = field(default_factory=dict)  # NON_LORA and NEW_EMBEDDINGS
+    own_side_files: dict[str, InputFile] = field(default_factory=dict)
+    inventory: Inventory | None = None  # None for a bare file
     run: RunFacts = field(default_factory=RunFacts)
-    shards: Shards | None = None  # `weights` is then the first of their files
+    # These two take the base to settle. They are in the key as part of the run's settings, and not in `files`.
+    borrowed: dict[str, InputFile] = field(default_factory=dict)  # side files from a folder nearby
+    extra_weights: list[InputFile] = field(default_factory=list)
+
+    @property
+    def location(self) -> Location | None:
+        return self.inventory.location if self.inventory else None
+
+    @property
+    def commit(self) -> str | None:
+        return self.location.commit if self.location else None
+
+    @property
+    def shards(self) -> Shards | None:
+        """`weights` is then the first of their files."""
+        return self.inventory.shards if self.inventory else None
+
+    @property
+    def side_files(self) -> dict[str, InputFile]:
+        return self.borrowed | self.own_side_files
+
+    @property
+    def trained_beside(self) -> list[InputFile]:
+        """The files of weights that were trained whole."""
+        return [*filter(None, [self.extras.get(NON_LORA)]), *self.extra_weights]
 
     @property
     def files(self) -> dict[str, InputFile]:
         """By role, so that renaming a bare file keeps its key."""
         weights = self.shards.files if self.shards else {"weights": self.weights}
-        return weights | ({CONFIG: self.config} if self.config else {}) | self.extras | self.side_files
+        return weights | ({CONFIG: self.config} if self.config else {}) | self.extras | self.own_side_files
+
+    def read(self) -> Tensors:
+        """As they are stored. Only headers are read here."""
+        return self.shards.read() if self.shards else read_tensors(self.weights)
 
 
-def find_weights(location: Location, prefix: str = "") -> tuple[str, str] | None:
-    """The subfolder and the name of the adapter's weights."""
-    for home in _HOMES if prefix else chain(_HOMES, _named_adapter(location)):
-        folder = "/".join(filter(None, (prefix, home)))
-        names = {name.rpartition("/")[2] for name in location.names(folder)}
-        if name := next((name for name in WEIGHTS if name in names), None):
-            return home, name
-    return None
+def open_adapter(text: str, access: Access, progress: Progress, name: str | None = None) -> AdapterFiles:
+    """`name` chooses among a checkpoint's named adapters."""
+    place = resolve(text, access.hub_only)
+    if not isinstance(place, HubId) and (file := _open_file(place, progress)):
+        return file
+    if isinstance(place, HubId) and not access.hub_only and "/" not in text:
+        raise MaterializeError(f"{Path(text).absolute()}: no such file or folder", "check the path; a Hub id is owner/name")
+    location = locate(text, access, progress)
+    if not (inventory := find_adapter(location, name)):
+        raise _not_an_adapter(location)
+    files = _open_inventory(inventory)
+    # A name that the files do not give must be in the label, so that the manifest leads to the same adapter again.
+    return dataclasses.replace(files, label=inventory.folder.label) if name and name == inventory.adapter_name else files
 
 
-def _saved_by_trainer(location: Location) -> bool:
-    if found := ARGUMENTS in location.names():
-        location.open(ARGUMENTS)  # fetches it from the Hub, so that an offline run sees it too
-    return found
+def _open_file(place: Place, progress: Progress) -> AdapterFiles | None:
+    """None if it is no file. A snapshot's link keeps its name."""
+    if not (place.name.endswith((*SUFFIXES, CONFIG)) if isinstance(place, Url) else place.is_file()):
+        return None
+    folder = Subfolder(folder_at(place.parent if isinstance(place, Url) else place.parent.resolve(), progress))
+    if place.name in WEIGHTS or (is_other_adapter_weights(place.name) and CONFIG in folder.files):
+        return _open_inventory(Inventory(folder.location, folder, [folder], place.name))
+    if place.name != CONFIG:
+        return AdapterFiles((file := folder.open(place.name)).label, file)
+    if not (inventory := find_adapter(folder.location)):
+        raise _not_an_adapter(folder.location)
+    return _open_inventory(inventory)
 
 
-def _named_adapter(location: Location) -> Iterator[str]:
-    """PEFT saves an adapter that has a name in a subfolder of the checkpoint. Empty unless there is exactly one."""
-    if not _saved_by_trainer(location):
-        return
-    inside = {name: location.names(name) for name in location.subfolders()}
-    adapters = [name for name, files in inside.items() if f"{name}/{CONFIG}" in files]
-    is_run = any(f"{name}/{ARGUMENTS}" in inside[name] or re.search(r"[-_]\d+$", name) for name in adapters)
-    if len(adapters) == 1 and not is_run:
-        yield adapters[0]
-
-
-def open_adapter(text: str, recipe: Recipe, progress: Progress) -> AdapterFiles:
-    path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111 (a snapshot's link keeps its name)
-    if not recipe.hub_only and path.is_file():
-        is_weights = path.name in WEIGHTS or (_OTHER_WEIGHTS.fullmatch(path.name) and (path.parent / CONFIG).exists())
-        if not is_weights and path.name != CONFIG:
-            bare = path.parent.resolve() / path.name
-            return AdapterFiles(str(bare), LocalFile(bare))
-        chosen = ("", path.name) if is_weights else None
-        return _open_folder(LocalFolder(path.parent.resolve()), chosen)
-    if not recipe.hub_only and "/" not in text and not path.exists():
-        raise MaterializeError(f"{path}: no such file or folder", "check the path; a Hub id is owner/name")
-    return _open_folder(locate(text, recipe, progress), None)
-
-
-def _open_folder(location: Location, chosen: tuple[str, str] | None) -> AdapterFiles:
-    if not (found := chosen or find_weights(location)):
-        if holds_model(location) or not (shards := find_shards(location)):
-            raise _not_an_adapter(location)
-        return _open_shards(location, shards)
-    home, weights = found
-    here = {name.rpartition("/")[2]: name for name in location.names(home)}
-    if unknown := [name for name in _UNKNOWN_EXTRAS if name in here]:
-        raise MaterializeError(
-            f"{location.label} also holds {unknown[0]}: trained weights in a format that is not supported",
-            "save those modules with PEFT's modules_to_save, or move the file away to merge without it",
-        )
-    folders = [Subfolder(location, name) for name in _HOMES.get(home, ("", home))]
-    above, doubts = ([], []) if home or adapter_side_files(location, "") else _checkpoint_above(location)
-    side_files: dict[str, InputFile] = {}
-    for folder in above + folders:
-        side_files |= adapter_side_files(folder.location, folder.name)
-    record = None if above else record_of_same_weights(location, here[weights])
-    run = read_run_files(above + folders, (*WEIGHTS, CONFIG, *_EXTRAS), record)
-    run.findings += doubts
-    if above:  # the user has chosen among that checkpoint's adapters
-        run.unused = [one for one in run.unused if CONFIG not in (above[0] / one[1].rstrip("/")).files]
-    return AdapterFiles(
-        location.label if weights in WEIGHTS else f"{location.label}/{weights}",
-        location.open(here[weights]),
-        location.open(here[CONFIG]) if CONFIG in here else None,
-        {name: location.open(here[name]) for name in _EXTRAS if name in here},
-        side_files,
-        location.commit,
-        location,
-        run,
+def _open_inventory(inventory: Inventory) -> AdapterFiles:
+    location, folder, name, shards = inventory.location, inventory.folder, inventory.adapter_file, inventory.shards
+    above = [] if folder.name or adapter_side_files(location, "") else _trainers_checkpoint_above(location)
+    inventory = dataclasses.replace(inventory, side_folders=above + inventory.side_folders)
+    folders = inventory.side_folders
+    holders = folders if shards else [folder]
+    configs = [one.open(config) for config in (CONFIG, LORA_META)[: 2 if shards else 1] for one in holders if config in one.files]
+    files = AdapterFiles(
+        location.label if shards or name in WEIGHTS else f"{location.label}/{name}",
+        next(iter(shards.files.values())) if shards else folder.open(str(name)),
+        next(iter(configs), None),
+        {} if shards else {extra: folder.open(extra) for extra in _EXTRAS if extra in folder.files},
+        {name: file for one in folders for name, file in adapter_side_files(one.location, one.name).items()},
+        inventory,
     )
+    record = None if above or shards else record_of_same_weights(location, f"{folder.name}/{name}".lstrip("/"))
+    used = (*WEIGHTS, CONFIG, *files.extras, *(shards.files if shards else ()))
+    run = files.run = read_run_files(folders, used, files.read, record)
+    run.prompt = read_prompt([Subfolder(checkpoint_around(inventory)[0]), *folders])
+    if above or inventory.adapter_name:  # one of that checkpoint's adapters was chosen
+        run.unused = [one for one in run.unused if CONFIG not in (folders[0] / one[1].rstrip("/")).files]
+    return files
 
 
-def _open_shards(location: Location, shards: Shards) -> AdapterFiles:
-    folders = [Subfolder(location, name) for name in SHARD_HOMES[shards.home]]
-    configs = [folder.open(name) for name in (CONFIG, LORA_META) for folder in folders if name in folder.files]
-    side_files = {name: file for one in folders for name, file in adapter_side_files(location, one.name).items()}
-    run = read_run_files(folders, (*shards.files, CONFIG))
-    weights, config = next(iter(shards.files.values())), next(iter(configs), None)
-    return AdapterFiles(location.label, weights, config, {}, side_files, location.commit, location, run, shards)
-
-
-def _checkpoint_above(location: Location) -> tuple[list[Subfolder], list[Finding]]:
-    """A named adapter's other files lie one folder up. Only Trainer's mark shows that they belong to it.
-
-    Returns that folder, or else a doubt if it has a tokenizer.
-    """
+def _trainers_checkpoint_above(location: Location) -> list[Subfolder]:
+    """A named adapter's other files lie one folder up. Trainer's mark shows that they belong to it."""
     if (above := location.parent()) is None or holds_model(above):
-        return [], []
-    if _saved_by_trainer(above) and not _saved_by_trainer(location):
-        return [Subfolder(above)], []
-    doubt = finding(
-        "tokenizer-above", f"{location.label} has no tokenizer, so the base's is used. {above.label} has one"
-    )
-    return [], [doubt] if "tokenizer_config.json" in above.names() else []
+        return []
+    return [Subfolder(above)] if ARGUMENTS in above.names() and ARGUMENTS not in location.names() else []
 
 
 def _not_an_adapter(location: Location) -> MaterializeError:
-    if inside := [name for name in location.subfolders() if find_weights(location, name)]:
+    if (model := find_model(location)) and model.shards:
+        return MaterializeError(f"{model.shards.label} holds a full model, not an adapter", "pass it as --model")
+    refuse_unread_shards(location)
+    folders = location.subfolders()
+    if inside := [name for name in folders if step_of(name) is not None or find_adapter_file(location.child(name))]:
         shown = ", ".join(inside if len(inside) <= 12 else [*inside[:6], "...", *inside[-6:]])
         return MaterializeError(
             f"{location.label} is a run folder, not a checkpoint. It holds: {shown}",
             f"pass one of them, as --adapter {location.label}/{inside[-1]}, or evaluate all with materialize sweep",
         )
-    if holds_model(location):
+    if model:
         return MaterializeError(
             f"{location.label} is a whole model, not an adapter",
             "pass it as --model, or check that --base and --adapter are not swapped",

@@ -14,13 +14,15 @@ _SAMPLE = 4096  # bytes
 
 def record_of_same_weights(location: Location, weights: str) -> InputFile | None:
     """From a checkpoint inside the folder or beside it, which holds the very same weights file."""
-    if not isinstance(location, LocalFolder) or _CHECKPOINT.fullmatch(location.path.name):
+    if _CHECKPOINT.fullmatch(location.label.rpartition("/")[2]):
         return None
+    folder, _, leaf = weights.rpartition("/")
     for run in filter(None, (location, location.parent())):
         for name in filter(_CHECKPOINT.fullmatch, reversed(run.subfolders())):
             checkpoint = Subfolder(run, name)
             with suppress(OSError, MaterializeError):  # it is being deleted, or is not ours to read
-                if RECORD in checkpoint.files and _are_same(location.open(weights), checkpoint.open(weights)):
+                theirs = checkpoint.peek(weights) if RECORD in checkpoint.files and leaf in (checkpoint / folder).files else None
+                if theirs and _are_same(location.open(weights), theirs):
                     return checkpoint.open(RECORD)
     return None
 

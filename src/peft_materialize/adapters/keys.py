@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fully_sharded_module"}
+from ..checkpoints.disk_names import WRAPPERS
+
 _LEADING = re.compile(r"^(?:module\.|base_model\.model\.)+")
 _ADAPTER_NAME = re.compile(
     r"(\.lora_[AB](?=\.[^.]+\.(?:weight|bias)$)|\.lora_embedding_[AB]|\.trainable_tokens_delta)\.[^.]+"
@@ -25,7 +26,7 @@ def adapter_names(keys: Iterable[str]) -> set[str]:
 
 def normal_key(key: str, names: Iterable[str] = ()) -> str:
     """Without training wrappers, PEFT's prefix and the adapter's name. A saved module's key needs `names` for that."""
-    key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    key = ".".join(part for part in key.split(".") if part not in WRAPPERS)
     for name in names:
         key = key.replace(f".modules_to_save.{name}.", ".modules_to_save.")
     key = _LEADING.sub("", key).replace(f".{PEFT_PREFIX}", ".")

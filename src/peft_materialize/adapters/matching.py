@@ -11,7 +11,6 @@ from ..architecture.layout import Layout, is_multimodal
 from ..checkpoints.ties import BaseLayouts
 from ..errors import MaterializeError
 from ..findings import Finding, finding
-from ..options.recipe import Recipe
 from . import embeddings
 from .binding import Binding
 from .coverage import check_coverage
@@ -20,7 +19,7 @@ from .keys import LORA_KEY, PEFT_PREFIX, TOKENS_KEY, is_shared, module_name, par
 from .lora import LoraReader, is_split_qkv
 from .methods import is_plain_lora
 from .names import Names
-from .reading import Adapter
+from .reading import Adapter, AdapterOptions
 from .unknown_models import refuse_guesses
 
 # PEFT's tasks that add a head, and the ends of their classes' names.
@@ -88,7 +87,8 @@ def _with_head(
     counts = sorted({shape[0] for shape in heads if len(shape) >= 2})[:3]
 
     def candidates(task: str) -> Iterator[tuple[dict[str, Any], Layout, _Sorted]]:
-        for candidate in [with_labels(config, count) for count in counts] or [config]:
+        resized = with_vocabulary if task.endswith("ForCTC") else with_labels  # a speech model's head is its alphabet
+        for candidate in [resized(config, count) for count in counts] or [config]:
             with suppress(MaterializeError):  # that class does not go with this config, so the misfits are the cause
                 if (found := layouts.of(candidate, task)).architecture:
                     yield candidate | {"architectures": [found.architecture]}, found, _sort(adapter, found)
@@ -100,7 +100,7 @@ def _with_head(
         return best, []
     fitting = {
         one[1].architecture: one
-        for task in (layout.architecture, *_HEADS)
+        for task in (layout.architecture, *_HEADS, f"{re.sub(r'(For[A-Z].*|Model)$', '', layout.architecture)}ForCTC")
         for one in candidates(task)
         if not _misfits(adapter, *one[1:]) and _fills_head(layout, *one[1:])
     }
@@ -146,7 +146,7 @@ def _check_head_is_saved(
     ]
 
 
-def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, recipe: Recipe) -> Binding:
+def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, options: AdapterOptions) -> Binding:
     """`config` and `before` describe the model that the adapter is applied to."""
     (config, layout, keys), doubts = _with_head(adapter, layouts, config, before)
     if keys.unmatched:
@@ -171,7 +171,7 @@ def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before:
     if layout.architecture is None:
         refuse_guesses(binding, layouts.may_have_conv1d)
     _bind_other_method(binding, keys)
-    check_coverage(binding, keys.names, recipe)
+    check_coverage(binding, keys.names, options)
     binding.verbatim = not reader.rewritten and _is_as_peft_saved_it(binding, keys.names)
     return binding
 
@@ -195,6 +195,8 @@ def _is_as_peft_saved_it(binding: Binding, names: Names) -> bool:
         or adapter.unpacked
         or binding.missing
         or adapter.files.extras
+        or adapter.files.extra_weights
+        or adapter.files.shards
         or not adapter.files.config
     ):
         return False

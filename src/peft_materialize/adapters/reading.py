@@ -6,22 +6,35 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoints.sharded import is_adapter_state
+from ..checkpoints.named_adapters import is_policy_name
 from ..errors import MaterializeError
-from ..options.recipe import Recipe
+from ..options.options import WhatToMerge
 from ..quantization.bitsandbytes import is_bitsandbytes_state
 from ..quantization.formats import dequantized
 from ..tensors.dtypes import FLOATS
 from ..tensors.files import read_tensors
-from ..tensors.sources import Source, same_values
+from ..tensors.sources import Source, Tensors, same_values
 from .config import AdapterConfig, ends_with
-from .files import CONFIG, NEW_EMBEDDINGS, NON_LORA, AdapterFiles
+from .extra_weights import read_extra
+from .files import CONFIG, NEW_EMBEDDINGS, AdapterFiles
 from .keys import LORA_KEY, adapter_names, module_name, normal_key
 from .methods import check_method
-from .trainers import TRAINERS
+from ..checkpoints.trainers import TRAINERS
 
 if TYPE_CHECKING:
     import torch
+
+
+@dataclass(frozen=True)
+class AdapterOptions:
+    """The flags that say how an adapter is read."""
+
+    lora_alpha: float | None = None
+    lora_r: int | None = None
+    target_modules: tuple[str, ...] = ()
+    ignore_keys: tuple[str, ...] = ()
+    allow_partial: bool = False
+    is_alone: bool = True  # the merge has no other adapter
 
 
 class Finite(Source):
@@ -57,6 +70,7 @@ class Adapter:
     left_out: list[str] = field(default_factory=list)  # keys skipped on request
     unpacked: set[str] = field(default_factory=set)  # keys in the file of weights that were saved quantized
     idle: list[str] = field(default_factory=list)  # keys that match nothing, and provably change nothing
+    beside: set[str] = field(default_factory=set)  # keys, as they are saved, from files of extra weights
 
     def spelled(self, key: str) -> str:
         return self.saved_as.get(key, key)
@@ -71,12 +85,12 @@ def read_config(files: AdapterFiles) -> AdapterConfig | None:
     return AdapterConfig(values, label)
 
 
-def check_lora_flags(adapters: list[AdapterFiles], recipe: Recipe) -> None:
+def check_lora_flags(adapters: list[AdapterFiles], options: AdapterOptions) -> None:
     """The flags describe bare files. Where there is none, they must agree with the configs."""
-    if (recipe.lora_alpha is None and recipe.lora_r is None) or any(files.config is None for files in adapters):
+    if (options.lora_alpha is None and options.lora_r is None) or any(files.config is None for files in adapters):
         return
     for config in filter(None, map(read_config, adapters)):
-        for flag, given, name in (("--lora-alpha", recipe.lora_alpha, "lora_alpha"), ("--lora-r", recipe.lora_r, "r")):
+        for flag, given, name in (("--lora-alpha", options.lora_alpha, "lora_alpha"), ("--lora-r", options.lora_r, "r")):
             if given is not None and config.get(name) and config.get(name) != given:
                 raise MaterializeError(
                     f"{flag} is {given:g}, but {config.label} has {name} {config.get(name)}",
@@ -84,13 +98,13 @@ def check_lora_flags(adapters: list[AdapterFiles], recipe: Recipe) -> None:
                 )
 
 
-def _settled_config(files: AdapterFiles, recipe: Recipe) -> AdapterConfig:
-    config = read_config(files) or AdapterConfig({"peft_type": "LORA", "r": recipe.lora_r}, files.label)
+def _settled_config(files: AdapterFiles, options: AdapterOptions) -> AdapterConfig:
+    config = read_config(files) or AdapterConfig({"peft_type": "LORA", "r": options.lora_r}, files.label)
     check_method(config)
     if config.method != "LORA" or config.get("lora_alpha"):
         return config
-    if recipe.lora_alpha is not None:
-        return AdapterConfig(config.values | {"lora_alpha": recipe.lora_alpha}, config.label)
+    if options.lora_alpha is not None:
+        return AdapterConfig(config.values | {"lora_alpha": options.lora_alpha}, config.label)
     state = "is 0, so nothing would be merged" if config.get("lora_alpha") == 0 else "is missing"
     raise MaterializeError(
         f"{config.label}: lora_alpha {state}" if files.config else f"{files.label} has no {CONFIG} to give its alpha",
@@ -98,11 +112,20 @@ def _settled_config(files: AdapterFiles, recipe: Recipe) -> AdapterConfig:
     )
 
 
-def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
-    stored = files.shards.read() if files.shards else read_tensors(files.weights)
-    if files.shards and not is_adapter_state(stored):
-        raise MaterializeError(f"{files.shards.label} holds a full model, not an adapter", "pass it as --model")
-    adapter = Adapter(files, _settled_config(files, recipe))
+def _of_one_adapter(stored: Tensors, chosen: str | None) -> Tensors:
+    """A trainer's whole state has the reference adapter too."""
+    names = adapter_names(stored)
+    policies = [chosen] if chosen in names else list(filter(is_policy_name, names))
+    if len(names) < 2 or len(policies) != 1:
+        return stored
+    others = re.compile(rf"\.(lora_\w+|modules_to_save)\.({'|'.join(map(re.escape, names - {*policies}))})(\.|$)")
+    return {key: source for key, source in stored.items() if not others.search(key)}
+
+
+def read_adapter(files: AdapterFiles, options: AdapterOptions, with_extras: bool = True) -> Adapter:
+    """`with_extras` also reads the files of weights that were trained whole."""
+    stored = _of_one_adapter(files.read(), files.inventory and files.inventory.adapter_name)
+    adapter = Adapter(files, _settled_config(files, options))
     if not stored:
         raise MaterializeError(
             f"{files.weights.label} is empty: it holds no tensors",
@@ -113,12 +136,14 @@ def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
         adapter.unpacked = {key for key in stored if stored[key] is not packed[key]}
     names = adapter_names(stored)
     sources = [(key, source, files.weights.label) for key, source in stored.items()]
-    if extra := files.extras.get(NON_LORA):
-        sources += [(key, source, extra.label) for key, source in read_tensors(extra).items()]
+    for extra in files.trained_beside if with_extras else ():
+        tensors = {key: source for key, source in read_extra(extra).items() if not is_bitsandbytes_state(key)}
+        sources += [(key, source, extra.label) for key, source in tensors.items()]
+        adapter.beside |= tensors.keys() - stored.keys()
     stored_config = files.config.read_object() if files.config else {}
     for key, source, label in sources:
         name = normal_key(key, names)
-        if _is_left_out(key, name, recipe):
+        if _is_left_out(key, name, options):
             adapter.left_out.append(key)
             continue
         tensor: Source = Finite(key, source, label)
@@ -133,7 +158,7 @@ def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
         adapter.tensors[name], adapter.saved_as[name] = tensor, key
     if extra := files.extras.get(NEW_EMBEDDINGS):
         adapter.new_rows = {key: Finite(key, source, extra.label) for key, source in read_tensors(extra).items()}
-    _check_selection(adapter, recipe)
+    _check_selection(adapter, options)
     for trainer in TRAINERS:
         adapter.tensors = trainer.rewrite_tensors(adapter.tensors, stored_config)
     implied = _implied_options(adapter.tensors) if files.config is None else {}
@@ -143,10 +168,10 @@ def read_adapter(files: AdapterFiles, recipe: Recipe) -> Adapter:
     return adapter
 
 
-def _is_left_out(key: str, name: str, recipe: Recipe) -> bool:
-    if any(re.search(pattern, key) for pattern in recipe.ignore_keys):
+def _is_left_out(key: str, name: str, options: AdapterOptions) -> bool:
+    if any(re.search(pattern, key) for pattern in options.ignore_keys):
         return True
-    return bool(recipe.target_modules) and not ends_with(module_name(name), recipe.target_modules)
+    return bool(options.target_modules) and not ends_with(module_name(name), options.target_modules)
 
 
 def _check_size(key: str, source: Source, label: str, config: AdapterConfig) -> None:
@@ -154,13 +179,13 @@ def _check_size(key: str, source: Source, label: str, config: AdapterConfig) -> 
     if source.numel == 0 and not pruned:
         raise MaterializeError(
             f"{label}: {key} has size 0, as DeepSpeed ZeRO-3 leaves tensors that were not gathered",
-            "gather them: run the checkpoint's zero_to_fp32.py, or set stage3_gather_16bit_weights_on_model_save",
+            "keep DeepSpeed's global_stepN folder beside it, run zero_to_fp32.py, or set stage3_gather_16bit_weights_on_model_save",
         )
 
 
-def _check_selection(adapter: Adapter, recipe: Recipe) -> None:
+def _check_selection(adapter: Adapter, options: AdapterOptions) -> None:
     modules = {module_name(key) for key in adapter.tensors}
-    for wanted in recipe.target_modules if len(recipe.adapter) == 1 else ():
+    for wanted in options.target_modules if options.is_alone else ():
         if not any(ends_with(module, [wanted]) for module in modules):
             keys = [*adapter.tensors, *map(normal_key, adapter.left_out)]
             present = sorted({module_name(key).rpartition(".")[2] for key in keys})

@@ -1,8 +1,13 @@
 """Accounting for all that lies beside an adapter: each file is used, known to be harmless, or named."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from ..checkpoints.borrowed import SIDE_FOLDERS
+from ..checkpoints.roles import MODEL_COPY, is_harmless
+from ..checkpoints.trainers import TRAINERS
+from ..checkpoints.trainers.format import RunFacts
+from ..checkpoints.trainers.llama_factory import value_head
 from ..errors import MaterializeError
 from ..findings import finding
 from ..quantization.settings import find_settings
@@ -10,25 +15,13 @@ from ..sources.location import Subfolder
 from ..sources.side_files import holds_weights, is_usual_model_file
 from ..storage.digests import InputFile
 from ..storage.publish import MANIFEST
-from .record import read_trainer_record
-from .trainers import TRAINERS
-from .trainers.format import RunFacts
+from ..tensors.files import is_whole_weights_file
+from ..tensors.sources import Tensors
+from .extra_weights import SUFFIXES, role_of
+from .record import RECORD, read_trainer_record
 
-# What no loader reads: words, pictures, logs, scripts, scores, and second copies of the whole model.
-_HARMLESS = re.compile(
-    "|".join([
-        r"\..*|(?i:readme|licen[sc]e|notice|thumbs\.db|desktop\.ini).*|events\.out\..*|__pycache__/",
-        r".*\.(md|txt|pdf|html|ipynb|png|jpe?g|svg|gif|log|out|err|csv|tsv|jsonl|parquet|ya?ml|toml|sh|lock|gguf)",
-        r"(?!modeling_).*\.py|.*(result|metric|eval|score|log|history|summary|predictions).*\.json",
-        r"((ft-|hf_)?model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|merge_manifest\.json",
-        *(pattern for trainer in TRAINERS for pattern in trainer.harmless),
-    ])
-)  # fmt: skip
 _OUR_OWN = {MANIFEST, "sweep.json"}  # the mark of a merge, and of a sweep's results
-
-
-def is_harmless(name: str) -> bool:
-    return bool(_HARMLESS.fullmatch(name))
+_ONE_OF_MANY = re.compile(r"-\d+-of-\d+\.|^consolidated\b")  # a shard of a copy of the model
 
 
 def _is_harmless_folder(folder: Subfolder) -> bool:
@@ -36,22 +29,45 @@ def _is_harmless_folder(folder: Subfolder) -> bool:
         names = folder.files
     except PermissionError:
         return False
+    if folder.name.rpartition("/")[2] in SIDE_FOLDERS:
+        names = [name for name in names if not is_usual_model_file(name)]
     return bool(_OUR_OWN & {*names}) or all(is_harmless(name) and not holds_weights(name) for name in names)
 
 
-def read_run_files(folders: Sequence[Subfolder], used: Collection[str], record: InputFile | None = None) -> RunFacts:
+def _note_weights(folder: Subfolder, name: str, facts: RunFacts, read_adapter: Callable[[], Tensors]) -> None:
+    may_be_copy = bool(MODEL_COPY.fullmatch(name))
+    if (file := folder.peek(name)) is None:
+        if not may_be_copy:
+            message = f"{folder.label}/{name} may hold trained weights, and was never downloaded"
+            facts.findings.append(finding("download-incomplete", message))
+        return
+    if may_be_copy and not is_whole_weights_file(file):  # it is still being written, or a sweep has kept only its name
+        return
+    role = role_of(file, read_adapter)
+    if role == "weights":
+        facts.extra_weights.append((folder, name))
+    elif role == "value head":
+        facts.findings.append(value_head(file.label))
+    elif role == "unclear" and not may_be_copy:
+        facts.unused.append((folder.label, name))
+
+
+def read_run_files(
+    folders: Sequence[Subfolder], used: Collection[str], read_adapter: Callable[[], Tensors], record: InputFile | None
+) -> RunFacts:
     """`used` names the adapter's own files. Of several folders, the later ones' word wins, and any over `record`."""
     facts = RunFacts(record=record)
     for folder in folders:
+        facts.record = folder.open(RECORD) if RECORD in folder.files else facts.record
         known = {*used, *(name for trainer in TRAINERS for name in trainer.read_run(folder, facts))}
         known |= {f"{other.label.removeprefix(f'{folder.label}/').partition('/')[0]}/" for other in folders}
-        unknown = [
-            name
-            for name in [*folder.files, *(f"{name}/" for name in folder.folders)]
-            if not (name in known or is_harmless(name) or is_usual_model_file(name))
-            and not (name.endswith("/") and _is_harmless_folder(folder / name[:-1]))
-        ]
-        facts.unused += [(folder.label, name) for name in unknown]
+        for name in [*folder.files, *(f"{name}/" for name in folder.folders)]:
+            if name in known or is_usual_model_file(name) or (is_harmless(name) and not MODEL_COPY.fullmatch(name)):
+                continue
+            if name.endswith(SUFFIXES) and not _ONE_OF_MANY.search(name):
+                _note_weights(folder, name, facts, read_adapter)
+            elif not (name.endswith("/") and _is_harmless_folder(folder / name[:-1])):
+                facts.unused.append((folder.label, name))
     if facts.record:
         try:
             stated = read_trainer_record(facts.record)

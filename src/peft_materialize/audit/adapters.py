@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ..adapters.binding import Binding
 from ..adapters.config import AdapterConfig
 from ..adapters.methods import VARIANT_FIELDS, names_a_variant
-from ..adapters.trainers import TRAINERS
+from ..checkpoints.trainers import TRAINERS
 from ..findings import Finding, finding
 from ..units import counted
 

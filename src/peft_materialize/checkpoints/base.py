@@ -15,8 +15,9 @@ from ..quantization.on_load import OnLoad, as_loaded
 from ..quantization.settings import find_settings, without_settings
 from ..sources.location import Location
 from ..sources.side_files import base_side_names
-from ..storage.digests import InputFile
-from ..storage.files import is_plain_name
+from ..storage.cache_folder import cache_folder
+from ..storage.digests import InputFile, digest_of, sha256_of
+from ..storage.files import is_plain_name, replace_file
 from ..storage.text import INDEX_LIMIT
 from ..tensors.dtypes import FLOATS
 from ..tensors.files import read_tensors
@@ -59,7 +60,7 @@ class Base:
 
     def remote_code(self, trusted: bool) -> Path | None:
         """The folder of the model's own code, if it has some and that may be run."""
-        return self.location.path if trusted and "auto_map" in self.config else None
+        return code_folder(self.location) if trusted and "auto_map" in self.config else None
 
     @functools.cached_property
     def quantization(self) -> Any:
@@ -139,6 +140,19 @@ def _without(config: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
         for key, value in config.items()
         if key not in keys or value is None
     }
+
+
+def code_folder(location: Location) -> Path:
+    """transformers imports a model's own code from a folder on this machine, so a bucket's is copied into the cache."""
+    if location.path:
+        return location.path
+    files = {name: location.open(name) for name in location.names() if name.endswith(".py") or name == CONFIG}
+    code = {name: file.read(0, file.size) for name, file in files.items()}
+    folder = cache_folder("code-v1") / digest_of({name: sha256_of(data) for name, data in code.items()})[:32]
+    folder.mkdir(exist_ok=True)
+    for name, data in code.items():
+        replace_file(folder / name, data)
+    return folder
 
 
 def holds_model(location: Location) -> bool:

@@ -6,7 +6,17 @@ from ..architecture.layout import Layout, Placement
 from ..tensors.dtypes import Shape
 from ..tensors.sources import Part, Source, Tensors, same_values, transposed
 
-_WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# What torch.compile, FSDP and activation checkpointing put into a name. DDP puts `module.` before it.
+WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fully_sharded_module")
+_WRAPPER = re.compile(rf"^(?:(?:module|{'|'.join(WRAPPERS)})\.)+|(?<=\.)(?:{'|'.join(WRAPPERS)})\.")
+
+
+def has_wrappers(state: Tensors) -> bool:
+    return any(map(_WRAPPER.search, state))
+
+
+def without_wrappers(state: Tensors) -> Tensors:
+    return {_WRAPPER.sub("", name): source for name, source in state.items()}
 
 
 def part_of(source: Source, placement: Placement, shape: Shape) -> Source:
@@ -23,7 +33,7 @@ def as_saved(state: Tensors, layout: Layout) -> Tensors:
 
     A name that is no parameter here stays as it is. An older transformers had the on-disk names in memory too.
     """
-    state = {_WRAPPERS.sub("", name): source for name, source in state.items()}
+    state = without_wrappers(state)
     for owner, *others in layout.ties:
         for name in others:
             if name in state and owner in state and same_values(state[owner], state[name]):

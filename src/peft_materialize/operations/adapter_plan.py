@@ -3,15 +3,15 @@
 import dataclasses
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..adapters.binding import Binding
 from ..adapters.matching import bind
 from ..adapters.methods import needs_peft
-from ..adapters.reading import read_adapter
-from ..adapters.sharded import drop_frozen
-from ..adapters.trainers import sentence_transformers
+from ..adapters.reading import Adapter, AdapterOptions, read_adapter
+from ..adapters.frozen import drop_frozen
+from ..checkpoints.trainers import sentence_transformers
 from ..architecture import configs
 from ..architecture.layout import Layout
 from ..audit import parameters, vocabulary
@@ -19,13 +19,14 @@ from ..audit.adapters import left_out_on_request, unknown_fields
 from ..audit.stages import repeated_stages
 from ..checkpoints.base import CONFIG
 from ..checkpoints.overlay import Files, overlay
+from ..checkpoints.prompt import with_prompt
 from ..checkpoints.ties import BaseLayouts
 from ..checkpoints.tokenizer import tokenizer_size, with_added_tokens, without_training_limits
 from ..engines.by_module import ModuleMerger
 from ..engines.stream_engine import StreamEngine
 from ..engines.template import Template
-from ..errors import MaterializeError, NotStreamable
-from ..findings import Finding
+from ..errors import Cancelled, EnvironmentFailure, MaterializeError, NotStreamable
+from ..findings import Finding, finding
 from ..plan.edits import Replace
 from ..plan.plan import Change, Plan, PlannedTensor
 from ..progress import Progress
@@ -33,7 +34,7 @@ from ..sources.side_files import loadable
 from ..storage.text import json_bytes
 from ..tensors.dtypes import FLOATS
 from .further_layers import scaled_layer, unscaled_layers
-from .inputs import Inputs
+from .inputs import Inputs, adapter_options
 from .run_settings import classifier_padding, is_classifier
 
 
@@ -41,20 +42,25 @@ class AdapterPlanner:
     def __init__(self, inputs: Inputs, progress: Progress) -> None:
         self._inputs, self._progress, self._lock = inputs, progress, threading.Lock()
         base, recipe = inputs.base, inputs.recipe
-        adapters = [read_adapter(files, recipe) for files in inputs.adapters]
+        options = adapter_options(recipe)
+        adapters = [read_adapter(files, options, with_extras=False) for files in inputs.adapters]
         # Reading a large tokenizer takes memory for a moment, so it comes before transformers may be loaded.
-        side_files = merged_side_files(inputs)
+        side_files, of_prompt = _side_files(inputs)
         tokenizer_size(inputs.adapters[-1].side_files)
         layouts = BaseLayouts(base, recipe.trust_remote_code)
         template = self._template = Template(base, layouts, recipe.dtype)
-        for adapter in adapters:
-            if adapter.files.shards:
-                drop_frozen(adapter, base.tensors, template.layout)
+        of_base = template.layout
         self.bindings: list[Binding] = []
         misfits = _misfitting_settings(inputs, layouts)
         config, obstacle = starting_config(inputs, with_unproven=not misfits), None
+
+        def bound(adapter: Adapter) -> Binding:
+            if adapter.files.shards or adapter.beside:
+                drop_frozen(adapter, base.tensors, of_base)
+            return bind(adapter, layouts, config, template.layout, options)
+
         for adapter, strength in zip(adapters, recipe.scale, strict=True):
-            binding = bind(adapter, layouts, config, template.layout, recipe)
+            binding = _with_extra_weights(adapter, bound, options)
             template.reshape(binding)
             self.bindings.append(binding)
             config = binding.config
@@ -71,7 +77,7 @@ class AdapterPlanner:
             side_files | ({} if config == base.stored_config else {CONFIG: json_bytes(config)}),
             "transformers" if obstacle or recipe.engine == "transformers" else "stream",
             frozenset(name for parameter in touched for name in template.places(parameter)),
-            (*misfits, *_audit(inputs, self.bindings, template.layout, config)),
+            (*misfits, *of_prompt, *_audit(inputs, self.bindings, template.layout, config)),
         )
         self._ready = self.plan if self.plan.engine == "stream" else None
 
@@ -100,6 +106,22 @@ class AdapterPlanner:
             else:
                 tensors[name] = PlannedTensor(name, merged, merged.dtype)
         return tensors
+
+
+def _with_extra_weights(alone: Adapter, bound: Callable[[Adapter], Binding], options: AdapterOptions) -> Binding:
+    """If the adapter fits only without the weights that were trained beside it, that is a finding."""
+    if not (extras := alone.files.trained_beside):
+        return bound(alone)
+    try:
+        return bound(read_adapter(alone.files, options))
+    except (Cancelled, EnvironmentFailure):
+        raise
+    except MaterializeError as misfit:
+        binding = bound(alone)
+        names = " and ".join(file.label for file in extras)
+        cause = " ".join(misfit.message.removeprefix(f"{alone.files.label}: ").split("\n  ")[:2])
+        binding.findings.append(finding("weights-left-out", f"the trained weights in {names} cannot be merged: {cause}"))
+        return binding
 
 
 def _misfitting_settings(inputs: Inputs, layouts: BaseLayouts) -> list[Finding]:
@@ -154,6 +176,10 @@ def _stream(template: Template, binding: Binding, strength: float) -> None:
 
 
 def merged_side_files(inputs: Inputs) -> Files:
+    return _side_files(inputs)[0]
+
+
+def _side_files(inputs: Inputs) -> tuple[Files, list[Finding]]:
     files: Files = dict(inputs.base.side_files)
     for adapter in inputs.adapters:
         files = overlay(files, adapter.side_files)
@@ -166,7 +192,7 @@ def merged_side_files(inputs: Inputs) -> Files:
     if inputs.run.added_tokens:
         files = with_added_tokens(files, inputs.run.added_tokens, inputs.recipe.trust_remote_code)
     files |= without_training_limits(files, inputs.base.side_files)
-    return {name: loadable(name, file) for name, file in files.items()}
+    return with_prompt({name: loadable(name, file) for name, file in files.items()}, inputs.run.prompt)
 
 
 def starting_config(inputs: Inputs, with_unproven: bool = True) -> dict[str, Any]:

@@ -34,7 +34,10 @@ def with_earlier_stages(
         raise
     except (MaterializeError, OSError):
         return recipe
-    if digests != merge.contents["adapters"]:
+    # A file of extra weights that the stage had must be there still, with its hash.
+    extras = {digest for of_stage in merge.contents.get("run", {}).get("extra_weights", ()) for digest in of_stage}
+    beside = (folder.open(name) for files in found for folder, name in files.run.extra_weights) if extras else ()
+    if digests != merge.contents["adapters"] or not extras <= set(map(sha256_of, beside)):
         return recipe
     return dataclasses.replace(
         recipe,

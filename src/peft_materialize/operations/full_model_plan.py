@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from ..architecture import configs
@@ -11,6 +12,8 @@ from ..audit.vocabulary import rows_without_tokens, tokens_without_rows
 from ..checkpoints.base import CONFIG, Base
 from ..checkpoints.full_model import FullModel
 from ..checkpoints.overlay import Files, overlay
+from ..checkpoints.prompt import with_prompt
+from ..checkpoints.trainers.format import Prompt
 from ..checkpoints.ties import BaseLayouts
 from ..checkpoints.tokenizer import has_vocabulary, without_training_limits
 from ..errors import MaterializeError
@@ -27,27 +30,30 @@ from ..units import counted
 Config = dict[str, Any]
 
 
-def plan_full_model(model: FullModel, base: Base | None, recipe: Recipe, of_files: list[Finding]) -> Plan:
+def plan_full_model(model: FullModel, base: Base | None, prompt: Prompt | None, recipe: Recipe) -> Plan:
     layouts = BaseLayouts(model, recipe.trust_remote_code)
     config = _with_its_vocabulary(model, layouts)
     layout = layouts.of(config)
+    if config.get("architectures") == [] and layout.architecture:  # it named only a wrapper
+        config = config | {"architectures": [layout.architecture]}
     _refuse_misfits(model, layout)
     head, embedding = f"{layout.output_embedding}.weight", f"{layout.input_embedding}.weight"
     if layout.unties_by_config and head in layout.stored_as and embedding not in layout.tied_with(head):
         config = configs.untied(config)  # FSDP can break a tie, and vLLM would then ignore the trained head
     config = config if recipe.dtype == "auto" else configs.with_dtype(config, recipe.dtype)
-    sources, findings = _selected(model, layout, recipe)
+    sources, findings = _selected(model, base, layout, recipe.ignore_keys)
     tensors = {name: PlannedTensor(name, one, output_dtype(one, recipe.dtype)) for name, one in sources.items()}
     if base and recipe.scale != (1,):
         tensors = _scaled(tensors, layout, base, recipe)
-    files = _side_files(model, base) | ({} if config == model.stored_config else {CONFIG: json_bytes(config)})
+    files, of_prompt = with_prompt(_side_files(model, base), prompt)
+    files = files | ({} if config == model.stored_config else {CONFIG: json_bytes(config)})
     reads_input = has_vocabulary(files) or any(name.startswith(("tokenizer", "preprocessor")) for name in files)
     if "vocab_size" in configs.text_settings(config) and not reads_input:
         findings.append(finding("no-tokenizer", f"{model.label} has no tokenizer, so the output has none"))
     if base:
         findings += [*tokens_without_rows(model, base, layout), *rows_without_tokens([model], base, config)]
     findings += head_in_vllm(layout, config)
-    return Plan(tensors, files, changed=frozenset(tensors), findings=(*of_files, *findings))
+    return Plan(tensors, files, changed=frozenset(tensors), findings=(*findings, *of_prompt))
 
 
 def _with_its_vocabulary(model: FullModel, layouts: BaseLayouts) -> Config:
@@ -69,7 +75,7 @@ def _refuse_misfits(model: FullModel, layout: Layout) -> None:
         if placement.whole and shape != expected:
             raise MaterializeError(
                 f"{model.label}: {name} is {list(shape)}, and {config} makes it {list(expected)}",
-                hint if all(shape) else "it was saved without gathering: run the checkpoint's zero_to_fp32.py",
+                hint if all(shape) else "it was saved without gathering: keep DeepSpeed's global_stepN folder beside it",
             )
         if model.shards and not placement.whole and placement.parameter in layout.opaque:
             raise MaterializeError(
@@ -85,13 +91,14 @@ def _refuse_misfits(model: FullModel, layout: Layout) -> None:
         )
 
 
-def _selected(model: FullModel, layout: Layout, recipe: Recipe) -> tuple[Tensors, list[Finding]]:
+def _selected(model: FullModel, base: Base | None, layout: Layout, ignore_keys: Sequence[str]) -> tuple[Tensors, list[Finding]]:
     """A folder may hold parts that only vLLM loads. Extra tensors in shards are the trainer's own."""
-    ignored = [name for name in model.tensors if any(re.search(pattern, name) for pattern in recipe.ignore_keys)]
+    ignored = [name for name in model.tensors if any(re.search(pattern, name) for pattern in ignore_keys)]
     if needed := [name for name in ignored if name in layout.placements]:
         raise MaterializeError(f"--ignore-keys matches {needed[0]}, which the model needs", "narrow the pattern")
     tensors = {name: source for name, source in model.tensors.items() if name not in ignored}
-    if model.shards and (extra := [name for name in tensors if name not in layout.placements]):
+    of_base = base.tensors if base and model.shards else {}
+    if model.shards and (extra := [name for name in tensors if name not in layout.placements and name not in of_base]):
         raise MaterializeError(
             f"{model.label} has {counted(len(extra), 'tensor')} with no place in a {layout.architecture}, "
             f"from {extra[0]}",

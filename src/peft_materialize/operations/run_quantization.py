@@ -1,16 +1,45 @@
 """How the trainer quantized the base on loading it, from the flag and from each stage's files."""
 
+from pathlib import Path
+
 from ..adapters.config import AdapterConfig
 from ..adapters.files import AdapterFiles
 from ..adapters.methods import initialisation, moves_base
-from ..checkpoints.base import Base
-from ..errors import MaterializeError
-from ..options.recipe import Recipe
+from ..audit.quantization import has_quantized_name
+from ..checkpoints.base import CONFIG, Base
+from ..errors import Cancelled, MaterializeError
+from ..options.recipe import Access
+from ..progress import Progress
 from ..quantization.on_load import OnLoad, stated_on_load
+from ..quantization.settings import find_settings
+from ..sources.locate import locate, resolve
 
 
-def choose_on_load(base: Base, first: AdapterFiles, config: AdapterConfig, recipe: Recipe) -> OnLoad | None:
-    asked, own = recipe.base_quantization, stated_on_load(base.quantization)
+def follow_named_base(base: Base, first: AdapterFiles, config: AdapterConfig, access: Access, progress: Progress) -> None:
+    """A stored 4-bit repo keeps some layers whole, and only its own config says which. Notes that in `first.run`.
+
+    The Hub is asked only for a name that looks quantized.
+    """
+    named, run = config.get("base_model_name_or_path"), first.run
+    if not named or named == base.label or run.config is not None:
+        return
+    try:
+        if not has_quantized_name(named) and (access.hub_only or not isinstance(resolve(named), Path)):
+            return
+        location = locate(named, access, progress)
+        file = location.open(CONFIG) if location.label != base.label and CONFIG in location.names() else None
+        settings = find_settings(file.read_object(), {}) if file else None
+    except Cancelled:
+        raise
+    except (MaterializeError, OSError, ValueError):  # it is gone or out of reach, which the audit then says
+        return
+    if file and (stated_on_load(settings) or has_quantized_name(named)):
+        run.quantization, run.quantized_base = settings or run.quantization, named
+
+
+def choose_on_load(base: Base, first: AdapterFiles, config: AdapterConfig, asked: str | None) -> OnLoad | None:
+    """`asked` is --base-quantization."""
+    own = stated_on_load(base.quantization)
     if base.quantization and asked not in (None, "none", own and own.kind):
         raise MaterializeError(
             f"--base-quantization is {asked}, but {base.label} is quantized already", "drop the flag"

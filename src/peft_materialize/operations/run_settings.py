@@ -9,14 +9,14 @@ from typing import Any
 from ..adapters.config import AdapterConfig
 from ..adapters.files import AdapterFiles
 from ..adapters.reading import read_config
-from ..adapters.trainers import sentence_transformers
-from ..adapters.trainers.format import RunFacts
+from ..checkpoints.trainers import sentence_transformers, swift
+from ..checkpoints.trainers.format import Prompt, RunFacts
 from ..architecture.configs import Config, for_text_model, text_settings, with_changes, without_token_ids
 from ..architecture.lookup import completed_config
 from ..audit import quantization
 from ..audit.lineage import held_by_base, merge_trained_on, missing_stages
 from ..checkpoints.base import Base
-from ..checkpoints.tokenizer import special_token, token_id
+from ..checkpoints.tokenizer import has_vocabulary, special_token, token_id
 from ..errors import MaterializeError
 from ..findings import Finding, finding
 from ..options.recipe import Recipe
@@ -41,15 +41,19 @@ class RunSettings:
     # Settings that are carried over only if they change no shape, which takes the model's layout to tell.
     unproven_changes: Config = field(default_factory=dict)
     scales_modules: bool = False  # --scale reaches a trained layer among `modules`
+    prompt: Prompt | None = None
+    borrowed: list[dict[str, InputFile]] = field(default_factory=list)  # of each adapter
+    extra_weights: list[list[InputFile]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def files(self) -> list[InputFile]:
         """What the merge reads besides the base's and the adapters' own files."""
-        return list(self.modules.values())
+        groups = [self.modules.values(), *(files.values() for files in self.borrowed), *self.extra_weights]
+        return [file for group in groups for file in group]
 
     def contents(self, base: Base) -> dict[str, Any]:
-        """For the key: only what changes the output. The modules' files must have been hashed."""
+        """For the key: only what changes the output. `files` must have been hashed."""
         in_base = {name: file for name, file in base.side_files.items() if sentence_transformers.FILES.fullmatch(name)}
         found = {
             "config": self.config_changes,
@@ -59,6 +63,9 @@ class RunSettings:
             "added_tokens": self.added_tokens,
             "modules": digests(self.modules) != digests(in_base) and digests(self.modules),
             "regrouped_experts": self.regrouped,
+            "system_prompt": self.prompt and self.prompt.system,
+            "side_files": any(self.borrowed) and list(map(digests, self.borrowed)),
+            "extra_weights": any(self.extra_weights) and [[file.sha256 for file in one] for one in self.extra_weights],
         }
         return {name: value for name, value in found.items() if value}
 
@@ -79,8 +86,11 @@ def read_run_settings(base: Base, adapters: Sequence[AdapterFiles], recipe: Reci
         _carry_config(settings, base, run)
         settings.added_tokens += [token for token in run.added_tokens if token not in settings.added_tokens]
         settings.modules = run.modules or settings.modules
+        settings.prompt = run.prompt or (None if has_vocabulary(files.side_files) else settings.prompt)
+        settings.borrowed.append(files.borrowed)
+        settings.extra_weights.append(files.extra_weights)
         settings.regrouped |= bool(config.get("grouped_experts"))
-    settings.on_load = choose_on_load(base, adapters[0], configs[0], recipe)
+    settings.on_load = choose_on_load(base, adapters[0], configs[0], recipe.base_quantization)
     settings.findings += _audit_stages(base, adapters, configs, settings.on_load, recipe)
     for name in unscaled_layers(base, adapters, recipe.scale, bool(recipe.combine)):
         if can_scale(name, base) and not recipe.combine:
@@ -109,12 +119,13 @@ def _audit_stages(
         yield from missing_stages(base, files, merge, [] if recipe.combine else adapters[:index])
         if index >= on_the_base:
             yield from quantization.later_stage(files, merge, kind, bool(asked))
+    if base.quantization:
+        yield from quantization.other_quantized_base(base, adapters[0])
     if base.quantization or (asked == "none" and quantization.any_had_floats(adapters[on_the_base:])):
         return
     for files in adapters[:on_the_base]:
         yield from quantization.first_stage(files, kind, bool(asked))
-    if not asked:
-        yield from quantization.signs_of_quantization(base, adapters[0], configs[0])
+    yield from quantization.signs_of_quantization(base, adapters[0], configs[0], asked)
 
 
 def _unused_files(run: RunFacts, base: Base) -> Iterator[Finding]:
@@ -132,6 +143,7 @@ def _carry_config(settings: RunSettings, base: Base, run: RunFacts) -> None:
         text = text_settings(completed_config(base.config))
         changes = dict(run.text_changes)
         if scaling := changes.pop("rope_scaling", None):
+            scaling = swift.with_rope_factor(scaling, changes.get("max_position_embeddings"), text)
             kind = {"rope_type": scaling["type"]} if "type" in scaling else {}
             own = {key: value for key, value in scaling.items() if key != "type"}
             changes["rope_parameters"] = (text.get("rope_parameters") or {}) | kind | own
@@ -155,6 +167,8 @@ def _carry_config(settings: RunSettings, base: Base, run: RunFacts) -> None:
 
 def _refuse_other_settings(base: Base, adapters: Sequence[AdapterFiles]) -> None:
     """For --combine, among the runs whose settings are known."""
+    if len({files.run.prompt.system for files in adapters if files.run.prompt}) > 1:
+        raise MaterializeError("the runs were trained with different system prompts", "combine runs with the same one")
     known: list[tuple[str, Config]] = []
     for files in adapters:
         if files.run.config is not None or files.run.text_changes:

@@ -23,7 +23,7 @@ from ..options.parsers import parse_switch
 from ..options.recipe import OPTIONS, Recipe, make_recipe
 from ..plan.plan import Plan, PlannedTensor, output_dtype
 from ..progress import Progress
-from ..sources.hub import locate
+from ..sources.locate import locate
 from ..sources.location import Location
 from ..sources.side_files import loadable
 from ..storage.digests import digest_of

@@ -8,56 +8,28 @@ from typing import Any
 
 from ..errors import MaterializeError
 from ..findings import finding
-from ..options.recipe import Recipe
+from ..options.recipe import Access
 from ..progress import Progress, cancellable
 from ..storage.digests import InputFile, LocalFile
 from ..storage.files import is_plain_name, list_files
+from .hub_blob import local_file
 from .hub_client import hub_errors, is_outage, list_repo
 from .location import LocalFolder, Location
 from .side_files import holds_weights, is_usual_model_file
 
-_PART = r"[A-Za-z0-9_](?:[\w.-]{0,94}\w)?"
-_HUB_ID = re.compile(
-    rf"(?P<repo>{_PART}(?:/{_PART})?)(?P<subfolder>(?:/[^/@]+)*)(?:@(?P<revision>[\w./-]+))?", re.ASCII
-)
 _RUN_FILES = ("materialize_record.json", "args.json")  # what a trainer says of its run, which a merge reads
-
-
-def could_be_hub_id(text: str) -> bool:
-    """A name that starts with an existing folder is a path, or a mistyped one, far more often than a repo."""
-    match = _HUB_ID.fullmatch(text.strip())
-    return bool(match and (match["revision"] or not os.path.isdir(text.partition("/")[0])))  # noqa: PTH112
-
-
-def locate(text: str, recipe: Recipe, progress: Progress, by_range: bool = False) -> Location:
-    """A local folder if there is one by that name, else a Hub repo. `by_range` leaves the weights on the Hub."""
-    match = _HUB_ID.fullmatch(text.strip())
-    if match and not is_plain_name(match["repo"] + match["subfolder"] + "/" + (match["revision"] or "main")):
-        match = None
-    if recipe.hub_only:
-        if not match:
-            raise MaterializeError(f"{text!r} is not a Hub id", "give one like owner/name or owner/name@revision")
-    else:
-        path = Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111
-        if path.is_dir():
-            return LocalFolder(path)
-        if path.exists():
-            raise MaterializeError(f"{path} is a file, not a model folder", "pass the folder that holds config.json")
-        if not match or not could_be_hub_id(text):
-            hint = "check the path" + (f"; if it is a Hub id, write {text}@main" if match else "")
-            raise MaterializeError(f"{path}: no such file or folder", hint)
-    return HubFolder(match["repo"], match["subfolder"].strip("/"), match["revision"], recipe, progress, by_range)
+_SMALL = 1 << 20  # such a file is downloaded even for a look, so that an offline run sees it too
 
 
 class HubFolder(Location):
     """One commit of a repo. A file is fetched into the standard Hub cache when it is opened."""
 
     def __init__(
-        self, repo: str, subfolder: str, revision: str | None, recipe: Recipe, progress: Progress, by_range: bool
+        self, repo: str, subfolder: str, revision: str | None, access: Access, progress: Progress, by_range: bool
     ) -> None:
-        self.repo, self._token, self._progress, self._by_range = repo, recipe.token, progress, by_range
+        self.repo, self._token, self._progress, self._by_range = repo, access.token, progress, by_range
         # The Hub cache may hold repos that a visitor of a public page must not read.
-        self._for_visitor = recipe.hub_only
+        self._for_visitor = access.hub_only
         self._prefix = f"{subfolder}/" if subfolder else ""
         self._revision = revision or "main"
         self.label = repo + (f"/{subfolder}" if subfolder else "")
@@ -74,14 +46,17 @@ class HubFolder(Location):
             if name.startswith(self._prefix) and is_plain_name(name)
         }
 
+    def _at(self, label: str) -> "HubFolder":
+        other = copy.copy(self)
+        other.label, other._prefix = label, f"{label}/".removeprefix(f"{self.repo}/")
+        other.path, other._files = None, other._own_files()
+        return other
+
+    def child(self, subfolder: str) -> Location:
+        return self._at(f"{self.label}/{subfolder}")
+
     def parent(self) -> Location | None:
-        if not self._prefix:
-            return None
-        above = copy.copy(self)
-        above.label, above.path = self.label.rpartition("/")[0], None
-        above._prefix = f"{above.label}/".removeprefix(f"{self.repo}/")
-        above._files = above._own_files()
-        return above
+        return self._at(self.label.rpartition("/")[0]) if self._prefix else None
 
     def _list(self) -> dict[str, Any]:
         from huggingface_hub import constants
@@ -92,7 +67,7 @@ class HubFolder(Location):
         if not constants.HF_HUB_OFFLINE:
             try:
                 # With no network at all, a mistyped path fails at once. With a copy at hand, we hardly wait.
-                backoff = {"retry_on_exceptions": (), "max_retries": 1 if snapshot else 5}
+                backoff: dict[str, Any] = {"if_unreachable": False, "max_retries": 1 if snapshot else 5}
                 self._progress.on_stage(f"looking up {self.repo}", 0)
                 self.commit, files = cancellable(
                     lambda: list_repo(self.repo, self._revision, self._token, **backoff), self._progress
@@ -134,6 +109,20 @@ class HubFolder(Location):
         inside = (name.removeprefix(prefix) for name in self._files if name.startswith(prefix))
         return sorted({name.partition("/")[0] for name in inside if "/" in name})
 
+    def peek(self, name: str) -> InputFile | None:
+        from .hub_cache import cached_file
+        from .hub_file import RemoteFile
+
+        entry, is_cached = self._files[name], cached_file(self.repo, self._prefix + name, str(self.commit))
+        if is_cached or (entry and entry.size < _SMALL):
+            return self.open(name)
+        return RemoteFile(self.repo, self.commit, entry, self._token, self._progress) if entry else None
+
+    def stated_digests(self) -> dict[str, str]:
+        """The sha256 of each LFS file directly in this folder, as the Hub lists it. Empty without the Hub."""
+        entries = {name: self._files[name] for name in self.names()}
+        return {name: entry.lfs.sha256 for name, entry in entries.items() if entry and entry.lfs}
+
     def open(self, name: str) -> InputFile:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
@@ -162,4 +151,4 @@ class HubFolder(Location):
         if self.path is None:
             self.path = path.parents[name.count("/")]
             cancellable(lambda: note_for_offline(repo, self._revision, commit, in_repo, token), progress)
-        return LocalFile(path)
+        return local_file(path)

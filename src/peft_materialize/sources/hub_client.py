@@ -29,20 +29,34 @@ def is_outage(error: BaseException) -> bool:
     return status in (408, 429) or status >= 500
 
 
-def retried(call: Callable[[], Value], **backoff: Any) -> Value:
-    """For calls that the client does not retry. Its own backoff resends the failed request until the Hub answers."""
-    from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defined]
+def _seconds_to_wait(error: BaseException | None, attempt: int) -> float:
+    """As long as the Hub asks, or else twice as long each time."""
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-    try:
-        return call()
-    except Exception as error:
-        request = getattr(getattr(error, "response", error), "request", None)  # a dropped connection has no response
-        if not request or not is_outage(error):
-            raise
-    sent = {"headers": request.headers, "content": request.read()}
-    with http_stream_backoff(request.method, str(request.url), **sent, **backoff):
-        pass
-    return call()
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    headers = next((response.headers for response in responses if response is not None), {})
+    if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+        return limit.reset_in_seconds + 1.0
+    asked = headers.get("retry-after", "")
+    return float(asked) if asked.isdigit() else min(2.0 ** (attempt - 1), 8.0)
+
+
+def retried(call: Callable[[], Value], max_retries: int = 5, if_unreachable: bool = True) -> Value:
+    """For calls that the client does not retry. `if_unreachable` also retries a request that got no answer at all."""
+    from tenacity import Retrying, retry_if_exception, stop_after_attempt
+
+    def may_pass(error: BaseException) -> bool:
+        if status_of(error) is not None:
+            return is_outage(error)
+        return if_unreachable and hasattr(error, "request")  # as the HTTP library's errors have
+
+    attempts = Retrying(
+        retry=retry_if_exception(may_pass),
+        stop=stop_after_attempt(max_retries + 1),
+        wait=lambda state: _seconds_to_wait(state.outcome.exception() if state.outcome else None, state.attempt_number),
+        reraise=True,
+    )
+    return attempts(call)
 
 
 def list_repo(repo: str, revision: str, token: Token, **backoff: Any) -> tuple[str, dict[str, Any]]:

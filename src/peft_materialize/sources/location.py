@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..findings import Finding
-from ..storage.digests import InputFile, LocalFile
+from ..storage.digests import InputFile
+from .hub_blob import local_file
 
 
 class Location(ABC):
-    label: str  # the resolved path, or the Hub id
+    label: str  # the resolved path, the Hub id or the URL
     commit: str | None = None
     path: Path | None = None
     findings: tuple[Finding, ...] = ()  # about its listing
@@ -27,6 +28,13 @@ class Location(ABC):
 
     @abstractmethod
     def open(self, name: str) -> InputFile: ...
+
+    def peek(self, name: str) -> InputFile | None:
+        """For a look at a header, with no download of the whole file. None if it is out of reach."""
+        return self.open(name)
+
+    @abstractmethod
+    def child(self, subfolder: str) -> "Location": ...
 
     @abstractmethod
     def parent(self) -> "Location | None": ...
@@ -51,7 +59,10 @@ class LocalFolder(Location):
         return sorted((entry.name for entry in os.scandir(folder) if entry.is_dir()), key=natural_order)
 
     def open(self, name: str) -> InputFile:
-        return LocalFile(self.path / name)
+        return local_file(self.path / name)
+
+    def child(self, subfolder: str) -> Location:
+        return LocalFolder(self.path / subfolder)
 
     def parent(self) -> Location | None:
         return LocalFolder(self.path.parent) if os.access(self.path.parent, os.R_OK) else None
@@ -69,7 +80,7 @@ class Subfolder:
         return f"{self.location.label}/{self.name}".rstrip("/")
 
     def _inside(self, name: str) -> str:
-        return f"{self.name}/{name}".lstrip("/")
+        return f"{self.name}/{name}".strip("/")
 
     @functools.cached_property
     def files(self) -> list[str]:
@@ -81,6 +92,12 @@ class Subfolder:
 
     def open(self, name: str) -> InputFile:
         return self.location.open(self._inside(name))
+
+    def peek(self, name: str) -> InputFile | None:
+        return self.location.peek(self._inside(name))
+
+    def as_location(self) -> Location:
+        return self.location.child(self.name) if self.name else self.location
 
     def __truediv__(self, name: str) -> "Subfolder":
         return Subfolder(self.location, self._inside(name))

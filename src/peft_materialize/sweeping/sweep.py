@@ -18,7 +18,7 @@ from ..results.directions import store_directions
 from ..results.records import BASE, Record
 from ..results.table import refuse_foreign_table
 from ..serving.client import Client
-from ..sources.hub import locate
+from ..sources.locate import locate
 from ..sources.location import LocalFolder, pinned
 from ..vllm.launcher.installation import check_vllm
 from ..vllm.launcher.server import Launch

@@ -1,13 +1,16 @@
 """Listing the tensors of one weights file, from its header alone."""
 
+import io
 import math
 import warnings
+from contextlib import suppress
 from typing import Any
 
-from ..errors import MaterializeError
+from ..errors import Cancelled, EnvironmentFailure, MaterializeError
 from ..storage.digests import InputFile, LocalFile
 from ..storage.text import parse_object, refuse_lfs_pointer, refuse_oversize
-from .dtypes import CODES, DTYPES, code_of
+from .dtypes import DTYPES
+from .pickles import Compressed, read_saved
 from .sources import InMemory, Source, Stored
 
 HEADER_LIMIT = 100_000_000
@@ -17,9 +20,18 @@ _AGAIN = "download or save it again"
 
 def read_tensors(file: InputFile) -> dict[str, Source]:
     refuse_lfs_pointer(file.read(0, min(file.size, 64)), file.label)
-    if isinstance(file, LocalFile) and file.path.suffix in PICKLE_SUFFIXES:
+    if file.label.endswith(PICKLE_SUFFIXES):
         return _read_pickle(file)
     return read_header(file)[0]
+
+
+def is_whole_weights_file(file: InputFile) -> bool:
+    try:
+        return bool(read_tensors(file))
+    except (Cancelled, EnvironmentFailure):
+        raise
+    except MaterializeError:
+        return False
 
 
 def _is_sizes(value: Any) -> bool:
@@ -66,46 +78,33 @@ def read_header(file: InputFile) -> tuple[dict[str, Source], dict[str, Any]]:
     return tensors, metadata if isinstance(metadata, dict) else {}
 
 
-def _read_pickle(file: LocalFile) -> dict[str, Source]:
-    """Loading onto the meta device gives each storage's offset, so these are read in tiles too."""
-    import torch
+def load_pickle(file: InputFile, any_class: bool = False) -> Any:
+    """Whatever `torch.save` wrote, with sources for its tensors. Raises every type for a damaged file."""
+    if file.read(0, min(file.size, 2)) == b"PK":
+        with suppress(Compressed):
+            return read_saved(file, 0, file.size, any_class)
+    import torch  # only it reads the format from before 1.6, which it loads whole
 
-    def load(device: str) -> dict[str, torch.Tensor]:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                state = torch.load(file.path, map_location=device, weights_only=True)
-        except Exception as error:  # unpickling raises every type
-            raise MaterializeError(
-                f"{file.label} is cut short, damaged, or holds more than tensors ({type(error).__name__})",
-                f"{_AGAIN}, as safetensors if you can; pickled code is never run",
-            ) from error
-        if not isinstance(state, dict) or not all(
-            isinstance(name, str)
-            and isinstance(value, torch.Tensor)
-            and CODES.get(str(value.dtype)[len("torch.") :], "F4") != "F4"
-            for name, value in state.items()
-        ):
-            raise MaterializeError(f"{file.label} is not a flat dict of tensors", "save the state_dict alone")
+    stream = file.path if isinstance(file, LocalFile) else io.BytesIO(file.read(0, file.size))
+    with warnings.catch_warnings(action="ignore"):
+        state = torch.load(stream, map_location="cpu", weights_only=True)
+    if not isinstance(state, dict):
         return state
-
-    if _is_uncompressed_zip(file):
-        state = load("meta")
-        offsets = {name: getattr(value.untyped_storage(), "_checkpoint_offset", None) for name, value in state.items()}
-        stored: dict[str, Source] = {
-            name: Stored(value.shape, code_of(value.dtype), file, start + int(value.storage_offset()) * value.itemsize)
-            for name, value in state.items()
-            if (start := offsets[name]) is not None and value.is_contiguous()
-        }
-        if len(stored) == len(state):
-            return stored
-    return {name: InMemory(value) for name, value in load("cpu").items()}
+    return {name: InMemory(value) if isinstance(value, torch.Tensor) else value for name, value in state.items()}
 
 
-def _is_uncompressed_zip(file: LocalFile) -> bool:
-    import zipfile
-
+def _read_pickle(file: InputFile) -> dict[str, Source]:
     try:
-        with zipfile.ZipFile(file.path) as archive:
-            return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        return False
+        state = load_pickle(file)
+    except (MaterializeError, MemoryError):
+        raise
+    except Exception as error:  # unpickling raises every type
+        raise MaterializeError(
+            f"{file.label} is cut short, damaged, or holds more than tensors ({type(error).__name__})",
+            f"{_AGAIN}, as safetensors if you can; pickled code is never run",
+        ) from error
+    if not isinstance(state, dict) or not all(
+        isinstance(name, str) and isinstance(value, Source) and value.itemsize for name, value in state.items()
+    ):
+        raise MaterializeError(f"{file.label} is not a flat dict of tensors", "save the state_dict alone")
+    return dict(state)

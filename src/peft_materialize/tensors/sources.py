@@ -144,6 +144,9 @@ class Part(Source):
     def read(self, start: int, stop: int) -> torch.Tensor:
         return self._whole.read(self._start + start, self._start + stop)
 
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        self._whole.read_into(self._start + start, buffer)
+
     def floats(self, start: int, stop: int) -> Any:
         return self._whole.floats(self._start + start, self._start + stop)
 

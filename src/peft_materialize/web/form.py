@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import MaterializeError
 from ..options.declaration import Option, flag_of
 from ..options.recipe import OPTIONS, Recipe, make_recipe
-from ..sources.hub import could_be_hub_id
+from ..sources.locate import could_be_hub_id
 
 HUB, FOLDER = "Hub repo", "Local folder"
 FIELDS = {name: one for name, one in OPTIONS.items() if one.label}

@@ -3,6 +3,26 @@
 from ..types import Kind
 
 KINDS: dict[str, Kind] = {
+    "weights-left-out": Kind(
+        "wrong",
+        "a file of trained weights beside the adapter does not fit the model, or is damaged",
+        "pass the base that it was trained on. If the file is no part of the model, move it away",
+    ),
+    "equals-base": Kind(
+        "wrong",
+        "a full fine-tune has the base's own weights",
+        "pass the trained checkpoint. If an adapter was trained, pass that as --adapter",
+    ),
+    "prompt-lost": Kind(
+        "wrong",
+        "the run had a system prompt, and the chat template cannot take it",
+        "put a chat_template.jinja that takes a system message into the checkpoint",
+    ),
+    "revision-differs": Kind(
+        "wrong",
+        "the adapter pins a revision, and the base is one with other weights",
+        "leave --base out to use that revision",
+    ),
     "quantization-differs": Kind(
         "wrong",
         "the run quantized its base in a way that the merge does not repeat",
@@ -22,6 +42,16 @@ KINDS: dict[str, Kind] = {
         "wrong",
         "the Hub is out of reach, and the downloaded copy lacks a file",
         "merge once with the Hub in reach",
+    ),
+    "prompt-differs": Kind(
+        "doubt",
+        "the run formatted its samples in a way that the output's chat template does not",
+        "give the evaluation that prompt, or put the run's chat_template.jinja into the checkpoint",
+    ),
+    "weights-not-saved": Kind(
+        "doubt",
+        "the run saved weights beside its last adapter, and none in this checkpoint",
+        "merge the run's own folder, or save those weights in each checkpoint",
     ),
     "maybe-quantized": Kind(
         "doubt",
@@ -50,8 +80,8 @@ KINDS: dict[str, Kind] = {
     ),
     "tokenizer-above": Kind(
         "doubt",
-        "the adapter has no tokenizer, and the folder above has one",
-        "if it was trained with that one, copy it beside the adapter",
+        "a tokenizer, template or processor lies near the checkpoint, and may or may not be its own",
+        "copy the one that it was trained with into the checkpoint",
     ),
     "head-unsaved": Kind(
         "doubt",
@@ -77,6 +107,11 @@ KINDS: dict[str, Kind] = {
         "note",
         "--base-quantization overrode what the run's files state",
         "drop the flag to follow the run",
+    ),
+    "step-zero": Kind(
+        "note",
+        "a sweep's checkpoint of step 0 has the base's own weights",
+        "leave it out with --steps",
     ),
     "hub-unreachable": Kind(
         "note",

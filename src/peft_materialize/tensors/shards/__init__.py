@@ -1,1 +1,1 @@
-"""The checkpoints that FSDP's processes write, each its own part of every tensor."""
+"""The checkpoints that the processes of FSDP or DeepSpeed write, each its own part of every tensor."""

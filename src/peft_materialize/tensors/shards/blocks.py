@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import math
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ..dtypes import Shape, scratch, torch_dtype
+from ..dtypes import Shape, byte_view, scratch, torch_dtype
 from ..sources import Computed, Source
 
 if TYPE_CHECKING:
@@ -16,22 +16,26 @@ if TYPE_CHECKING:
 Blocks = Mapping[Shape, Source]  # by the index of their first value
 
 
-class _Rows(Source):
-    """Cut along its first dimension, as FSDP does. Any range can be read without the rest."""
+class Chained(Source):
+    """Other tensors' values, one after another, as FSDP and ZeRO cut them. Any range can be read without the rest."""
 
-    def __init__(self, shape: Shape, dtype: str, blocks: Blocks) -> None:
-        super().__init__(shape, dtype)
-        self._blocks = [blocks[corner] for corner in sorted(blocks)]
-        self._starts = [corner[0] * math.prod(shape[1:]) for corner in sorted(blocks)]
+    def __init__(self, shape: Shape, parts: Sequence[Source]) -> None:
+        super().__init__(shape, parts[0].dtype)
+        self._parts = [part for part in parts if part.numel]
+        self._starts = list(itertools.accumulate((part.numel for part in self._parts), initial=0))
+        if self._starts[-1] < self.numel or any(part.dtype != self.dtype for part in self._parts):
+            raise ValueError(f"the shards do not make up a tensor of shape {list(shape)}")
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        while buffer:
+            index = bisect.bisect_right(self._starts, start) - 1
+            size = min(len(buffer), (self._starts[index + 1] - start) * self.itemsize)
+            self._parts[index].read_into(start - self._starts[index], buffer[:size])
+            start, buffer = start + size // self.itemsize, buffer[size:]
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        values, at = scratch((stop - start,), torch_dtype(self.dtype)), start
-        while at < stop:
-            index = bisect.bisect_right(self._starts, at) - 1
-            block, first = self._blocks[index], self._starts[index]
-            end = min(stop, first + block.numel)
-            values[at - start : end - start] = block.read(at - first, end - first)
-            at = end
+        values = scratch((stop - start,), torch_dtype(self.dtype))
+        self.read_into(start, byte_view(values))
         return values
 
 
@@ -65,5 +69,6 @@ def joined(name: str, shape: Shape, blocks: Blocks) -> Source:
     filled = {corner: block for corner, block in blocks.items() if block.numel}
     if not _covers(shape, filled) or any(block.dtype != first.dtype for block in filled.values()):
         raise ValueError(f"the shards of {name} do not make up its shape {list(shape)}")
-    by_rows = all(block.shape[1:] == shape[1:] for block in filled.values())
-    return (_Rows if by_rows else _Grid)(shape, first.dtype, filled)
+    if all(block.shape[1:] == shape[1:] for block in filled.values()):
+        return Chained(shape, [filled[corner] for corner in sorted(filled)])
+    return _Grid(shape, first.dtype, filled)

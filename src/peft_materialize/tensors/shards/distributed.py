@@ -12,7 +12,7 @@ from ...storage.digests import InputFile
 from ..dtypes import Shape
 from ..sources import Source, Tensors
 from .blocks import joined
-from .pickles import read_pickle, read_saved
+from ..pickles import read_pickle, read_saved
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +46,17 @@ def _model_names(metadata: Any) -> dict[str, str]:
     paths = {key: (metadata["planner_data"] or {}).get(key, (key,)) for key in keys}
     nested = {key: path[-1] for key, path in paths.items() if path[-2:-1] == ("model",)}
     return nested or {key: key for key, path in paths.items() if len(path) == 1}
+
+
+def model_stretches(metadata_file: InputFile) -> dict[str, list[range]] | None:
+    """Where the model's blocks lie in each file. None if there are no others, such as an optimizer's."""
+    metadata, stretches = read_pickle(metadata_file), defaultdict(list)
+    if (keys := _model_names(metadata).keys()) == metadata["state_dict_metadata"].keys():
+        return None
+    for index, place in metadata["storage_data"].items():
+        if index["fqn"] in keys:
+            stretches[place["relative_path"]].append(range(place["offset"], place["offset"] + place["length"]))
+    return stretches
 
 
 def read_distributed(files: Mapping[str, InputFile]) -> Tensors:

@@ -9,7 +9,7 @@ from ...storage.digests import InputFile
 from ..sources import Source, Tensors
 from .blocks import joined
 from .distributed import AGAIN
-from .pickles import read_saved
+from ..pickles import read_saved
 
 
 def read_rank(file: InputFile) -> dict[str, Any]:

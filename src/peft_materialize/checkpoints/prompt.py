@@ -1,0 +1,79 @@
+"""Serving the system prompt that a trainer kept in its arguments: it becomes the chat template's default."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..findings import Finding, finding
+from ..sources.location import Subfolder
+from ..sources.side_files import side_object
+from ..storage.text import decode, json_bytes
+from .overlay import Files
+from .trainers import TRAINERS
+from .trainers.format import Prompt
+
+_IN_JSON = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
+# A processor's template may take a message only as a list of parts, so the prompt gets the first message's form.
+_PREFIX = (
+    "{%- if messages and messages[0]['role'] != 'system' %}"
+    "{%- set messages = [{'role': 'system', 'content': TEXT if messages[0]['content'] is string"
+    " else [{'type': 'text', 'text': TEXT}]}] + messages %}"
+    "{%- endif %}{{ '' }}"
+)
+
+
+def read_prompt(folders: Iterable[Subfolder]) -> Prompt | None:
+    """Of several folders, the last one's word counts."""
+    found = [prompt for folder in folders for trainer in TRAINERS if (prompt := trainer.read_prompt(folder))]
+    return found[-1] if found else None
+
+
+def _with_default(template: str, system: str) -> str:
+    return _PREFIX.replace("TEXT", json.dumps(system, ensure_ascii=False)) + template
+
+
+def _shows(template: str, system: str) -> bool:
+    """Some templates drop a system message, or raise."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    for content in ("Hello", [{"type": "text", "text": "Hello"}]):
+        chat: Any = [[{"role": "user", "content": content}]]
+        try:
+            [text], _ = render_jinja_template(chat, chat_template=template, bos_token="", eos_token="")
+        except Exception:  # a template raises whatever it likes
+            continue
+        if system.strip() in text:
+            return True
+    return False
+
+
+def _templates(files: Files) -> Iterator[tuple[str, str]]:
+    for name, file in files.items():
+        if name.endswith(".jinja") and "chat_template" in name:
+            yield name, file.decode() if isinstance(file, bytes) else decode(file.read(0, file.size), file.label)
+        elif name in _IN_JSON and isinstance(template := side_object(files, name).get("chat_template"), str):
+            yield name, template
+
+
+def with_prompt(files: Files, prompt: Prompt | None) -> tuple[Files, list[Finding]]:
+    """The side files that give the run's prompt, and what of it they cannot give."""
+    if prompt is None:
+        return files, []
+    templates, findings = dict(_templates(files)), []
+    if prompt.not_served:
+        findings.append(finding("prompt-differs", f"{prompt.label} names {prompt.not_served}. The output lacks it"))
+    if not prompt.system:
+        if prompt.is_chat and not templates and not side_object(files, _IN_JSON[0]).get("chat_template"):
+            message = f"{prompt.label} names a chat template of the trainer's own, and the output has none"
+            findings.append(finding("prompt-differs", message))
+        return files, findings
+    changed = {name: _with_default(template, prompt.system) for name, template in templates.items()}
+    if not changed or not all(_shows(template, prompt.system) for template in changed.values()):
+        cause = "its chat template takes no system message" if changed else "it has no chat template to put that in"
+        message = f"{prompt.label} has the system prompt {prompt.system!r:.80}, and the output does not: {cause}"
+        return files, [*findings, finding("prompt-lost", message)]
+    written = {
+        name: json_bytes(side_object(files, name) | {"chat_template": text}) if name in _IN_JSON else text.encode()
+        for name, text in changed.items()
+    }
+    return files | written, findings

@@ -1,0 +1,86 @@
+"""Inputs in a bucket, or behind any other URL that fsspec can list."""
+
+import copy
+
+from ..errors import EnvironmentFailure
+from ..options.places import Url
+from ..progress import Advance, Progress
+from ..storage.cache_folder import recall, remember
+from ..storage.digests import NOTES, InputFile, digest_of
+from ..storage.files import is_plain_name
+from .bucket_client import AccessDenied, Bucket, Entry, version_of
+from .location import Location, natural_order
+from .ranged import RangedFile
+
+
+class BucketFile(RangedFile):
+    """Every read fails once the file has changed, so a digest always describes the bytes that were merged."""
+
+    def __init__(self, bucket: Bucket, url: Url) -> None:
+        self._bucket, self._url, entry = bucket, url, bucket.entry(url)
+        self.label, self.size, self._version = str(url), int(entry["size"]), version_of(entry)
+        # Stands for these very bytes. None where the storage cannot tell one version from the next.
+        self.version_id = self._version and digest_of([self.label, self._version])
+
+    def fetch(self, offset: int, count: int) -> bytes:
+        data = self._bucket.read(self._url, offset, count)
+        if len(data) != count or version_of(self._bucket.entry(self._url)) != self._version:
+            raise EnvironmentFailure(f"{self.label} changed while it was being read", "wait until it is saved")
+        return data
+
+    def recall_digest(self) -> None:
+        note = recall(NOTES, self.version_id) if self.version_id else None
+        if note and isinstance(note.get("sha256"), str):
+            self.sha256 = note["sha256"]
+
+    def hash(self, advance: Advance = lambda count: None) -> str:
+        digest = super().hash(advance)
+        if self.version_id:
+            remember(NOTES, self.version_id, {"sha256": digest, "path": self.label})
+        return digest
+
+
+class BucketFolder(Location):
+    """Each folder is listed once, when it is first asked for, and nothing is listed below it."""
+
+    def __init__(self, url: Url, progress: Progress) -> None:
+        self.url, self.label = url, str(url)
+        self.bucket = Bucket(url, progress)
+        self._listings: dict[Url, dict[str, Entry]] = {}
+
+    def entries(self, subfolder: str = "") -> dict[str, Entry]:
+        above, _, name = subfolder.rpartition("/")
+        if name and name not in self.subfolders(above):  # spares a request for each place that a trainer may use
+            return {}
+        if (url := self.url / subfolder) not in self._listings:
+            self._listings[url] = {name: one for name, one in self.bucket.entries(url).items() if is_plain_name(name)}
+        return self._listings[url]
+
+    def names(self, subfolder: str = "") -> list[str]:
+        files = (name for name, entry in self.entries(subfolder).items() if entry["type"] != "directory")
+        return sorted(f"{subfolder}/{name}".lstrip("/") for name in files)
+
+    def subfolders(self, subfolder: str = "") -> list[str]:
+        folders = (name for name, entry in self.entries(subfolder).items() if entry["type"] == "directory")
+        return sorted(folders, key=natural_order)
+
+    def open(self, name: str) -> InputFile:
+        return BucketFile(self.bucket, self.url / name)
+
+    def _at(self, url: Url) -> "BucketFolder":
+        other = copy.copy(self)
+        other.url, other.label = url, str(url)
+        return other
+
+    def child(self, subfolder: str) -> Location:
+        return self._at(self.url / subfolder)
+
+    def parent(self) -> Location | None:
+        if self.url.parent == self.url:
+            return None
+        above = self._at(self.url.parent)
+        try:
+            above.entries()
+        except AccessDenied:  # a key's rights may end at the folder that was named
+            return None
+        return above
