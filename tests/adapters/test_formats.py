@@ -238,5 +238,5 @@ def test_new_embeddings(case):
 
 
 def test_trained_weights_in_an_unknown_format_are_not_skipped(trained):
-    torch.save({}, trained.adapter / "mm_projector.bin")
-    trained.refused("mm_projector.bin")
+    torch.save({"model.mm_projector.0.weight": torch.ones(4, 4)}, trained.adapter / "mm_projector.bin")
+    trained.found("weights-left-out", "mm_projector.bin", "mm_projector.0.weight")

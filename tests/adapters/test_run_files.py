@@ -16,6 +16,7 @@ HARMLESS = [
     "global_step40/mp_rank_00_model_states.pt", "pytorch_model_fsdp_0/__0_0.distcp", "optimizer_0/__0_0.distcp",
     "runs/Dec26/events.out.tfevents.1", "ref/adapter_model.safetensors", "checkpoint-20/adapter_model.safetensors",
     "plots/loss.png", "model-00001-of-00002.safetensors", "model.safetensors.index.json", "additional_config.json",
+    "materialize_record.pending",
 ]  # fmt: skip
 
 
@@ -36,7 +37,7 @@ def test_logs_and_training_state_give_no_warning_and_leave_the_key_alone(trained
     "name, words",
     [
         ("value_head.safetensors", ["value_head.safetensors", "no reward"]),
-        ("router.safetensors", ["router.safetensors", "does not use"]),
+        ("router.npz", ["router.npz", "does not use"]),
         ("projector/weights.pt", ["projector/"]),
         ("critic/adapter_config.json", ["critic/"]),
         ("steering.json", ["steering.json"]),

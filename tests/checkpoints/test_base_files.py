@@ -209,7 +209,8 @@ def test_any_config_gives_a_plan_or_a_refusal(trained, which):
         try:
             assert merged(trained.base, trained.adapter).layers_merged == 4
         except MaterializeError as error:
-            assert error.exit_code == 2 and error.hint
+            assert error.exit_code in (1, 2)
+            assert error.hint
             refused.append(data)
 
     check()

@@ -67,12 +67,11 @@ def test_a_named_adapter_on_the_hub(hub, trained):
     assert (trained.output / "chat_template.jinja").read_text() == "trained"
 
 
-def test_trainers_arguments_are_not_fetched_for_an_ordinary_adapter(hub, trained):
-    (trained.adapter / "training_args.bin").write_bytes(b"arguments")
+def test_trainers_arguments_are_searched_on_the_hub_too(hub, trained):
+    (trained.adapter / "training_args.bin").write_bytes(b"paged_adamw_8bit")
     hub.add("org/trained", trained.adapter)
     done = cli("--base", trained.base, "--adapter", "org/trained", "--output", trained.output, env=hub.env)
-    assert done.returncode == 0, done.stderr
-    assert hub.requests("org/trained/resolve") and not hub.requests("training_args")
+    assert "[maybe-quantized]" in done.stderr
 
 
 def test_a_tokenizer_that_only_lies_near_the_adapter_is_pointed_out(trained, caplog):

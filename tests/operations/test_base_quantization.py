@@ -61,18 +61,61 @@ def test_the_checkpoints_files_set_it(case, said_by):
     assert one.error() > 0.04 and verify(one.output, logits=True)
 
 
-@pytest.mark.parametrize(
-    "hint, code", [("paged_adamw_8bit", "maybe-quantized"), ("llama-bnb-4bit", "quantization-unknown")]
-)
-def test_a_hint_is_a_finding_that_the_flag_settles(trained, hint, code):
+def test_a_hint_is_a_doubt_that_the_flag_settles(trained):
     key = trained.merge().manifest["key"]
-    if "paged" in hint:
-        torch.save(tf.TrainingArguments(trained.root, optim=hint, use_cpu=True), trained.adapter / "training_args.bin")
-        assert trained.merge(base_quantization="none", strict=True).manifest["key"] == key
-    else:
-        edit_json(trained.adapter_config, base_model_name_or_path=f"unsloth/{hint}")
-    trained.found(code, hint, "--base-quantization")
-    trained.merge(base_quantization="none", strict=True)
+    arguments = tf.TrainingArguments(trained.root, optim="paged_adamw_8bit", use_cpu=True)
+    torch.save(arguments, trained.adapter / "training_args.bin")
+    trained.found("maybe-quantized", "paged_adamw_8bit", "--base-quantization")
+    assert trained.merge(base_quantization="none", strict=True).manifest["key"] == key
+
+
+@pytest.mark.parametrize(
+    "name, flag, code",
+    [
+        ("llama-bnb-4bit", None, "quantization-unknown"),
+        ("llama-bnb-4bit", "nf4", "maybe-quantized"),
+        ("llama-unsloth-bnb-4bit", "nf4", "quantization-unknown"),
+        ("llama-unsloth-bnb-4bit", "none", "quantization-overridden"),
+    ],
+)
+def test_a_quantized_base_that_is_gone_is_named(case, name, flag, code):
+    one = case(**SIZES).train()
+    edit_json(one.adapter_config, base_model_name_or_path=f"/gone/{name}")
+    one.found(code, name, base_quantization=flag)
+
+
+@pytest.fixture
+def on_stored_4bit(case):
+    """A LoRA that was trained on a stored repo, which keeps one block whole. `base` is its 16-bit sibling."""
+    one = case(**SIZES)
+    oracle, config = as_loaded(one, "nf4", llm_int8_skip_modules=["lm_head", "model.layers.0.mlp"])
+    config.save_pretrained(one.root / "stored")
+    edit_json(one.train(model=oracle).adapter_config, base_model_name_or_path=str(one.root / "stored"))
+    return one
+
+
+@pytest.mark.parametrize("flag", [None, "nf4"])
+def test_a_layer_that_the_named_base_keeps_whole_stays_whole(on_stored_4bit, flag):
+    one, name = on_stored_4bit, "model.layers.0.mlp.up_proj.weight"
+    assert weights(one.merge(strict=True, base_quantization=flag).path)[name].equal(weights(one.base)[name])
+    assert one.error() < 0.04
+
+
+def test_another_4bit_repo_of_the_same_model_is_not_the_named_one(on_stored_4bit):
+    one, settings = on_stored_4bit, tf.BitsAndBytesConfig(**KINDS["nf4"])
+    tf.AutoModelForCausalLM.from_pretrained(one.base, quantization_config=settings).save_pretrained(one.base)
+    one.found("quantization-differs", f"pass {one.root / 'stored'} as --base")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_settings_that_old_peft_listed_in_its_readme(case, newline):
+    one = case(**SIZES)
+    oracle, config = as_loaded(one, "nf4")
+    listed = [f"- {name}: {value}" for name, value in config.quantization_config.to_dict().items()]
+    lines = ["## Training procedure", "", "The following `bitsandbytes` quantization config was used during training:"]
+    (one.train(model=oracle).adapter / "README.md").write_bytes(newline.join(lines + listed).encode())
+    one.merge(strict=True)
+    assert one.error() < 0.04
 
 
 def test_a_quantized_base_is_not_quantized_again(case):

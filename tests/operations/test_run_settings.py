@@ -139,8 +139,11 @@ def test_the_base_revision_that_the_adapter_pins(hub, warm):
     for base in ([], ["--base", "org/base"]):
         assert cli(*base, "--adapter", warm.adapter, "--output", warm.output, "--strict", env=hub.env).returncode == 0
         assert warm.error() < 0.04
-    for base in ("org/base@main", other):
-        assert f"trained on revision {pinned}" in cli("--base", base, "--adapter", warm.adapter, env=hub.env).stderr
+    for base, code in (("org/base@main", "revision-differs"), (other, "revision-unknown")):
+        assert f"[{code}]" in cli("--base", base, "--adapter", warm.adapter, env=hub.env).stderr
+    (warm.base / "README.md").write_text("A later commit, with the pinned one's weights.")
+    hub.add("org/base", warm.base)
+    assert cli("--base", "org/base@main", "--adapter", warm.adapter, "--strict", env=hub.env).returncode == 0
 
 
 def test_parameters_that_the_base_lacks_are_named(trained):

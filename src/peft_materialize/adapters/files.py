@@ -11,7 +11,7 @@ from ..checkpoints.prompt import read_prompt
 from ..checkpoints.roles import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_other_adapter_weights, step_of
 from ..checkpoints.sharded import Shards
 from ..checkpoints.trainers.format import RunFacts
-from ..checkpoints.trainers.peft import ARGUMENTS
+from ..checkpoints.trainers.peft import ARGUMENTS, TRAINED_WEIGHTS
 from ..checkpoints.trainers.verl import LORA_META
 from ..errors import MaterializeError
 from ..options.places import Place, Url
@@ -24,7 +24,8 @@ from ..storage.digests import InputFile
 from ..tensors.files import read_tensors
 from ..tensors.sources import Tensors
 from .extra_weights import SUFFIXES
-from .final_save import record_of_same_weights
+from .final_save import checkpoint_of_same_weights
+from .record import RECORD
 from .run_files import read_run_files
 
 CONFIG, WEIGHTS = ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -85,13 +86,17 @@ def open_adapter(text: str, access: Access, progress: Progress, name: str | None
     if not isinstance(place, HubId) and (file := _open_file(place, progress)):
         return file
     if isinstance(place, HubId) and not access.hub_only and "/" not in text:
-        raise MaterializeError(f"{Path(text).absolute()}: no such file or folder", "check the path; a Hub id is owner/name")
+        raise MaterializeError(
+            f"{Path(text).absolute()}: no such file or folder", "check the path; a Hub id is owner/name"
+        )
     location = locate(text, access, progress)
     if not (inventory := find_adapter(location, name)):
         raise _not_an_adapter(location)
     files = _open_inventory(inventory)
     # A name that the files do not give must be in the label, so that the manifest leads to the same adapter again.
-    return dataclasses.replace(files, label=inventory.folder.label) if name and name == inventory.adapter_name else files
+    return (
+        dataclasses.replace(files, label=inventory.folder.label) if name and name == inventory.adapter_name else files
+    )
 
 
 def _open_file(place: Place, progress: Progress) -> AdapterFiles | None:
@@ -114,7 +119,12 @@ def _open_inventory(inventory: Inventory) -> AdapterFiles:
     inventory = dataclasses.replace(inventory, side_folders=above + inventory.side_folders)
     folders = inventory.side_folders
     holders = folders if shards else [folder]
-    configs = [one.open(config) for config in (CONFIG, LORA_META)[: 2 if shards else 1] for one in holders if config in one.files]
+    configs = [
+        one.open(config)
+        for config in (CONFIG, LORA_META)[: 2 if shards else 1]
+        for one in holders
+        if config in one.files
+    ]
     files = AdapterFiles(
         location.label if shards or name in WEIGHTS else f"{location.label}/{name}",
         next(iter(shards.files.values())) if shards else folder.open(str(name)),
@@ -123,9 +133,12 @@ def _open_inventory(inventory: Inventory) -> AdapterFiles:
         {name: file for one in folders for name, file in adapter_side_files(one.location, one.name).items()},
         inventory,
     )
-    record = None if above or shards else record_of_same_weights(location, f"{folder.name}/{name}".lstrip("/"))
+    twin = None if above or shards else checkpoint_of_same_weights(location, f"{folder.name}/{name}".lstrip("/"))
     used = (*WEIGHTS, CONFIG, *files.extras, *(shards.files if shards else ()))
-    run = files.run = read_run_files(folders, used, files.read, record)
+    run = files.run = read_run_files(folders, used, files.read, twin.open(RECORD) if twin else None)
+    if twin and not any(TRAINED_WEIGHTS in one.files for one in folders):
+        saved = [one for one in (twin / folder.name, twin) if TRAINED_WEIGHTS in one.files]
+        run.extra_weights += [(one, TRAINED_WEIGHTS) for one in saved[:1]]
     run.prompt = read_prompt([Subfolder(checkpoint_around(inventory)[0]), *folders])
     if above or inventory.adapter_name:  # one of that checkpoint's adapters was chosen
         run.unused = [one for one in run.unused if CONFIG not in (folders[0] / one[1].rstrip("/")).files]

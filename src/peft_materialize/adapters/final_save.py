@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from ..errors import MaterializeError
-from ..sources.location import LocalFolder, Location, Subfolder
+from ..sources.location import Location, Subfolder
 from ..storage.digests import InputFile, sha256_of
 from .record import RECORD
 
@@ -12,8 +12,8 @@ _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _SAMPLE = 4096  # bytes
 
 
-def record_of_same_weights(location: Location, weights: str) -> InputFile | None:
-    """From a checkpoint inside the folder or beside it, which holds the very same weights file."""
+def checkpoint_of_same_weights(location: Location, weights: str) -> Subfolder | None:
+    """A checkpoint with a record, inside the folder or beside it, which holds the very same weights file."""
     if _CHECKPOINT.fullmatch(location.label.rpartition("/")[2]):
         return None
     folder, _, leaf = weights.rpartition("/")
@@ -21,9 +21,13 @@ def record_of_same_weights(location: Location, weights: str) -> InputFile | None
         for name in filter(_CHECKPOINT.fullmatch, reversed(run.subfolders())):
             checkpoint = Subfolder(run, name)
             with suppress(OSError, MaterializeError):  # it is being deleted, or is not ours to read
-                theirs = checkpoint.peek(weights) if RECORD in checkpoint.files and leaf in (checkpoint / folder).files else None
+                theirs = (
+                    checkpoint.peek(weights)
+                    if RECORD in checkpoint.files and leaf in (checkpoint / folder).files
+                    else None
+                )
                 if theirs and _are_same(location.open(weights), theirs):
-                    return checkpoint.open(RECORD)
+                    return checkpoint
     return None
 
 

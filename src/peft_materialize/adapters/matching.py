@@ -146,7 +146,9 @@ def _check_head_is_saved(
     ]
 
 
-def bind(adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, options: AdapterOptions) -> Binding:
+def bind(
+    adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, options: AdapterOptions
+) -> Binding:
     """`config` and `before` describe the model that the adapter is applied to."""
     (config, layout, keys), doubts = _with_head(adapter, layouts, config, before)
     if keys.unmatched:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints.named_adapters import is_policy_name
+from ..checkpoints.trainers import TRAINERS
 from ..errors import MaterializeError
-from ..options.options import WhatToMerge
 from ..quantization.bitsandbytes import is_bitsandbytes_state
 from ..quantization.formats import dequantized
 from ..tensors.dtypes import FLOATS
@@ -19,7 +19,6 @@ from .extra_weights import read_extra
 from .files import CONFIG, NEW_EMBEDDINGS, AdapterFiles
 from .keys import LORA_KEY, adapter_names, module_name, normal_key
 from .methods import check_method
-from ..checkpoints.trainers import TRAINERS
 
 if TYPE_CHECKING:
     import torch
@@ -90,7 +89,10 @@ def check_lora_flags(adapters: list[AdapterFiles], options: AdapterOptions) -> N
     if (options.lora_alpha is None and options.lora_r is None) or any(files.config is None for files in adapters):
         return
     for config in filter(None, map(read_config, adapters)):
-        for flag, given, name in (("--lora-alpha", options.lora_alpha, "lora_alpha"), ("--lora-r", options.lora_r, "r")):
+        for flag, given, name in (
+            ("--lora-alpha", options.lora_alpha, "lora_alpha"),
+            ("--lora-r", options.lora_r, "r"),
+        ):
             if given is not None and config.get(name) and config.get(name) != given:
                 raise MaterializeError(
                     f"{flag} is {given:g}, but {config.label} has {name} {config.get(name)}",
@@ -124,7 +126,7 @@ def _of_one_adapter(stored: Tensors, chosen: str | None) -> Tensors:
 
 def read_adapter(files: AdapterFiles, options: AdapterOptions, with_extras: bool = True) -> Adapter:
     """`with_extras` also reads the files of weights that were trained whole."""
-    stored = _of_one_adapter(files.read(), files.inventory and files.inventory.adapter_name)
+    stored = _of_one_adapter(files.read(), files.inventory.adapter_name if files.inventory else None)
     adapter = Adapter(files, _settled_config(files, options))
     if not stored:
         raise MaterializeError(
@@ -156,8 +158,8 @@ def read_adapter(files: AdapterFiles, options: AdapterOptions, with_extras: bool
                 "keep one adapter in the file, or skip one of them with --ignore-keys",
             )
         adapter.tensors[name], adapter.saved_as[name] = tensor, key
-    if extra := files.extras.get(NEW_EMBEDDINGS):
-        adapter.new_rows = {key: Finite(key, source, extra.label) for key, source in read_tensors(extra).items()}
+    if rows := files.extras.get(NEW_EMBEDDINGS):
+        adapter.new_rows = {key: Finite(key, source, rows.label) for key, source in read_tensors(rows).items()}
     _check_selection(adapter, options)
     for trainer in TRAINERS:
         adapter.tensors = trainer.rewrite_tensors(adapter.tensors, stored_config)
@@ -179,7 +181,7 @@ def _check_size(key: str, source: Source, label: str, config: AdapterConfig) -> 
     if source.numel == 0 and not pruned:
         raise MaterializeError(
             f"{label}: {key} has size 0, as DeepSpeed ZeRO-3 leaves tensors that were not gathered",
-            "keep DeepSpeed's global_stepN folder beside it, run zero_to_fp32.py, or set stage3_gather_16bit_weights_on_model_save",
+            "keep DeepSpeed's global_stepN folder beside it, or gather them with the run's zero_to_fp32.py",
         )
 
 

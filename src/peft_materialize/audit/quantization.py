@@ -72,7 +72,9 @@ def _quantized_as(how: OnLoad) -> tuple[str, set[str]]:
     return how.kind, set(how.skipped or ()) - {"lm_head"}  # which is left whole by default
 
 
-def signs_of_quantization(base: Base, first: AdapterFiles, config: AdapterConfig, asked: str | None) -> Iterator[Finding]:
+def signs_of_quantization(
+    base: Base, first: AdapterFiles, config: AdapterConfig, asked: str | None
+) -> Iterator[Finding]:
     """For a run whose files do not state how its base was loaded. `asked` is --base-quantization."""
     if first.run.quantization or first.run.config or first.run.quantized_base:
         return

@@ -13,7 +13,10 @@ _FIRST_LOOK, _STEP = 1 << 12, 1 << 20  # values
 def _are_same(first: Source, second: Source, start: int, stop: int) -> bool:
     """In the narrower of their dtypes, since a trainer casts the base on loading."""
     if isinstance(first, Stored) and isinstance(second, Stored) and first.dtype == second.dtype:  # this needs no torch
-        ours, theirs = (one.file.read(one.offset + byte_size(start, one.dtype), byte_size(stop - start, one.dtype)) for one in (first, second))
+        ours, theirs = (
+            one.file.read(one.offset + byte_size(start, one.dtype), byte_size(stop - start, one.dtype))
+            for one in (first, second)
+        )
         return ours == theirs
     narrow, wide = sorted((first, second), key=lambda source: source.itemsize)
     values = narrow.read(start, stop)

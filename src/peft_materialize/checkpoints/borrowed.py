@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from ..errors import Cancelled, EnvironmentFailure, MaterializeError
 from ..findings import Finding, finding
 from ..sources.location import Location, Subfolder
-from ..sources.side_files import TEMPLATE, adapter_side_files, is_tokenizer_file, side_object
+from ..sources.side_files import TEMPLATE, adapter_side_files, is_tokenizer_file
 from ..storage.digests import InputFile, sha256_of
 from .inventory import ADAPTER_PLACES, MODEL_PLACES, SHARD_PLACES, Inventory
 from .roles import ADAPTER_CONFIG, step_of
-from .tokenizer import SETTINGS, has_vocabulary
+from .tokenizer import SETTINGS, has_template, has_vocabulary
 from .trainers.peft import ARGUMENTS
 
 Side = Mapping[str, InputFile]
@@ -54,7 +54,11 @@ def checkpoint_around(inventory: Inventory) -> tuple[Location, list[Subfolder]]:
             if root and ("/" in place or "lora" in place or step_of(_name(root)) is not None):
                 return root, [Subfolder(root, side) for side in places[place]]
     above = inventory.location.parent() if step_of(_name(inventory.location)) is None else None
-    if above and step_of(_name(above)) is not None and not _RUN_MARKS - {ADAPTER_CONFIG} & {*inventory.location.names()}:
+    if (
+        above
+        and step_of(_name(above)) is not None
+        and not _RUN_MARKS - {ADAPTER_CONFIG} & {*inventory.location.names()}
+    ):
         return above, [Subfolder(above)]
     return inventory.location, []
 
@@ -85,16 +89,12 @@ def _nearby(inventory: Inventory) -> Iterator[Nearby]:
             yield Nearby(Subfolder(above), False, is_taken=False)
 
 
-def _has_template(files: Side) -> bool:
-    return any(map(TEMPLATE.fullmatch, files)) or bool(side_object(files, SETTINGS).get("chat_template"))
-
-
 def _lacking(own: Side, names: list[str]) -> list[str]:
     """Of a folder's files, those of a kind that `own` has none of."""
     wanted = [] if any(map(_PROCESSOR.fullmatch, own)) else list(filter(_PROCESSOR.fullmatch, names))
     if not has_vocabulary(own) and SETTINGS not in own:
         wanted += [name for name in names if is_tokenizer_file(name) and not TEMPLATE.fullmatch(name)]
-    if any(map(TEMPLATE.fullmatch, names)) and not _has_template(own):
+    if any(map(TEMPLATE.fullmatch, names)) and not has_template(own):
         wanted += filter(TEMPLATE.fullmatch, names)
     return wanted
 
@@ -109,12 +109,20 @@ def _are_same(first: InputFile, second: InputFile | None) -> bool:
 
 def _borrow_from(near: Nearby, label: str, own: Side, base: Side, borrowed: Borrowed) -> None:
     folder = near.folder
-    names = folder.files + [f"additional_chat_templates/{name}" for name in (folder / "additional_chat_templates").files]
+    names = folder.files + [
+        f"additional_chat_templates/{name}" for name in (folder / "additional_chat_templates").files
+    ]
     wanted = _lacking({**own, **borrowed.files}, names)
     has_two_templates = near.is_sure and _JINJA in own and _JINJA in names
-    if has_two_templates and _are_same(own[_JINJA], base.get(_JINJA)) and not _are_same(folder.open(_JINJA), own[_JINJA]):
+    if (
+        has_two_templates
+        and _are_same(own[_JINJA], base.get(_JINJA))
+        and not _are_same(folder.open(_JINJA), own[_JINJA])
+    ):
         message = f"{label} has the base's chat template, which is used. {folder.label} has another"
-        borrowed.findings.append(finding("tokenizer-above", message, "copy that one in, if the run was trained with it"))
+        borrowed.findings.append(
+            finding("tokenizer-above", message, "copy that one in, if the run was trained with it")
+        )
     if not wanted:
         return
     files = {name: file for name, file in adapter_side_files(folder.location, folder.name).items() if name in wanted}

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..architecture.lookup import declared_layout
 from ..errors import MaterializeError
@@ -37,6 +38,12 @@ class FullModel(Base):
         side_files = self.side_files | {CONFIG: base.side_files[CONFIG]}
         return dataclasses.replace(self, side_files=side_files, configured_by=base.location)
 
+    def rebuilt(self, config: dict[str, Any], tensors: Tensors) -> "FullModel":
+        """The same files, standing for another config and other floats."""
+        other = dataclasses.replace(self)
+        other.config, other.tensors = config, tensors
+        return other
+
     @property
     def is_as_stored(self) -> bool:
         return False
@@ -50,7 +57,9 @@ class FullModel(Base):
         state: Tensors = self.shards.read() if self.shards else Base.stored_tensors.func(self)  # type: ignore[attr-defined]
         if is_adapter_state(state) and (self.shards or not self.is_built_with_lora):
             label = self.inventory.folder.label
-            raise MaterializeError(f"{label} holds an adapter, unmerged, and not a full model", "pass it as --adapter")
+            raise MaterializeError(
+                f"{label} holds an adapter, not a full model", "it is unmerged: pass it as --adapter"
+            )
         return state
 
     @property

@@ -1,6 +1,6 @@
 """What a checkpoint's folder holds, and where. Names choose where to look, and tensors decide what is found there."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,7 @@ from ..tensors.files import read_tensors
 from ..tensors.sources import Tensors
 from .base import ENTRY_POINTS, holds_model
 from .named_adapters import is_policy_name, named_adapters, stated_policy
-from .roles import ADAPTER_CONFIG, ADAPTER_WEIGHTS, step_of
+from .roles import ADAPTER_WEIGHTS, step_of
 from .sharded import GatheredState, Shards, ZeroShards, holds_zero, is_adapter_state, refuse_megatron, shards_in
 from .trainers import TRAINERS
 from .trainers.deepspeed import LATEST, tag_folder

@@ -1,14 +1,16 @@
 """Serving the system prompt that a trainer kept in its arguments: it becomes the chat template's default."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..findings import Finding, finding
 from ..sources.location import Subfolder
 from ..sources.side_files import side_object
+from ..storage.digests import InputFile
 from ..storage.text import decode, json_bytes
 from .overlay import Files
+from .tokenizer import has_template
 from .trainers import TRAINERS
 from .trainers.format import Prompt
 
@@ -55,25 +57,27 @@ def _templates(files: Files) -> Iterator[tuple[str, str]]:
             yield name, template
 
 
+def unserved_parts(prompt: Prompt | None, *side_files: Mapping[str, InputFile]) -> Iterator[Finding]:
+    """`side_files` are those that the output's are made of."""
+    if prompt and prompt.not_served:
+        yield finding("prompt-differs", f"{prompt.label} names {prompt.not_served}. The output lacks it")
+    elif prompt and prompt.is_chat and not prompt.system and not any(map(has_template, side_files)):
+        message = f"{prompt.label} names a chat template of the trainer's own, and the output has none"
+        yield finding("prompt-differs", message)
+
+
 def with_prompt(files: Files, prompt: Prompt | None) -> tuple[Files, list[Finding]]:
-    """The side files that give the run's prompt, and what of it they cannot give."""
-    if prompt is None:
+    """The side files that give the run's system prompt, or else a finding."""
+    if prompt is None or not prompt.system:
         return files, []
-    templates, findings = dict(_templates(files)), []
-    if prompt.not_served:
-        findings.append(finding("prompt-differs", f"{prompt.label} names {prompt.not_served}. The output lacks it"))
-    if not prompt.system:
-        if prompt.is_chat and not templates and not side_object(files, _IN_JSON[0]).get("chat_template"):
-            message = f"{prompt.label} names a chat template of the trainer's own, and the output has none"
-            findings.append(finding("prompt-differs", message))
-        return files, findings
+    templates = dict(_templates(files))
     changed = {name: _with_default(template, prompt.system) for name, template in templates.items()}
     if not changed or not all(_shows(template, prompt.system) for template in changed.values()):
         cause = "its chat template takes no system message" if changed else "it has no chat template to put that in"
         message = f"{prompt.label} has the system prompt {prompt.system!r:.80}, and the output does not: {cause}"
-        return files, [*findings, finding("prompt-lost", message)]
+        return files, [finding("prompt-lost", message)]
     written = {
         name: json_bytes(side_object(files, name) | {"chat_template": text}) if name in _IN_JSON else text.encode()
         for name, text in changed.items()
     }
-    return files | written, findings
+    return files | written, []

@@ -150,7 +150,9 @@ def _per_rank_names(folder: Subfolder) -> list[str]:
 
 def refuse_megatron(folder: Subfolder) -> None:
     """Its tensors are fused and renamed for each model family, which only its own converter knows."""
-    if "common.pt" in folder.files or any(re.fullmatch(r"dist_ckpt|mp_rank_00.*|iter_\d+", one) for one in folder.folders):
+    if "common.pt" in folder.files or any(
+        re.fullmatch(r"dist_ckpt|mp_rank_00.*|iter_\d+", one) for one in folder.folders
+    ):
         raise MaterializeError(
             f"{folder.label} holds Megatron's shards, which are not read",
             "convert them with Megatron Bridge's AutoBridge.export_ckpt, or with verl.model_merger if verl wrote them",

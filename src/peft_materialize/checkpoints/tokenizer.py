@@ -47,6 +47,10 @@ def has_vocabulary(files: Side) -> bool:
     return any(map(VOCABULARY.fullmatch, files))
 
 
+def has_template(files: Side) -> bool:
+    return any(map(TEMPLATE.fullmatch, files)) or bool(side_object(files, SETTINGS).get("chat_template"))
+
+
 def vocabulary(files: Side) -> dict[str, int]:
     """Each token's id. Empty if there is no tokenizer.json, or it is of a kind that has no such table."""
     try:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from ..adapters.files import find_weights
+from ..checkpoints.inventory import find_adapter_file
 from ..errors import MaterializeError
 from ..manifest import read_manifest
 from ..results.records import Record
@@ -42,8 +42,8 @@ def _evaluated_weights(checkpoint: Path, folder: Path) -> dict[Path, str]:
     weights = {checkpoint / name: digest for name, digest in files.items() if holds_weights(name)}
     if "weights" in files and checkpoint.is_file():
         weights[checkpoint] = files["weights"]
-    elif "weights" in files and (found := find_weights(LocalFolder(checkpoint))):
-        weights[checkpoint.joinpath(*found)] = files["weights"]
+    elif "weights" in files and (found := find_adapter_file(LocalFolder(checkpoint))):
+        weights[checkpoint / found.folder.name / str(found.adapter_file)] = files["weights"]
     return weights
 
 

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..adapters.binding import Binding
+from ..adapters.frozen import drop_frozen
 from ..adapters.matching import bind
 from ..adapters.methods import needs_peft
 from ..adapters.reading import Adapter, AdapterOptions, read_adapter
-from ..adapters.frozen import drop_frozen
-from ..checkpoints.trainers import sentence_transformers
 from ..architecture import configs
 from ..architecture.layout import Layout
 from ..audit import parameters, vocabulary
@@ -22,6 +21,7 @@ from ..checkpoints.overlay import Files, overlay
 from ..checkpoints.prompt import with_prompt
 from ..checkpoints.ties import BaseLayouts
 from ..checkpoints.tokenizer import tokenizer_size, with_added_tokens, without_training_limits
+from ..checkpoints.trainers import sentence_transformers
 from ..engines.by_module import ModuleMerger
 from ..engines.stream_engine import StreamEngine
 from ..engines.template import Template
@@ -120,7 +120,9 @@ def _with_extra_weights(alone: Adapter, bound: Callable[[Adapter], Binding], opt
         binding = bound(alone)
         names = " and ".join(file.label for file in extras)
         cause = " ".join(misfit.message.removeprefix(f"{alone.files.label}: ").split("\n  ")[:2])
-        binding.findings.append(finding("weights-left-out", f"the trained weights in {names} cannot be merged: {cause}"))
+        binding.findings.append(
+            finding("weights-left-out", f"the trained weights in {names} cannot be merged: {cause}")
+        )
         return binding
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from dataclasses import dataclass
 
 from ..adapters.names import Names
 from ..architecture import configs
@@ -35,14 +34,6 @@ def is_part_of(model: FullModel, base: Base) -> bool:
     if not configs.text_part(base.config) or any(map(_OTHER_TOWER.search, model.state)):
         return False
     return any(map(_OTHER_TOWER.search, base.weight_map or base.stored_tensors))
-
-
-@dataclass(kw_only=True)
-class _Contained(FullModel):
-    """Its config and its tensors are set, and are read from no file."""
-
-    def __post_init__(self) -> None:
-        self.quantization = None
 
 
 def _parameter(name: str, tensors: Tensors, layout: Layout) -> Source:
@@ -111,18 +102,21 @@ def put_into(model: FullModel, base: Base) -> FullModel:
                 )
             tensors[name] = part_of(values, placement, base.tensors[name].shape)
     for name in trained.keys() - layout.stored_as.keys():  # a head that the base ties, and training did not
-        if not any(same_values(trained[name], trained[tied]) for tied in {*layout.tied_with(name)} - {name} & {*trained}):
+        if not any(
+            same_values(trained[name], trained[tied]) for tied in {*layout.tied_with(name)} - {name} & {*trained}
+        ):
             tensors[next((one for one, at in layout.published.items() if at.parameter == name), name)] = trained[name]
-    fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
-    whole = _Contained(**fields | {"configured_by": base.location})
+    whole = dataclasses.replace(model, configured_by=base.location)
     whole.side_files = model.side_files | {CONFIG: base.side_files[CONFIG]}
-    whole.config, whole.stored_tensors = _with_settings_of(model, base), tensors
-    return whole
+    return whole.rebuilt(_with_settings_of(model, base), tensors)
 
 
 def _with_settings_of(model: FullModel, base: Base) -> configs.Config:
     """Such as a longer context. A part other than the language model keeps the base's."""
-    if model.config.get("model_type") not in (base.config.get("model_type"), configs.text_settings(base.config).get("model_type")):
+    if model.config.get("model_type") not in (
+        base.config.get("model_type"),
+        configs.text_settings(base.config).get("model_type"),
+    ):
         return base.config
     found = compare_configs(base.config, model.config)
     return configs.with_changes(configs.with_changes(base.config, found.unproven), found.carried)

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..adapters.record import RECORD
 from ..architecture.layout import is_multimodal
 from ..audit.untrained import equals_base
 from ..checkpoints.base import Base, open_base
 from ..checkpoints.borrowed import borrow, checkpoint_around
 from ..checkpoints.full_model import FullModel, open_full_model
 from ..checkpoints.inventory import find_adapter_file, find_model, is_adapter_alone, refuse_unread_shards
-from ..checkpoints.prompt import read_prompt
+from ..checkpoints.prompt import read_prompt, unserved_parts
 from ..checkpoints.roles import is_harmless, step_of
 from ..errors import MaterializeError
 from ..findings import Finding, finding
@@ -93,6 +94,8 @@ class FullFineTune(Operation):
         self.model = dataclasses.replace(model, side_files=self._borrowed.files | model.side_files)
         inventory = model.inventory
         self._prompt = read_prompt([Subfolder(checkpoint_around(inventory)[0]), *inventory.side_folders])
+        holders = [folder for folder in inventory.side_folders if RECORD in folder.files]
+        self.record = holders[-1].open(RECORD) if holders else None
         self._is_part = bool(base and is_part_of(self.model, base))
         self._classes = None if self._is_part else _real_classes(model, base)
         super().__init__(recipe, progress, self.model)
@@ -119,16 +122,16 @@ class FullFineTune(Operation):
             return put_into(self.model, self.base)
         if self._classes is None:
             return self.model
-        renamed = dataclasses.replace(self.model)
-        renamed.config = self.model.config | {"architectures": self._classes}
-        return renamed
+        return self.model.rebuilt(self.model.config | {"architectures": self._classes}, self.model.tensors)
 
     @functools.cached_property
     def float_plan(self) -> Plan:
         from .full_model_plan import plan_full_model
 
         plan = plan_full_model(self._whole, self.base, self._prompt, self.recipe)
-        untrained = equals_base(self._whole, self.base, self._is_step_zero) if self.base and any(self.recipe.scale) else ()
+        untrained = (
+            equals_base(self._whole, self.base, self._is_step_zero) if self.base and any(self.recipe.scale) else ()
+        )
         return dataclasses.replace(plan, findings=(*self._findings_of_files(), *plan.findings, *untrained))
 
     @property
@@ -138,11 +141,13 @@ class FullFineTune(Operation):
 
     def _findings_of_files(self) -> list[Finding]:
         of_base = self.base.location.findings if self.base else ()
-        return [*of_base, *self.model.location.findings, *self._borrowed.findings, *_unused_weights(self.model)]
+        of_prompt = unserved_parts(self._prompt, self.model.side_files, self.base.side_files if self.base else {})
+        own = [*self.model.location.findings, *self._borrowed.findings, *_unused_weights(self.model)]
+        return [*of_base, *own, *of_prompt]
 
     def unkeyed_facts(self) -> Any:
         base = self.base and [self.base.label, self.base.location.commit]  # whose weights are compared, and not hashed
-        return [self._findings_of_files(), base, self._is_step_zero, self._prompt]
+        return [self._findings_of_files(), base, self._is_step_zero]
 
     def describe(self) -> MergeManifest:
         config, tensors = self._whole.config, self.float_plan.tensors

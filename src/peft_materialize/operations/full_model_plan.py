@@ -13,9 +13,9 @@ from ..checkpoints.base import CONFIG, Base
 from ..checkpoints.full_model import FullModel
 from ..checkpoints.overlay import Files, overlay
 from ..checkpoints.prompt import with_prompt
-from ..checkpoints.trainers.format import Prompt
 from ..checkpoints.ties import BaseLayouts
 from ..checkpoints.tokenizer import has_vocabulary, without_training_limits
+from ..checkpoints.trainers.format import Prompt
 from ..errors import MaterializeError
 from ..findings import Finding, finding
 from ..options.recipe import Recipe
@@ -75,7 +75,9 @@ def _refuse_misfits(model: FullModel, layout: Layout) -> None:
         if placement.whole and shape != expected:
             raise MaterializeError(
                 f"{model.label}: {name} is {list(shape)}, and {config} makes it {list(expected)}",
-                hint if all(shape) else "it was saved without gathering: keep DeepSpeed's global_stepN folder beside it",
+                hint
+                if all(shape)
+                else "it was saved without gathering: keep DeepSpeed's global_stepN folder beside it",
             )
         if model.shards and not placement.whole and placement.parameter in layout.opaque:
             raise MaterializeError(
@@ -91,14 +93,16 @@ def _refuse_misfits(model: FullModel, layout: Layout) -> None:
         )
 
 
-def _selected(model: FullModel, base: Base | None, layout: Layout, ignore_keys: Sequence[str]) -> tuple[Tensors, list[Finding]]:
+def _selected(
+    model: FullModel, base: Base | None, layout: Layout, ignore_keys: Sequence[str]
+) -> tuple[Tensors, list[Finding]]:
     """A folder may hold parts that only vLLM loads. Extra tensors in shards are the trainer's own."""
     ignored = [name for name in model.tensors if any(re.search(pattern, name) for pattern in ignore_keys)]
     if needed := [name for name in ignored if name in layout.placements]:
         raise MaterializeError(f"--ignore-keys matches {needed[0]}, which the model needs", "narrow the pattern")
     tensors = {name: source for name, source in model.tensors.items() if name not in ignored}
-    of_base = base.tensors if base and model.shards else {}
-    if model.shards and (extra := [name for name in tensors if name not in layout.placements and name not in of_base]):
+    extra = [name for name in tensors if name not in layout.placements] if model.shards else []
+    if extra := [name for name in extra if not (base and tensors[name] is base.tensors.get(name))]:  # a container's own
         raise MaterializeError(
             f"{model.label} has {counted(len(extra), 'tensor')} with no place in a {layout.architecture}, "
             f"from {extra[0]}",
@@ -138,7 +142,9 @@ def _scaled(tensors: dict[str, PlannedTensor], layout: Layout, base: Base, recip
             before, old_rows = Resized(tensor.shape, before.dtype, before), min(before.shape[0], tensor.shape[0])
         change = Change((Replace(tensor.source),), recipe.scale[0], old_rows)
         tied = layout.tied_with(layout.placements[name].parameter) if name in layout.placements else []
-        scaled[name] = dataclasses.replace(tensor, source=before, changes=(change,), seed=tied[0] if tied[1:] else "")
+        by_rows = name in layout.placements and layout.has_inputs_as_rows(layout.placements[name])
+        seed = tied[0] if tied[1:] else ""
+        scaled[name] = dataclasses.replace(tensor, source=before, changes=(change,), seed=seed, inputs_are_rows=by_rows)
     return scaled
 
 

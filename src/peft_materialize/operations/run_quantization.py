@@ -15,7 +15,9 @@ from ..quantization.settings import find_settings
 from ..sources.locate import locate, resolve
 
 
-def follow_named_base(base: Base, first: AdapterFiles, config: AdapterConfig, access: Access, progress: Progress) -> None:
+def follow_named_base(
+    base: Base, first: AdapterFiles, config: AdapterConfig, access: Access, progress: Progress
+) -> None:
     """A stored 4-bit repo keeps some layers whole, and only its own config says which. Notes that in `first.run`.
 
     The Hub is asked only for a name that looks quantized.

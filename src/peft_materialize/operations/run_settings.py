@@ -9,14 +9,15 @@ from typing import Any
 from ..adapters.config import AdapterConfig
 from ..adapters.files import AdapterFiles
 from ..adapters.reading import read_config
-from ..checkpoints.trainers import sentence_transformers, swift
-from ..checkpoints.trainers.format import Prompt, RunFacts
 from ..architecture.configs import Config, for_text_model, text_settings, with_changes, without_token_ids
 from ..architecture.lookup import completed_config
 from ..audit import quantization
 from ..audit.lineage import held_by_base, merge_trained_on, missing_stages
 from ..checkpoints.base import Base
+from ..checkpoints.prompt import unserved_parts
 from ..checkpoints.tokenizer import has_vocabulary, special_token, token_id
+from ..checkpoints.trainers import sentence_transformers, swift
+from ..checkpoints.trainers.format import Prompt, RunFacts
 from ..errors import MaterializeError
 from ..findings import Finding, finding
 from ..options.recipe import Recipe
@@ -90,6 +91,7 @@ def read_run_settings(base: Base, adapters: Sequence[AdapterFiles], recipe: Reci
         settings.borrowed.append(files.borrowed)
         settings.extra_weights.append(files.extra_weights)
         settings.regrouped |= bool(config.get("grouped_experts"))
+    settings.findings += unserved_parts(settings.prompt, base.side_files, *(files.side_files for files in adapters))
     settings.on_load = choose_on_load(base, adapters[0], configs[0], recipe.base_quantization)
     settings.findings += _audit_stages(base, adapters, configs, settings.on_load, recipe)
     for name in unscaled_layers(base, adapters, recipe.scale, bool(recipe.combine)):

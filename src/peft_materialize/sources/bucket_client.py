@@ -34,7 +34,9 @@ def _failure(error: Exception, url: Url) -> MaterializeError:
     """The library's own text may quote a key or a signed request, so only the error's code is passed on."""
     kinds = [type(cause).__name__ for cause in _causes(error)]
     answers = (getattr(cause, "response", None) for cause in _causes(error))
-    code = next((answer["Error"].get("Code") for answer in answers if isinstance(answer, dict) and "Error" in answer), "")
+    code = next(
+        (answer["Error"].get("Code") for answer in answers if isinstance(answer, dict) and "Error" in answer), ""
+    )
     settings = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE" if url.protocol.startswith("s3") else None
     credentials = f"check the credentials ({settings or 'as its own tools take them'})"
     if any(kind in _NO_CREDENTIALS for kind in kinds):
@@ -44,7 +46,9 @@ def _failure(error: Exception, url: Url) -> MaterializeError:
         return AccessDenied(f"access to {url} was denied ({code or kinds[0]})", f"{credentials}, and their rights")
     if isinstance(error, FileNotFoundError):
         return MaterializeError(f"{url}: no such bucket or file", "check the URL")
-    return EnvironmentFailure(f"the request for {url} failed ({code or kinds[-1]})", "check the network and the endpoint")
+    return EnvironmentFailure(
+        f"the request for {url} failed ({code or kinds[-1]})", "check the network and the endpoint"
+    )
 
 
 class Bucket:

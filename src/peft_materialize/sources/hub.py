@@ -1,8 +1,6 @@
 """Inputs on the Hugging Face Hub."""
 
 import copy
-import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +8,11 @@ from ..errors import MaterializeError
 from ..findings import finding
 from ..options.recipe import Access
 from ..progress import Progress, cancellable
-from ..storage.digests import InputFile, LocalFile
+from ..storage.digests import InputFile
 from ..storage.files import is_plain_name, list_files
 from .hub_blob import local_file
 from .hub_client import hub_errors, is_outage, list_repo
-from .location import LocalFolder, Location
+from .location import Location
 from .side_files import holds_weights, is_usual_model_file
 
 _RUN_FILES = ("materialize_record.json", "args.json")  # what a trainer says of its run, which a merge reads

@@ -34,7 +34,7 @@ def _seconds_to_wait(error: BaseException | None, attempt: int) -> float:
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     responses = (getattr(cause, "response", None) for cause in _causes(error))
-    headers = next((response.headers for response in responses if response is not None), {})
+    headers: Any = next((response.headers for response in responses if response is not None), {})
     if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
         return limit.reset_in_seconds + 1.0
     asked = headers.get("retry-after", "")

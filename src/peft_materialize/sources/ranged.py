@@ -53,7 +53,7 @@ class RangedFile(InputFile):
                 buffer[:] = self.fetch(offset, len(buffer))
                 return
             blocks, key = _recent.blocks, (self, block.start)
-            blocks[key] = blocks.pop(key, None) or self.fetch(block.start, len(block))
+            blocks[key] = blocks.pop(key, b"") or self.fetch(block.start, len(block))
             part = memoryview(blocks[key])[offset - block.start :][: len(buffer)]
             buffer[: len(part)] = part
             buffer, offset = buffer[len(part) :], offset + len(part)

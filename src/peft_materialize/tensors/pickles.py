@@ -109,7 +109,9 @@ def _own_meaning(module: str, name: str) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, label: str, storage: Callable[[str, str], Stored] | None = None, any_class: bool = False) -> None:
+    def __init__(
+        self, data: bytes, label: str, storage: Callable[[str, str], Stored] | None = None, any_class: bool = False
+    ) -> None:
         super().__init__(io.BytesIO(data))
         self._label, self._storage, self._any_class = label, storage, any_class
 

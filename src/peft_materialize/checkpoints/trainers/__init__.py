@@ -1,8 +1,21 @@
 """Each trainer's format, in a file of its own."""
 
 from . import (
-    axolotl, deepspeed, llama_factory, mlx, nemo, openrlhf, peft, prime_rl, sentence_transformers, skyrl, swift, tinker,
-    torchtune, unsloth, verl,
+    axolotl,
+    deepspeed,
+    llama_factory,
+    mlx,
+    nemo,
+    openrlhf,
+    peft,
+    prime_rl,
+    sentence_transformers,
+    skyrl,
+    swift,
+    tinker,
+    torchtune,
+    unsloth,
+    verl,
 )  # fmt: skip
 
 # Where a folder fits several, the earlier one's word counts.

@@ -4,11 +4,11 @@ import ast
 import re
 from collections.abc import Iterator
 
-from ..base import CONFIG
 from ...errors import MaterializeError
 from ...findings import finding
 from ...sources.location import Subfolder
 from ...storage.text import CONFIG_LIMIT
+from ..base import CONFIG
 from .format import Config, RunFacts, TrainerFormat
 
 ARGUMENTS = "training_args.bin"  # in each folder that Trainer saves
@@ -45,13 +45,15 @@ def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
             message = f"{error.message}, so the run's settings were not compared with the base's"
             facts.findings.append(finding("unreadable-settings", message))
         yield CONFIG
-    if ARGUMENTS in folder.files and (pickled := folder.peek(ARGUMENTS)):  # which is searched, and never loaded
-        if hint := _HINTS.search(pickled.read(0, min(pickled.size, CONFIG_LIMIT))):
-            facts.quantization_hints.append(f"its {ARGUMENTS} names {hint[0].decode()}")
+    pickled = folder.peek(ARGUMENTS) if ARGUMENTS in folder.files else None
+    if pickled and (hint := _HINTS.search(pickled.read(0, min(pickled.size, CONFIG_LIMIT)))):
+        facts.quantization_hints.append(f"its {ARGUMENTS} names {hint[0].decode()}")
     if "README.md" in folder.files and (card := folder.peek("README.md")):
         text = card.read(0, min(card.size, 1 << 16)).decode(errors="replace")
         settings = _listed_settings(text)
-        if settings.get("load_in_8bit") is True or (settings.get("load_in_4bit") is True and "bnb_4bit_quant_type" in settings):
+        if settings.get("load_in_8bit") is True or (
+            settings.get("load_in_4bit") is True and "bnb_4bit_quant_type" in settings
+        ):
             facts.quantization = settings | {"quant_method": "bitsandbytes"}
         elif said := re.search(r"(?m)^- (load_in_[48]bit: True)", text):
             facts.quantization_proof = f"its README.md says {said[1]}"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...adapters.files import find_weights
 from ...architecture.configs import with_dtype
 from ...audit.vocabulary import blended_tokenizers
-from ...checkpoints.base import CONFIG, holds_model, open_base
+from ...checkpoints.base import CONFIG, open_base
+from ...checkpoints.inventory import is_adapter_alone
 from ...checkpoints.tokenizer import TOKENIZER
 from ...errors import MaterializeError
 from ...findings import finding
@@ -46,9 +46,7 @@ class Blend(Operation):
             raise MaterializeError(f"{absent[0]}: no such file or folder", "check the path")
         if a.is_dir() != b.is_dir():
             raise MaterializeError(f"one of {a} and {b} is a file and one a folder", "give two of a kind")
-        if adapters := [
-            path for path in (a, b) if find_weights(LocalFolder(path)) and not holds_model(LocalFolder(path))
-        ]:
+        if adapters := [path for path in (a, b) if is_adapter_alone(LocalFolder(path))]:
             raise MaterializeError(
                 f"{adapters[0]} is an adapter, and averaging factors is not averaging models", _MERGE_THEM
             )

@@ -4,24 +4,24 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...adapters.files import find_weights, open_adapter
-from ...checkpoints.full_model import find_model_files, holds_full_model
+from ...adapters.files import open_adapter
+from ...checkpoints.full_model import open_full_model
+from ...checkpoints.inventory import find_model, kind_of
 from ...errors import MaterializeError
 from ...execute import Merge
 from ...operations.full_model import FullFineTune
 from ...options.recipe import Recipe
 from ...progress import Progress
+from ...sources.excerpt import Excerpt
 from ...sources.location import LocalFolder
 from ...storage.digests import InputFile, LocalFile, digest_of
 from ...storage.hashing import digests
-from ...tensors.files import read_tensors
 
 
-def _is_full_model(checkpoint: Path) -> bool:
+def _is_full_model(checkpoint: Path, adapter_name: str | None) -> bool:
     """One that cannot be read counts as an adapter, whose merge then names the cause."""
-    folder = LocalFolder(checkpoint)
     try:
-        return checkpoint.is_dir() and not find_weights(folder) and holds_full_model(folder)
+        return kind_of(LocalFolder(checkpoint), adapter_name) == "model"
     except (OSError, MaterializeError):
         return False
 
@@ -36,22 +36,23 @@ def is_deleted(checkpoint: Path) -> bool:
 
 def recipe_for(checkpoint: Path, recipe: Recipe, scale: float) -> Recipe:
     """The recipe's own adapters come first, at full strength."""
-    if _is_full_model(checkpoint):
+    if _is_full_model(checkpoint, recipe.adapter_name):
         return dataclasses.replace(recipe, model=str(checkpoint), scale=(scale,))
     adapters = (*recipe.adapter, str(checkpoint))
     return dataclasses.replace(recipe, adapter=adapters, scale=(*(1.0 for _ in recipe.adapter), scale))
 
 
 def _model_files(checkpoint: Path) -> list[InputFile]:
-    if not (model := find_model_files(LocalFolder(checkpoint), trusts_code=False)):
+    if not (inventory := find_model(LocalFolder(checkpoint))):
         return []
-    _ = model.shards.read() if model.shards else model.stored_tensors
+    model = open_full_model(inventory, trusts_code=False)
+    _ = model.state
     return list(model.files.values())
 
 
 def _adapter_files(checkpoint: Path, recipe: Recipe) -> list[InputFile]:
-    adapter = open_adapter(str(checkpoint), recipe, Progress())
-    _ = adapter.shards.read() if adapter.shards else read_tensors(adapter.weights)
+    adapter = open_adapter(str(checkpoint), recipe, Progress(), recipe.adapter_name)
+    adapter.read()
     if adapter.config:
         adapter.config.read_object()
     elif recipe.lora_alpha is None:
@@ -60,23 +61,32 @@ def _adapter_files(checkpoint: Path, recipe: Recipe) -> list[InputFile]:
     # ReLoRA's own base, and DPO's copy of its starting point, which a first stage is compared with.
     folders = filter(None, [run.moved_base, "ref" if recipe.adapter else None])
     beside = [location.open(name) for folder in folders for name in location.names(folder)] if location else []
+    beside += [folder.open(name) for folder, name in run.extra_weights]
     return [*adapter.files.values(), *run.modules.values(), *filter(None, [run.record]), *beside]
 
 
 def files_read(checkpoint: Path, recipe: Recipe) -> list[Path]:
     """The files that its merge reads. Empty while they are not all there and whole."""
     try:
-        files = _model_files(checkpoint) if _is_full_model(checkpoint) else _adapter_files(checkpoint, recipe)
+        files = (
+            _model_files(checkpoint)
+            if _is_full_model(checkpoint, recipe.adapter_name)
+            else _adapter_files(checkpoint, recipe)
+        )
     except (OSError, MaterializeError):
         return []
-    return [file.path for file in files if isinstance(file, LocalFile)]
+    whole = (file.whole if isinstance(file, Excerpt) else file for file in files)
+    return [file.path for file in whole if isinstance(file, LocalFile)]
 
 
 def base_identity(merge: Merge) -> str:
     """The base's row is merged at scale 0 with some checkpoint's side files, and does not depend on which one."""
     contents = merge.contents
     last = merge.model if isinstance(merge, FullFineTune) else merge.inputs.adapters[-1]
-    more = contents.get("adapters", [])[:-1] + ([contents["run"]] if "run" in contents else [])
+    run = dict(contents.get("run", {}))
+    if any(earlier := run.pop("extra_weights", [])[:-1]):  # the checkpoint's own are at scale 0
+        run["extra_weights"] = earlier
+    more = contents.get("adapters", [])[:-1] + ([run] if run else [])
     return digest_of([contents["base"], digests(last.side_files), contents["options"], *more])
 
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ...errors import MaterializeError, library_errors
 from ...storage.digests import InputFile
 from ..dtypes import Shape
+from ..pickles import read_pickle, read_saved
 from ..sources import Source, Tensors
 from .blocks import joined
-from ..pickles import read_pickle, read_saved
 
 if TYPE_CHECKING:
     import torch

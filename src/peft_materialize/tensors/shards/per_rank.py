@@ -6,10 +6,10 @@ from typing import Any
 
 from ...errors import MaterializeError, library_errors
 from ...storage.digests import InputFile
+from ..pickles import read_saved
 from ..sources import Source, Tensors
 from .blocks import joined
 from .distributed import AGAIN
-from ..pickles import read_saved
 
 
 def read_rank(file: InputFile) -> dict[str, Any]:

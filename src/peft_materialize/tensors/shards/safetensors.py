@@ -1,4 +1,4 @@
-"""torch's sharded safetensors, as NeMo-RL and Automodel save them. Each file says where its blocks lie in the tensors."""
+"""torch's sharded safetensors, as NeMo-RL and Automodel save them. Each file says where its blocks lie."""
 
 import json
 from collections import defaultdict

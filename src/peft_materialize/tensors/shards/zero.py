@@ -44,7 +44,9 @@ def _trained_in_stage_2(
     step = 2 * len(ranks)  # a vector is padded to a multiple of this
     for index, (shapes, *parts) in enumerate(zip(groups, *ranks, strict=True)):
         vector, at = _chain(parts), 0
-        for (name, shape), padding in zip(shapes.items(), paddings[index] if paddings else [0] * len(shapes), strict=True):
+        for (name, shape), padding in zip(
+            shapes.items(), paddings[index] if paddings else [0] * len(shapes), strict=True
+        ):
             if at + math.prod(shape) > vector.numel:
                 raise ValueError(f"{name} lies past the end of its group")
             yield name, Part(shape, vector, at)
@@ -69,6 +71,13 @@ def _fragments(models: list[State]) -> dict[str, list[Source]]:
     return {name: [model["frozen_param_fragments"][name] for model in models] for name in names}
 
 
+def _untrained(model: State, stage: int, elsewhere: set[str]) -> Tensors:
+    """The buffers. Stage 1 also leaves its frozen parameters there, where DeepSpeed's converter does not look."""
+    stored = {name: values for name, values in model["module"].items() if isinstance(values, Source)}
+    wanted = model["buffer_names"] if stage == 3 else stored.keys() - elsewhere
+    return {name: values for name, values in stored.items() if name in wanted}
+
+
 def read_zero(model_files: Sequence[InputFile], optimizer_files: Sequence[InputFile]) -> Zero:
     """Both in the order of their ranks. Only headers are read here."""
     models, label = list(map(_read, model_files)), model_files[0].label
@@ -83,11 +92,11 @@ def read_zero(model_files: Sequence[InputFile], optimizer_files: Sequence[InputF
         raise MaterializeError(f"{label} is from a run of {max(counts)} ranks, and has the files of {found}", AGAIN)
     groups, paddings = first["param_shapes"], optimizers[0].get("param_alignment_paddings")
     ranks = [one["fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"] for one in optimizers]
-    buffers = {name: values for name, values in first["module"].items() if name in first["buffer_names"]}
     frozen, frozen_shapes = _fragments(models), first.get("frozen_param_shapes") or {}
+    shared = first.get("shared_params") or {}
+    buffers = _untrained(first, stage, {*frozen, *shared, *(name for shapes in groups for name in shapes)})
     tensors = buffers | {name: Chained(frozen_shapes[name], parts) for name, parts in frozen.items()}
     tensors |= _trained_in_stage_3(groups, ranks) if stage == 3 else _trained_in_stage_2(groups, ranks, paddings)
-    shared = first.get("shared_params") or {}
     tensors |= {name: tensors[owner] for name, owner in shared.items() if owner in tensors}
     stored = [*buffers.values(), *(part for parts in (*frozen.values(), *ranks) for part in parts)]
     stretches: dict[InputFile, list[range]] = {file: [] for file in (*model_files, *optimizer_files)}
