@@ -40,7 +40,7 @@ DENSE = {
 }
 MIXTURES = {
     **{name: {} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "glm4_moe", "olmoe", "granitemoe")},
-    "deepseek_v3": LATENT | {"topk_method": "noaux_tc"},
+    "deepseek_v3": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "llama4_text": {},
 }
 # Mamba-1, as in Jamba, and Nemotron-H's experts have no kernels for the CPU.
@@ -61,7 +61,7 @@ MULTIMODAL = {
     "llava": {},
 }
 FAMILIES = DENSE | MIXTURES | HYBRIDS | MULTIMODAL
-IN_16_BITS = re.compile(r"qwen3_(next|5.*)|deepseek_v3")  # their CPU kernels have no fp32
+IN_16_BITS = re.compile(r"qwen3_(next|5.*)")  # their CPU kernels have no fp32
 
 
 def start(folder, dtype, **options):
@@ -130,9 +130,15 @@ def check(name, args, folder, note):
         before = served_by(llm := start(folder / "other", dtype))
     except Exception as error:
         return UNBUILT, f"vLLM does not run it: {where(error)}"
-    error = float((fresh[: len(live)] - live).norm() / (plain - live).norm())
-    detail = f"{dtype}; error {error:.2g}"
-    if not error < TOLERANCE[dtype]:
+
+    def distance(served, expected):
+        return float((served[: len(expected)] - expected).norm() / (plain - live).norm())
+
+    detail = f"{dtype}; error {distance(fresh, live):.2g}"
+    if not distance(fresh, live) < TOLERANCE[dtype]:
+        stop(llm)
+        if not (of_base := distance(served_by(start(base, dtype)), plain)) < TOLERANCE[dtype]:
+            return UNBUILT, f"{detail}, but vLLM and transformers differ on the base too, by {of_base:.2g}"
         return WRONG, f"{detail}: the merged folder is not the live model"
     note(FAILED, "vLLM died in a swap")
     try:
@@ -153,7 +159,6 @@ def check(name, args, folder, note):
 
 def warm_up():
     """Import once what every child would. No model is run, as threads do not survive a fork."""
-    import vllm.v1.worker.cpu_model_runner
     import vllm.v1.worker.cpu_worker  # noqa: F401
     from vllm import LLM  # noqa: F401
     from vllm.model_executor.models import llama, mixtral, registry  # noqa: F401
