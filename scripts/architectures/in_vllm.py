@@ -21,6 +21,7 @@ from peft_materialize.vllm import swap
 from peft_materialize.vllm.frontend.running import reload_workers
 
 SWAPS, RESTARTS, FAILED = "swaps", "asks for a restart", "the swap failed"
+SWAPS_UNCOMPARED = "swaps, but vLLM and transformers differ on the base itself"
 TOLERANCE = {"float32": 0.04, "bfloat16": 0.2}
 TOKENS = torch.randint(10, 100, (48,), generator=torch.Generator().manual_seed(0)).tolist()
 LIMITS = dict(enforce_eager=True, max_model_len=128, max_num_seqs=2, max_num_batched_tokens=128, max_logprobs=-1)
@@ -40,7 +41,7 @@ DENSE = {
 }
 MIXTURES = {
     **{name: {} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "glm4_moe", "olmoe", "granitemoe")},
-    "deepseek_v3": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "deepseek_v3": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "routed_scaling_factor": 1.0},
     "llama4_text": {},
 }
 # Mamba-1, as in Jamba, and Nemotron-H's experts have no kernels for the CPU.
@@ -135,11 +136,7 @@ def check(name, args, folder, note):
         return float((served[: len(expected)] - expected).norm() / (plain - live).norm())
 
     detail = f"{dtype}; error {distance(fresh, live):.2g}"
-    if not distance(fresh, live) < TOLERANCE[dtype]:
-        stop(llm)
-        if not (of_base := distance(served_by(start(base, dtype)), plain)) < TOLERANCE[dtype]:
-            return UNBUILT, f"{detail}, but vLLM and transformers differ on the base too, by {of_base:.2g}"
-        return WRONG, f"{detail}: the merged folder is not the live model"
+    is_right = distance(fresh, live) < TOLERANCE[dtype]
     note(FAILED, "vLLM died in a swap")
     try:
         swap(llm, base, adapter)
@@ -149,12 +146,16 @@ def check(name, args, folder, note):
         swap_only_changes(llm, base=base, adapter=adapter, dtype=dtype)
         partial = served_by(llm)
     except MaterializeError as refusal:
-        return RESTARTS if isinstance(refusal, RestartNeeded) else FAILED, f"{detail}; {one_line(refusal)}"
+        return RESTARTS if isinstance(refusal, RestartNeeded) and is_right else FAILED, f"{detail}; {one_line(refusal)}"
     if before.equal(fresh) or away.equal(fresh):
         return UNBUILT, "the other models compute the same"
     if not (whole.equal(fresh) and partial.equal(fresh)):
         return WRONG, f"{detail}: a swap of {'the changes' if whole.equal(fresh) else 'all tensors'} is no fresh start"
-    return SWAPS, detail
+    if is_right:
+        return SWAPS, detail
+    if (of_base := distance(away, plain)) >= TOLERANCE[dtype]:
+        return SWAPS_UNCOMPARED, f"{detail}, and {of_base:.2g} with no adapter"
+    return WRONG, f"{detail}: the merged folder is not the live model"
 
 
 def warm_up():
@@ -170,6 +171,7 @@ def warm_up():
 def summary(verdicts):
     """The last line, and whether the survey passed."""
     swaps, restarts, unbuilt = (verdicts.count(verdict) for verdict in (SWAPS, RESTARTS, UNBUILT))
+    swaps += verdicts.count(SWAPS_UNCOMPARED)
     wrong = len(verdicts) - swaps - restarts - unbuilt
     line = f"{swaps} swap, {restarts} ask for a restart, {wrong} wrong, {unbuilt} not run"
     return line, swaps > 0 and wrong == unbuilt == 0

@@ -43,8 +43,10 @@ def causes(proof):
     ]
 
 
-def test_tensors_are_followed_through_fusing_and_repacking(model):
-    assert reloaded(model, fuse).arrived == {"q", "k"}
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_tensors_are_followed_through_fusing_and_repacking(model, mode):
+    with mode():
+        assert reloaded(model, fuse).arrived == {"q", "k"}
 
 
 def into_a_stand_in(model, sent):

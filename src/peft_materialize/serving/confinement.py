@@ -55,7 +55,7 @@ class Confinement:
         """`open_to` is the server's address, if other machines can reach it without an API key."""
         self._roots, self._open_to = roots, open_to
         self._lasting = {name: value for name, value in started.items() if name not in _NOT_INHERITED}
-        self._base = Path(started["base"]) if "base" in started else None
+        self.base = Path(started["base"]) if "base" in started else None
 
     def refuse_if_off(self) -> None:
         if not self._roots:
@@ -64,7 +64,7 @@ class Confinement:
             raise swapping_needs_a_key(self._open_to)
 
     def options_for(self, asked: Options) -> Options:
-        if self._base is None and "model" not in asked:  # the one that an adapter names could be anywhere
+        if self.base is None and "model" not in asked:  # the one that an adapter names could be anywhere
             raise RestartNeeded("this server was started without a base", "start it with --base too")
         named = {"adapter": [self._allowed(text) for text in asked["adapter"]]} if "adapter" in asked else {}
         model = {"model": self._allowed(asked["model"])} if "model" in asked else {}
@@ -88,10 +88,10 @@ class Confinement:
 
     def _is_bases(self, path: Path) -> bool:
         """The operator chose the base, with all that it links to. A root may lie inside it, and is not covered."""
-        if self._base is None:
+        if self.base is None:
             return False
-        inner_roots = [root for root in self._roots if self._base in root.parents]
-        return path.is_relative_to(self._base) and not any(map(path.is_relative_to, inner_roots))
+        inner_roots = [root for root in self._roots if self.base in root.parents]
+        return path.is_relative_to(self.base) and not any(map(path.is_relative_to, inner_roots))
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -113,7 +113,7 @@ class Confinement:
 
     def _refuse_new_code(self, path: Path) -> None:
         """--trust-remote-code was given for the base's code, and a checkpoint may only repeat that."""
-        originals = {file.name: file for file in self._base.iterdir()} if self._base else {}
+        originals = {file.name: file for file in self.base.iterdir()} if self.base else {}
         if path.suffix == ".py":
             is_new = path.name not in originals or originals[path.name].read_bytes() != path.read_bytes()
         else:

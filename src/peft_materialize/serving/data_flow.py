@@ -86,7 +86,7 @@ class DataFlow(TorchDispatchMode):
         if operation in _ALLOCATING:
             if _has_memory(result):
                 self._memory[result.untyped_storage()] = Contents(unwritten=result.nbytes)
-        elif not func.is_view and operation not in _TAKING_ONLY_A_SHAPE:
+        elif not (func.is_view and _is_view_of(args[0], result)) and operation not in _TAKING_ONLY_A_SHAPE:
             self._pass_on(func, args, kwargs, result)
         return result
 
@@ -110,6 +110,11 @@ class DataFlow(TorchDispatchMode):
             contents.names |= names
             contents.unwritten = max(0, contents.unwritten - target.nbytes)
             contents.spoiled = spoiled or (contents.spoiled and not is_replaced)
+
+
+def _is_view_of(tensor: torch.Tensor, result: Any) -> bool:
+    """In inference mode, `reshape` and `contiguous` arrive whole, and are views only if they did not have to copy."""
+    return not isinstance(result, torch.Tensor) or result.untyped_storage() is tensor.untyped_storage()
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

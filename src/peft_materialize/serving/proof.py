@@ -27,7 +27,9 @@ class Snapshot:
     def put_back(self) -> None:
         """A reload that fails midway leaves stand-ins where these were."""
         for module, parameters, buffers, non_persistent in self._tables:
-            module._parameters, module._buffers = dict(parameters), dict(buffers)
+            for table, before in ((module._parameters, parameters), (module._buffers, buffers)):
+                table.clear()
+                table.update(before)  # type: ignore[arg-type]
             module._non_persistent_buffers_set = set(non_persistent)
 
 

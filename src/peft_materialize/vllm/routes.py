@@ -54,6 +54,7 @@ class Routes:
         first, *_ = await engine_client.collective_rpc("materialize_started_with")
         self._ready = Swapper(engine_client, self._barrier, first, ApiServer(args, state))
         await engine_client.update_weight_version(self._barrier.key)
+        await self._ready.warm_up()
 
     @property
     def _swapper(self) -> Swapper:

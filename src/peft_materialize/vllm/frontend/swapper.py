@@ -6,6 +6,7 @@ import signal
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from ...serving.confinement import Confinement
 from ...serving.merges import MergeSpec, Options, Silent, base_digest, open_for_serving, options_in_key, spec_of
 from ...serving.protocol import Served
 from ...serving.refusals import NoUsableModel, RestartNeeded
+from ...serving.warm_up import learn_layout, warm_up
 from ..compatibility import StartedModel
 from ..settings import read_settings
 from .api_server import ApiServer
@@ -63,6 +65,21 @@ class Swapper:
             findings=list(findings),
             warnings=warnings_in(findings),
         )
+
+    async def warm_up(self) -> None:
+        """If swapping is on. Whatever fails here would fail a swap too, which then says why."""
+
+        def here() -> None:
+            self.confinement.refuse_if_off()
+            refuse_unswappable(self._config)
+            self._rpc("materialize_warm_up")
+            warm_up()
+            self._started.warm_up()
+            if base := self.confinement.base:
+                learn_layout(base)
+
+        with suppress(Exception):
+            await self._loop.run_in_executor(self._turns, here)
 
     async def swap(self, asked: Options) -> tuple[Served, str]:
         """What was swapped in, and its turn. Once it has begun, it goes on even if the client hangs up."""

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from ...errors import MaterializeError, os_errors
 from ...serving.merges import MergeSpec, reopen
 from ...serving.refusals import RestartNeeded
+from ...serving.warm_up import warm_up
 from ...serving.weights import Origins, Weights, origins_of, torch_defaults
 from .reloading import Reload, refuse_unreloadable
 
@@ -50,6 +51,9 @@ class WorkerExtension:
 
     def materialize_restore(self) -> Failure | None:
         return _failure_of(lambda: _restore(self))
+
+    def materialize_warm_up(self) -> Failure | None:
+        return _failure_of(warm_up)
 
     def materialize_started_with(self) -> dict[str, Any]:
         state = _state(self)
