@@ -40,8 +40,9 @@ DENSE = {
     },
 }
 MIXTURES = {
-    **{name: {} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "glm4_moe", "olmoe", "granitemoe")},
+    **{name: {} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "olmoe", "granitemoe")},
     "deepseek_v3": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "routed_scaling_factor": 1.0},
+    "glm4_moe": {"head_dim": 32},
     "llama4_text": {},
 }
 # Mamba-1, as in Jamba, and Nemotron-H's experts have no kernels for the CPU.
