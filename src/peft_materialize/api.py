@@ -40,7 +40,7 @@ def merged(
 ) -> MergedModel:
     """The merged model, as a lazy mapping of names to tensors. No model file is written."""
     recipe = make_recipe({"base": base, "adapter": adapter, "scale": scale, **options})
-    if recipe.output or recipe.push_to or recipe.dry_run:
+    if recipe.output or recipe.output_url or recipe.push_to or recipe.dry_run:
         raise MaterializeError(
             "merged() writes nothing, so output, push_to and dry_run do not apply", "call save() on its result"
         )

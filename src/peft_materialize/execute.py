@@ -124,6 +124,10 @@ def run_recipe(recipe: Recipe, progress: Progress) -> Result:
         from .targets.hub import HubTarget
 
         target = HubTarget(recipe.push_to, recipe)
+    if recipe.output_url:
+        from .targets.bucket import BucketTarget
+
+        target = BucketTarget(recipe.output_url, recipe.overwrite, progress)
     merge = open_merge(recipe, progress)
     if recipe.dry_run:
         return preview(merge, target)

@@ -80,9 +80,9 @@ def test_a_push_is_one_commit_made_with_one_shard_of_scratch(hub, warm, cache):
     on_disk = lambda: [p.stat().st_size for f in (cache / "uploads-v1", hub.home) for p in f.rglob("*") if p.is_file()]  # noqa: E731
     hub.fault = lambda request: scratch.append(sum(on_disk())) if request.startswith("PUT") else None
     done = run(hub, *PUSH, "--scale", "1")
-    repo = hub.repos["me/merged"]
+    repo, card = hub.repos["me/merged"], 2 * (warm.adapter / "README.md").stat().st_size  # its blob, and its link
     assert done.stdout == f"{hub.url}/me/merged\n" and repo.private and len(repo.commits) == 2
-    assert len(scratch) > 3 and max(scratch) < 3 * 12_000 and not list((cache / "uploads-v1").iterdir())
+    assert len(scratch) > 3 and max(scratch) < 3 * 12_000 + card and not list((cache / "uploads-v1").iterdir())
     manifest = verify(downloaded(hub, warm.output)).manifest
     assert warm.error() < 0.04 and TOKEN not in json.dumps(manifest)
     card = (warm.output / "README.md").read_text()

@@ -3,19 +3,14 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from ..errors import MaterializeError
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e30
-
-
-def _is_list(value: Any, kind: type) -> bool:
-    return isinstance(value, list) and all(type(item) is kind for item in value)
 
 
 def _is_regex(value: Any) -> bool:
@@ -25,42 +20,47 @@ def _is_regex(value: Any) -> bool:
         return isinstance(value, str) and value.startswith("(?") and _is_regex(value.partition(")")[2])  # leading flags
 
 
-def _is_table(value: Any, valid: Callable[[Any], bool]) -> bool:
-    return isinstance(value, dict) and all(_is_regex(key) and valid(item) for key, item in value.items())
-
-
-def _is_indices(value: Any) -> bool:
-    return _is_list(value, int) and all(0 <= index < 1 << 31 for index in value)
-
-
 _EMBEDDING_NAMES = ("embed_tokens", "lm_head")
-_NAMES = (lambda value: _is_list(value, str) or _is_regex(value), "a list of names, or a regular expression")
-_SWITCH = (lambda value: isinstance(value, bool), "true or false")
-_TEXT = (lambda value: isinstance(value, str), "a text")
-_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "peft_type": _TEXT,
-    "task_type": _TEXT,
-    "peft_version": _TEXT,
-    "base_model_name_or_path": _TEXT,
+_Number = Annotated[float, Meta(gt=-1e30, lt=1e30)]
+_TokenIds = list[Annotated[int, Meta(ge=0, lt=1 << 31)]]
+_NAMES = (list[str] | str, "a list of names, or a regular expression")
+_PATTERNS = (dict[str, _Number], "a table of regular expressions and numbers")
+# Each field's type, and the words for it.
+_FIELDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("peft_type", "task_type", "peft_version", "base_model_name_or_path"), (str, "a text")),
+    **dict.fromkeys(("modules_to_save", "target_parameters"), (list[str], "a list of names")),
     "target_modules": _NAMES,
     "exclude_modules": _NAMES,
-    "layers_pattern": (lambda v: _is_regex(v) or (_is_list(v, str) and all(map(_is_regex, v))), "a name, or a list"),
-    "layers_to_transform": (lambda value: type(value) is int or _is_list(value, int), "a number, or a list of them"),
-    "modules_to_save": (lambda value: _is_list(value, str), "a list of names"),
-    "target_parameters": (lambda value: _is_list(value, str), "a list of names"),
-    "token_indices": (_is_indices, "a list of token ids"),
-    "trainable_token_indices": (lambda v: _is_indices(v) or _is_table(v, _is_indices), "a list of token ids"),
-    "auto_mapping": (lambda value: isinstance(value, dict), "an object"),
+    "layers_pattern": (list[str] | str, "a name, or a list"),
+    "layers_to_transform": (list[int] | int, "a number, or a list of them"),
+    "token_indices": (_TokenIds, "a list of token ids"),
+    "trainable_token_indices": (_TokenIds | dict[str, _TokenIds], "a list of token ids"),
+    "auto_mapping": (dict, "an object"),
 }
-_LORA_FIELDS = dict.fromkeys(
-    ("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "ensure_weight_tying"), _SWITCH
-) | {
-    "r": (lambda value: _is_number(value) and value >= 1 and value == int(value), "a whole number above zero"),
-    "lora_alpha": (_is_number, "a number"),
-    "rank_pattern": (lambda value: _is_table(value, _is_number), "a table of regular expressions and numbers"),
-    "alpha_pattern": (lambda value: _is_table(value, _is_number), "a table of regular expressions and numbers"),
-    "init_lora_weights": (lambda value: isinstance(value, bool | str), "true, false or a name"),
+_LORA_FIELDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out"), (bool, "true or false")),
+    "ensure_weight_tying": (bool, "true or false"),
+    "r": (Annotated[float, Meta(ge=1, lt=1e30, multiple_of=1)], "a whole number above zero"),
+    "lora_alpha": (_Number, "a number"),
+    "rank_pattern": _PATTERNS,
+    "alpha_pattern": _PATTERNS,
+    "init_lora_weights": (bool | str, "true, false or a name"),
 }
+
+
+def _regexes_in(name: str, value: Any) -> Iterable[str]:
+    """The parts of a field that PEFT takes as regular expressions."""
+    if isinstance(value, str):
+        return [value] if name in ("target_modules", "exclude_modules", "layers_pattern") else []
+    return value if name in ("layers_pattern", "rank_pattern", "alpha_pattern") else []
+
+
+def _is_valid(name: str, value: Any, kind: Any) -> bool:
+    try:
+        msgspec.convert(value, kind)
+    except (msgspec.ValidationError, OverflowError):
+        return False
+    return all(map(_is_regex, _regexes_in(name, value)))
 
 
 def ends_with(name: str, suffixes: Iterable[str]) -> bool:
@@ -89,8 +89,8 @@ class AdapterConfig:
     label: str
 
     def __post_init__(self) -> None:
-        for name, (valid, expected) in (_FIELDS | (_LORA_FIELDS if self.method == "LORA" else {})).items():
-            if (value := self.values.get(name)) is not None and not valid(value):
+        for name, (kind, expected) in (_FIELDS | (_LORA_FIELDS if self.method == "LORA" else {})).items():
+            if (value := self.values.get(name)) is not None and not _is_valid(name, value, kind):
                 raise MaterializeError(f"{self.label}: {name} is {value!r:.80}", f"set it to {expected}")
 
     def get(self, name: str, default: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """What our own manifests say of stages: one that the base holds already, or one that was left out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,11 +26,12 @@ def _manifest_in(location: Location) -> MergeManifest | None:
 def merge_trained_on(files: AdapterFiles, config: AdapterConfig, hub_only: bool) -> MergeManifest | None:
     """The manifest in the folder that an adapter names as its base, if that is a merge on this machine."""
     named = config.get("base_model_name_or_path")
-    if hub_only or not named or not isinstance(files.weights, LocalFile):
+    if hub_only or not named:
         return None
     try:
         folder = Path(str(named))
-        was_replaced_since = (folder / MANIFEST).stat().st_mtime > files.weights.path.stat().st_mtime
+        saved = files.weights.path.stat().st_mtime if isinstance(files.weights, LocalFile) else math.inf
+        was_replaced_since = (folder / MANIFEST).stat().st_mtime > saved
         return None if was_replaced_since else _manifest_in(LocalFolder(folder))
     except (OSError, ValueError, MaterializeError):  # it may be a Hub id, gone, or outside a server's folder
         return None

@@ -8,7 +8,7 @@ import torch
 from ..architecture.configs import with_vocabulary_of
 from ..architecture.introspect import model_class
 from ..errors import MaterializeError, library_errors
-from ..options.recipe import Recipe
+from ..options.recipe import HowToRun
 from ..storage.digests import LocalFile
 from ..tensors.sources import Stored
 from ..units import format_size
@@ -17,9 +17,9 @@ from .base import Base
 _USE_STREAM = "use --engine stream, which needs almost no memory, or allow more with --max-memory"
 
 
-def load_model(base: Base, config: dict[str, Any], recipe: Recipe) -> Any:
+def load_model(base: Base, config: dict[str, Any], how: HowToRun) -> Any:
     """The base in fp32, as the class that `config` names. Its vocabulary is still the base's own."""
-    remote = base.remote_code(recipe.trust_remote_code)
+    remote = base.remote_code(how.trust_remote_code)
     with library_errors(f"transformers cannot load {base.label}", "check the base"):
         if not (found := model_class(with_vocabulary_of(config, base.config), None, remote)):
             raise MaterializeError(
@@ -28,7 +28,7 @@ def load_model(base: Base, config: dict[str, Any], recipe: Recipe) -> Any:
             )
         options = {"config": found[1], "dtype": torch.float32, "ignore_mismatched_sizes": True}
         options["use_kernels"] = False  # they are code from the Hub
-        options["device_map"] = _device_map(base, *found, recipe)
+        options["device_map"] = _device_map(base, *found, how)
         on_disk = all(isinstance(s, Stored) and isinstance(s.file, LocalFile) for s in base.tensors.values())
         # Given a folder that also holds an adapter, transformers would load that too.
         if on_disk and base.is_as_stored and "adapter_config.json" not in base.location.names():
@@ -57,11 +57,11 @@ def _would_use_disk(base: Base) -> MaterializeError:
     )
 
 
-def _device_map(base: Base, model_type: Any, config: Any, recipe: Recipe) -> Any:
+def _device_map(base: Base, model_type: Any, config: Any, how: HowToRun) -> Any:
     """Worked out before loading, so that a map that holds "disk" is never acted on."""
-    wanted = recipe.device_map or ("auto" if recipe.max_memory else None)
+    wanted = how.device_map or ("auto" if how.max_memory else None)
     if wanted == "disk" or (
-        wanted in (None, "cpu") and 4 * sum(source.numel for source in base.tensors.values()) > _cpu_limit(recipe)
+        wanted in (None, "cpu") and 4 * sum(source.numel for source in base.tensors.values()) > _cpu_limit(how)
     ):
         raise _would_use_disk(base)
     if wanted is None or wanted not in ("auto", "balanced", "balanced_low_0", "sequential"):
@@ -70,7 +70,7 @@ def _device_map(base: Base, model_type: Any, config: Any, recipe: Recipe) -> Any
 
     with torch.device("meta"):
         empty = model_type._from_config(config.__class__.from_dict(config.to_dict()), dtype=torch.float32)
-    limits = {device: size for device, size in (recipe.max_memory or {}).items() if device != "disk"} or None
+    limits = {device: size for device, size in (how.max_memory or {}).items() if device != "disk"} or None
     if absent := [
         device for device in limits or () if isinstance(device, int) and device >= torch.accelerator.device_count()
     ]:
@@ -84,5 +84,5 @@ def _device_map(base: Base, model_type: Any, config: Any, recipe: Recipe) -> Any
     return found
 
 
-def _cpu_limit(recipe: Recipe) -> int:
-    return int((recipe.max_memory or {}).get("cpu") or psutil.virtual_memory().total)
+def _cpu_limit(how: HowToRun) -> int:
+    return int((how.max_memory or {}).get("cpu") or psutil.virtual_memory().total)

@@ -21,11 +21,13 @@ from .parsers import (
     parse_max_memory,
     parse_number,
     parse_path,
+    parse_place,
     parse_regex,
     parse_shard_size,
     parse_text,
     parse_token,
 )
+from .places import Url
 
 PathLike = str | os.PathLike[str]
 Adapters = PathLike | Sequence[PathLike]
@@ -125,7 +127,9 @@ class WhatToMerge:
 
 @dataclass(frozen=True)
 class WhereToWrite:
-    output: Path | None = option(None, parse_path, "the folder to create; default: an entry in the cache", "DIR")
+    output: Path | None = option(
+        None, parse_place, "the folder to create, or a URL such as s3://bucket/out; default: the cache", "DIR"
+    )
     push_to: str | None = option(None, parse_text, "upload to this Hub repo, a shard at a time", "REPO")
     public: bool = switch("make a new repo public", label="Make a new repo public")
     overwrite: bool = switch(
@@ -187,6 +191,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Recipe(WhatToMerge, WhereToWrite, WhatToCheck, HowToRun, Access):
+    output_url: Url | None = None  # --output, where it is a bucket's. `output` is then None
     # A row of a sweep: a checkpoint that equals the base is then step 0, and no mistake.
     in_sweep: bool = False
 
@@ -237,6 +242,8 @@ def make_recipe(options: Mapping[str, Any]) -> Recipe:
         values["engine"] = "transformers"
     if "push_to" in values and "output" in values:
         raise MaterializeError("--push-to and --output are two destinations", "give one of them")
+    if isinstance(values.get("output"), Url):
+        values["output_url"] = values.pop("output")
     if values.get("public") and "push_to" not in values:
         raise MaterializeError("--public only applies to an upload", "add --push-to REPO")
     if not values.get("verify") and (unused := values.keys() & {"prompts", "tolerance"}):

@@ -1,6 +1,7 @@
 """Inputs in a bucket, or behind any other URL that fsspec can list."""
 
 import copy
+import functools
 
 from ..errors import EnvironmentFailure
 from ..options.places import Url
@@ -12,17 +13,29 @@ from .bucket_client import AccessDenied, Bucket, Entry, version_of
 from .location import Location, natural_order
 from .ranged import RangedFile
 
+_KEPT_WHOLE = 1 << 20  # a config is read many times
+
 
 class BucketFile(RangedFile):
     """Every read fails once the file has changed, so a digest always describes the bytes that were merged."""
 
-    def __init__(self, bucket: Bucket, url: Url) -> None:
-        self._bucket, self._url, entry = bucket, url, bucket.entry(url)
+    def __init__(self, bucket: Bucket, url: Url, listed: Entry | None = None) -> None:
+        """`listed` is its entry in a listing, which spares a request if it has the version that S3 and GCS give."""
+        entry = listed if listed and listed.keys() & {"ETag", "generation"} else bucket.entry(url)
+        self._bucket, self._url = bucket, url
         self.label, self.size, self._version = str(url), int(entry["size"]), version_of(entry)
         # Stands for these very bytes. None where the storage cannot tell one version from the next.
         self.version_id = self._version and digest_of([self.label, self._version])
 
     def fetch(self, offset: int, count: int) -> bytes:
+        is_small_text = self.size < _KEPT_WHOLE and self.label.endswith((".json", ".jinja"))
+        return self._content[offset : offset + count] if is_small_text else self._download(offset, count)
+
+    @functools.cached_property
+    def _content(self) -> bytes:
+        return self._download(0, self.size)
+
+    def _download(self, offset: int, count: int) -> bytes:
         data = self._bucket.read(self._url, offset, count)
         if len(data) != count or version_of(self._bucket.entry(self._url)) != self._version:
             raise EnvironmentFailure(f"{self.label} changed while it was being read", "wait until it is saved")
@@ -34,10 +47,12 @@ class BucketFile(RangedFile):
             self.sha256 = note["sha256"]
 
     def hash(self, advance: Advance = lambda count: None) -> str:
-        digest = super().hash(advance)
+        self.remember_digest(digest := super().hash(advance))
+        return digest
+
+    def remember_digest(self, digest: str) -> None:
         if self.version_id:
             remember(NOTES, self.version_id, {"sha256": digest, "path": self.label})
-        return digest
 
 
 class BucketFolder(Location):
@@ -65,7 +80,8 @@ class BucketFolder(Location):
         return sorted(folders, key=natural_order)
 
     def open(self, name: str) -> InputFile:
-        return BucketFile(self.bucket, self.url / name)
+        subfolder, _, leaf = name.rpartition("/")
+        return BucketFile(self.bucket, self.url / name, self._listings.get(self.url / subfolder, {}).get(leaf))
 
     def _at(self, url: Url) -> "BucketFolder":
         other = copy.copy(self)

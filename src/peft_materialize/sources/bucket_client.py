@@ -1,6 +1,9 @@
 """Calling fsspec: its errors in our words, and its waits made cancellable. Credentials are its libraries' business."""
 
+import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime
 from typing import Any, TypeVar
 
 from ..errors import EnvironmentFailure, MaterializeError, require
@@ -22,6 +25,12 @@ class AccessDenied(MaterializeError):
 
 def version_of(entry: Entry) -> str | None:
     return next((f"{entry[name]} {entry['size']}" for name in _VERSIONS if entry.get(name)), None)
+
+
+def modified_at(entry: Entry) -> float:
+    """In seconds since 1970. 0 if the storage does not say."""
+    time = next((entry[name] for name in ("LastModified", "mtime", "last_modified") if entry.get(name)), 0)
+    return time.timestamp() if isinstance(time, datetime) else float(time) if isinstance(time, int | float) else 0.0
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -57,7 +66,7 @@ class Bucket:
     def __init__(self, url: Url, progress: Progress) -> None:
         import fsspec
 
-        self._progress = progress
+        self._progress: Progress | None = progress
         if url.protocol in ("http", "https"):
             raise MaterializeError(f"{url} is a web address", "give a Hub repo as owner/name, or a URL like s3://...")
         if url.protocol in _EXTRAS:
@@ -69,9 +78,15 @@ class Bucket:
         # A listing that was kept would hide a new checkpoint, or a file that was saved again.
         self._system = self._request(url, lambda: fsspec.url_to_fs(url.text, use_listings_cache=False)[0])
 
+    def past_cancel(self) -> "Bucket":
+        """For cleaning up after a job that was cancelled. The caller bounds the wait."""
+        other = copy.copy(self)
+        other._progress = None
+        return other
+
     def _request(self, url: Url, call: Callable[[], Value]) -> Value:
         try:
-            return cancellable(call, self._progress)
+            return cancellable(call, self._progress) if self._progress else call()
         except MaterializeError:
             raise
         except Exception as error:
@@ -91,6 +106,16 @@ class Bucket:
         named = ((entry["name"].strip("/"), entry) for entry in self._request(url, listing))
         return {name.removeprefix(inside): entry for name, entry in named if name.startswith(inside)}
 
+    def files_below(self, url: Url) -> dict[str, Entry]:
+        """At any depth, by their relative names."""
+        files: dict[str, Entry] = {}
+        for name, entry in self.entries(url).items():
+            if entry["type"] == "directory":
+                files |= {f"{name}/{inner}": one for inner, one in self.files_below(url / name).items()}
+            else:
+                files[name] = entry
+        return files
+
     def entry(self, url: Url) -> Entry:
         return self._request(url, lambda: dict(self._system.info(url.text)))
 
@@ -106,4 +131,8 @@ class Bucket:
         self._request(url, put)
 
     def remove(self, url: Url) -> None:
-        self._request(url, lambda: self._system.rm_file(url.text))
+        def remove() -> None:
+            with suppress(FileNotFoundError):
+                self._system.rm_file(url.text)
+
+        self._request(url, remove)

@@ -38,7 +38,7 @@ class Excerpt(InputFile):
         self._starts = list(itertools.accumulate(map(len, self._stretches), initial=0))
         self.label, self.size = file.label, self._starts[-1]
         version = _version_id(file)
-        self._note = digest_of([version, [(one.start, one.stop) for one in self._stretches]]) if version else None
+        self.version_id = digest_of([version, [(one.start, one.stop) for one in self._stretches]]) if version else None
         if isinstance(file, RangedFile):
             file.want_only(self._stretches)
 
@@ -50,12 +50,12 @@ class Excerpt(InputFile):
             buffer, offset = buffer[len(rest) :], offset + len(rest)
 
     def recall_digest(self) -> None:
-        note = recall(NOTES, self._note) if self._note else None
+        note = recall(NOTES, self.version_id) if self.version_id else None
         if note and isinstance(note.get("sha256"), str):
             self.sha256 = note["sha256"]
 
     def hash(self, advance: Advance = lambda count: None) -> str:
         digest = super().hash(advance)
-        if self._note:
-            remember(NOTES, self._note, {"sha256": digest, "path": self.label})
+        if self.version_id:
+            remember(NOTES, self.version_id, {"sha256": digest, "path": self.label})
         return digest

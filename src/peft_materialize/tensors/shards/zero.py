@@ -71,7 +71,7 @@ def _fragments(models: list[State]) -> dict[str, list[Source]]:
     return {name: [model["frozen_param_fragments"][name] for model in models] for name in names}
 
 
-def _untrained(model: State, stage: int, elsewhere: set[str]) -> Tensors:
+def _untrained(model: State, stage: int | None, elsewhere: set[str]) -> Tensors:
     """The buffers. Stage 1 also leaves its frozen parameters there, where DeepSpeed's converter does not look."""
     stored = {name: values for name, values in model["module"].items() if isinstance(values, Source)}
     wanted = model["buffer_names"] if stage == 3 else stored.keys() - elsewhere
