@@ -39,6 +39,7 @@ class Result:
     url: str | None = None
     plan: dict[str, Any] | None = None  # for a dry run
     findings: list[Finding] = field(default_factory=list)
+    visibility: str | None = None  # of an upload's repo: "private" or "public"
 
 
 def execute(operation: Operation, target: Target) -> Result:
@@ -60,7 +61,8 @@ def execute(operation: Operation, target: Target) -> Result:
             manifest = run_checks(operation, manifest, target.path, target.findings(operation, manifest.findings))
     operation.progress.report(manifest.findings)
     base, *adapters = operation.labels
-    return Result(target.path, cached, manifest.as_dict(), base, adapters, target.url, findings=manifest.findings)
+    stored, findings = manifest.as_dict(), manifest.findings
+    return Result(target.path, cached, stored, base, adapters, target.url, None, findings, target.visibility)
 
 
 @contextmanager
@@ -106,7 +108,9 @@ def preview(merge: Merge, target: Target | None) -> Result:
             for name, tensor in plan.tensors.items()
         },
     }
-    return Result(merge.recipe.output, cached, {}, merge.labels[0], merge.labels[1:], plan=shown, findings=findings)
+    base, *adapters = merge.labels
+    visibility = target.visibility if target else None
+    return Result(merge.recipe.output, cached, {}, base, adapters, plan=shown, findings=findings, visibility=visibility)
 
 
 def open_merge(recipe: Recipe, progress: Progress) -> Merge:
@@ -123,7 +127,7 @@ def run_recipe(recipe: Recipe, progress: Progress) -> Result:
     if recipe.push_to:
         from .targets.hub import HubTarget
 
-        target = HubTarget(recipe.push_to, recipe)
+        target = HubTarget(recipe.push_to, recipe, progress)
     if recipe.output_url:
         from .targets.bucket import BucketTarget
 

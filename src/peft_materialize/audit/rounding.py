@@ -57,4 +57,6 @@ def wider_output(manifest: Manifest) -> str:
     """The way to lose less."""
     if _is_fp8(manifest):
         return "drop --quantize, or use --quantize keep on a quantized base"
+    if manifest.dtype == "float32":
+        return "no dtype is finer, so pass a checkpoint that was trained for longer"
     return "use --dtype float32, and serve in that dtype"

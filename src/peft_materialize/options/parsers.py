@@ -51,8 +51,10 @@ def parse_input(value: Any, flag: str) -> str:
 def parse_number(value: Any, flag: str, least: float = -math.inf) -> float:
     try:
         number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
+    except OverflowError:
+        number = math.inf
+    except (TypeError, ValueError):
+        raise _bad(flag, value, "one number, with a point and no comma, such as 0.5") from None
     if not abs(number) < 1e30 or number < least:  # the arithmetic is in fp32
         raise _bad(flag, value, "a finite number below 1e30" + (f", at least {least:g}" if least > -math.inf else ""))
     return number + 0.0  # -0.0 and 0.0 must give one key

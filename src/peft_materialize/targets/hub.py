@@ -11,7 +11,7 @@ from ..manifest import FileRecord, Manifest, MergeManifest
 from ..operations.adapter_merge import AdapterMerge
 from ..operations.operation import Operation
 from ..options.recipe import Recipe
-from ..progress import Advance, cancellable, in_parallel
+from ..progress import Advance, Progress, cancellable, in_parallel
 from ..storage.cache_folder import cache_folder
 from ..storage.files import require_space
 from ..storage.publish import MANIFEST
@@ -24,7 +24,7 @@ from .target import Draft, Target
 
 
 class HubTarget(Target):
-    def __init__(self, repo_id: str, recipe: Recipe) -> None:
+    def __init__(self, repo_id: str, recipe: Recipe, progress: Progress) -> None:
         """Access is checked at once, before any input is downloaded."""
         if recipe.verify:
             raise MaterializeError(

@@ -41,6 +41,11 @@ class Target(ABC):
     path: Path | None = None
     url: str | None = None
 
+    @property
+    def visibility(self) -> str | None:
+        """Who can see the result, where that is a choice: "private" or "public"."""
+        return None
+
     def find_existing(self, operation: Operation) -> Manifest | None:
         """The manifest, if this result is there already. Raises if the target cannot take it."""
         return None

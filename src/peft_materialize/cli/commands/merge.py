@@ -21,7 +21,7 @@ def declare(parser: CommandParser) -> None:
 
 def result_as_json(result: Result) -> dict[str, Any]:
     data = {"path": result.path and str(result.path), "cached": result.cached, "base": result.base}
-    optional = {"url": result.url, "plan": result.plan}
+    optional = {"url": result.url, "visibility": result.visibility, "plan": result.plan}
     return data | {"adapters": result.adapters, "manifest": result.manifest} | {k: v for k, v in optional.items() if v}
 
 
