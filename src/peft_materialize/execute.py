@@ -1,7 +1,7 @@
 """The one flow, for every operation and every target."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from .operations.operation import Operation
 from .options.recipe import Recipe
 from .progress import Progress
 from .targets.cache_entry import leased_entry
-from .targets.folder import Folder
+from .targets.folder import Folder, output_folder
 from .targets.nowhere import Nowhere
 from .targets.shards import split
 from .targets.target import AlreadyThere, Target
@@ -135,5 +135,7 @@ def run_recipe(recipe: Recipe, progress: Progress) -> Result:
     merge = open_merge(recipe, progress)
     if recipe.dry_run:
         return preview(merge, target)
-    with nullcontext(target) if target else leased_entry(merge) as chosen:
-        return execute(merge, chosen)
+    if target and not isinstance(target, Folder):
+        return execute(merge, target)
+    with output_folder(merge, target.path, recipe.overwrite) if target else leased_entry(merge) as folder:
+        return execute(merge, folder)

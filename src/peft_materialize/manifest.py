@@ -11,7 +11,7 @@ from .findings import Finding, warnings_in
 from .storage.digests import digest_of
 from .storage.files import is_plain_name
 from .storage.publish import MANIFEST
-from .storage.text import INDEX_LIMIT, parse_object, read_bytes
+from .storage.text import INDEX_LIMIT, json_bytes, large_json_bytes, parse_object, read_bytes
 from .version import MERGE_REVISION
 
 MERGE_SCHEMA = "merged_peft_eval_cache_v1"
@@ -55,6 +55,7 @@ class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
     merge_revision: int = 0
     created: str = ""
     engine: str = ""
+    kernel: str = ""
     versions: dict[str, str] = {}
     param_count: int = 0
     findings: list[Finding] = []
@@ -74,6 +75,12 @@ class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
         values = msgspec.to_builtins(self)
         tables = {name: values.pop(name) for name in _LAST}
         return {name: values[name] for name in (*_FIRST, *values) if name in values} | tables
+
+    def as_bytes(self) -> bytes:
+        """The table of tensors is nearly all of it. Only the rest can hold a path that is no valid Unicode."""
+        values = self.as_dict()
+        tensors = large_json_bytes({"tensors": values.pop("tensors")})
+        return json_bytes(values).removesuffix(b"\n}\n") + b"," + tensors.removeprefix(b"{")
 
 
 class MergeManifest(Manifest, frozen=True, kw_only=True, tag=MERGE_SCHEMA):

@@ -43,6 +43,10 @@ class Finite(Source):
         super().__init__(source.shape, source.dtype)
         self._key, self._source, self._label = key, source, label
 
+    @property
+    def origin(self) -> object:
+        return self._source.origin
+
     def read(self, start: int, stop: int) -> torch.Tensor:
         values = self._source.read(start, stop)
         if self.dtype in FLOATS and values.numel() and not all(end.isfinite() for end in values.aminmax()):

@@ -4,7 +4,7 @@ merges-v1/<key>/          one merged model
 leases-v1/<key>.<owner>   someone is using it
 uses-v1/<key>             its mtime is the last use
 shards-v1/                shards that entries share
-digests-v1/, layouts-v1/, tokenizers-v1/   notes that only save time
+digests-v1/, layouts-v1/, tokenizers-v1/, factors-v1/   notes that only save time
 """
 
 import os

@@ -31,7 +31,7 @@ from .leases import leased_keys
 from .shared_shards import unlinking
 
 _RESERVATION = "reserved.json"
-_NOTES = ("digests-v1", "layouts-v1", "tokenizers-v1")
+_NOTES = ("digests-v1", "layouts-v1", "tokenizers-v1", "factors-v1")
 _NOTES_LAST_SECONDS = 30 * 86400
 
 
@@ -93,7 +93,7 @@ def remove_leftovers(older_than: float | None) -> None:
                 discard(found)
     for path in (path for kind in _NOTES for path in (root / kind).glob(".*.tmp")):
         path.unlink(missing_ok=True)
-    for path in (path for kind in _NOTES for path in (root / kind).glob("*.json")):
+    for path in (path for kind in _NOTES for path in (root / kind).glob("[!.]*")):
         with suppress(OSError):
             if _is_stale(path, _NOTES_LAST_SECONDS if older_than is None else older_than):
                 path.unlink()

@@ -14,7 +14,7 @@ from ..adapters.methods import WHOLE_MODEL, moves_base
 from ..errors import NotStreamable
 from ..plan.plan import PlannedTensor
 from ..tensors.dtypes import Shape
-from ..tensors.sources import Source
+from ..tensors.sources import Computed, Source
 from .template import Template
 
 if TYPE_CHECKING:
@@ -90,15 +90,14 @@ class ModuleMerger:
             return merge_alone(module, binding, before)
 
 
-class _Merged(Source):
-    """Read once from start to end, after which its memory is free."""
+class _Merged(Computed):
+    """Kept while its tensor is written, which may take several passes, and no longer."""
+
+    kept_for_turns = 0
 
     def __init__(self, merger: ModuleMerger, parameter: str, shape: Shape) -> None:
         super().__init__(shape, "F32")
         self._merger, self._parameter = merger, parameter
-        self._values: torch.Tensor | None = None
 
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        values = self._merger.take(self._parameter).reshape(-1) if self._values is None else self._values
-        self._values = values if stop < self.numel else None
-        return values[start:stop]
+    def compute(self) -> torch.Tensor:
+        return self._merger.take(self._parameter)

@@ -8,10 +8,13 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from ..adapters.binding import Binding
+from ..adapters.config import AdapterConfig
 from ..adapters.live import attach
+from ..adapters.methods import initialisation
 from ..errors import MaterializeError, library_errors
 from ..kernels.kernel import Kernel
 from ..plan.plan import PlannedTensor
+from .initial_factors import METHODS, residual
 from .probe import UNMERGED, probe_layers
 
 
@@ -30,9 +33,21 @@ def _layer(kind: str, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.
     return layer  # type: ignore[no-any-return]
 
 
+def _with_base_moved(module: str, binding: Binding, values: dict[str, torch.Tensor]) -> Binding:
+    """Moves the weight as PiSSA or OLoRA did, so that the adapter can then be attached as a plain LoRA."""
+    config, name = binding.adapter.config, f"{module}.weight"
+    lora, method = binding.loras.get(name), initialisation(config)
+    if config.method != "LORA" or method not in METHODS or lora is None or lora.kind != "linear":
+        return binding
+    values[name] = residual(values[name], method, lora.rank, lora.scale)
+    plain = AdapterConfig(config.values | {"init_lora_weights": True}, config.label)
+    return dataclasses.replace(binding, adapter=dataclasses.replace(binding.adapter, config=plain))
+
+
 def merge_alone(module: str, binding: Binding, before: Mapping[str, PlannedTensor]) -> dict[str, torch.Tensor]:
     """The module's parameters in fp32. `before` has those of each module that `binding` adapts."""
     values = {name: Kernel().load(dataclasses.replace(tensor, dtype="F32")) for name, tensor in before.items()}
+    binding = _with_base_moved(module, binding, values)
     model = torch.nn.Module()
     for name in (name.removesuffix(".weight") for name in values if name.endswith(".weight")):
         holder, (*path, leaf) = model, name.split(".")

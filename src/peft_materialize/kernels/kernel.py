@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..storage.sink import DiscardSink, MemorySink, Sink
 from ..tensors.dtypes import FLOATS, byte_size, byte_view, torch_dtype
@@ -18,6 +21,21 @@ if TYPE_CHECKING:
     from .measure import Measure
 
 _COPY_BYTES = 1 << 21
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    """One of ours that needs numpy, which a cache hit must not import. An import statement for each tensor is slow."""
+    return importlib.import_module(f".{name}", __package__)
+
+
+@functools.cache
+def _has_llvmlite() -> bool:
+    try:
+        _module("machine_code")
+    except (ImportError, OSError):  # it is missing, or its library does not load here: torch then does it all
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,14 @@ class Kernel:
         next_turn()
         with ExitStack() as stack:
             return _OneTensor(self, tensor, in_pool, stack).write(sink)
+
+    def name_for(self, tensors: Iterable[PlannedTensor]) -> str:
+        """For the manifest, since the two kernels may differ by one rounding step in rare weights."""
+        return "compiled" if self.rounding != "stochastic" and any(map(self.can_compile, tensors)) else "torch"
+
+    def can_compile(self, tensor: PlannedTensor) -> bool:
+        plain_lora = _module("plain_lora") if self.device == "cpu" and tensor.changes and _has_llvmlite() else None
+        return bool(plain_lora and plain_lora.is_one_lora(tensor))
 
     def load(self, tensor: PlannedTensor) -> torch.Tensor:
         import torch
@@ -81,24 +107,22 @@ class _OneTensor:
         fastest = self._fastest_writer()
         if rounding == "nearest" or tensor.dtype not in ("BF16", "F16"):
             return fastest.write(sink)
-        from .auto_rounding import write_auto
-
-        return write_auto(
+        measure: Measure = _module("auto_rounding").write_auto(
             tensor,
             sink,
             fastest,
             with_gains=self._renderer if tensor.inputs_are_rows else lambda: fastest,
             stochastic=lambda: self._renderer(stochastic=True).write(sink),
         )
+        return measure
 
     def _fastest_writer(self) -> Writer:
-        from .plain_lora import PlainLora, is_one_lora
-
-        if self._kernel.device != "cpu" or not is_one_lora(self._tensor):
+        if not self._kernel.can_compile(self._tensor):
             return self._renderer()
         if not isinstance(self._tensor.source, Stored):  # torch decodes it
             self._device()
-        return PlainLora(self._tensor, look_for_errors=lambda: self._renderer().write(DiscardSink()))
+        writer: Writer = _module("plain_lora").PlainLora(self._tensor, lambda: self._renderer().write(DiscardSink()))
+        return writer
 
     def _renderer(self, stochastic: bool = False) -> Writer:
         from .tiles import Renderer

@@ -19,6 +19,7 @@ class Variant(NamedTuple):
     columns: int
     measures: bool  # also adds up kept·delta, delta² and base² for each column
     has_gains: bool = False  # multiplies each column's change before rounding
+    by_rows: bool = False  # streams through the weights, and reads all of `right` for each block of rows
 
 
 @functools.cache
@@ -36,7 +37,10 @@ class _Merge(Function):
         self._variant, code = variant, self.code
         weights, left, right, self._sums, self._gains, rows, self._columns, rank, scale = self.arguments
         columns = self._columns
-        with self.loop(columns, variant.columns) as column, self.loop(rows, variant.rows) as first:
+        loops = {"rows": self.loop(rows, variant.rows), "columns": self.loop(columns, variant.columns)}
+        outer, inner = ("rows", "columns") if variant.by_rows else ("columns", "rows")
+        with loops[outer] as outer_index, loops[inner] as inner_index:
+            first, column = (outer_index, inner_index) if variant.by_rows else (inner_index, outer_index)
             block = [code.add(first, INDEX(offset)) for offset in range(variant.rows)]
             lefts = [self.at(left, code.mul(row, rank), FLOAT) for row in block]
             products = self._products(lefts, self.at(right, code.mul(column, rank), FLOAT), rank)

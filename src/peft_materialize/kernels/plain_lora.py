@@ -1,5 +1,7 @@
 """The usual case without torch: one LoRA on bf16 or fp16 weights, on the CPU."""
 
+import ctypes
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,14 +11,17 @@ import numpy
 from ..plan.edits import LowRank
 from ..plan.plan import Change, PlannedTensor
 from ..storage.sink import DiscardSink, Sink
+from ..tensors.sources import Source
 from .decoding_code import fastest_reader
 from .gains import Array, Trial
 from .lora_code import Variant, compiled
 from .machine_code import widest_block
 from .measure import Measure, probed_rows, rows_of_a_tile, sample_weights
 
-_GREATEST_RANK = 128  # above it, a BLAS is faster
+_GREATEST_RANK = 256  # above it, a BLAS is faster
 _F16_INFINITY = 0x7C00
+_FITS_L2 = 1 << 19  # bytes
+_TILES_AT_ONCE = 4  # since each call hands the GIL over several times
 
 
 def is_one_lora(tensor: PlannedTensor) -> bool:
@@ -25,6 +30,15 @@ def is_one_lora(tensor: PlannedTensor) -> bool:
             keeps_its_dtype = tensor.source.dtype == tensor.dtype and not tensor.fp8
             return keeps_its_dtype and tensor.dtype in ("BF16", "F16") and widest_block() > 0
     return False
+
+
+def _address(array: Any) -> int:
+    """A fifth of the time of `array.ctypes.data`, which counts for models of many small experts."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+
+
+def _floats(source: Source, start: int, stop: int) -> Any:
+    return source.floats(start, stop)
 
 
 class PlainLora:
@@ -39,21 +53,20 @@ class PlainLora:
         self._block = math.gcd(self._columns, widest_block())
         self._read_into = fastest_reader(tensor.source)
         self._sums = numpy.zeros((3, self._columns), numpy.float32)
+        self._by_rows = 4 * edit.rank * self._columns <= _FITS_L2
         self._matrix, self._is_suspect = -1, False
 
     def write(self, sink: Sink, gains: Array | None = None) -> Measure:
         """With `gains`, nothing is measured, as their trial has done that."""
-        measure, starts = Measure(), range(0, self._rows, self._tile_rows)
+        measure = Measure()
         for matrix in self._each_matrix():
-            energies = self._energies() if len(starts) > 1 else []
-            weights = sample_weights(energies, self._tile_rows, len(starts), max(self._matrices, self._edit.experts))
-            for row, weight in zip(starts, weights, strict=True):
-                measures = bool(weight) and gains is None
-                bits = self._merge(sink, row, self._tile_rows, measures, None if gains is None else gains[matrix])
-                if measures:
-                    self._take_sums(measure, weight, len(bits))
-                self._is_suspect |= self._tensor.dtype == "F16" and bool((bits & 0x7FFF).max() >= _F16_INFINITY)
-                sink.commit(bits.nbytes)
+            for row, count, weight in self._stretches(measured=gains is None):
+                room = self._merge(sink, row, count, bool(weight), None if gains is None else gains[matrix])
+                if weight:
+                    self._take_sums(measure, weight, len(room) // 2)
+                if self._tensor.dtype == "F16":
+                    self._is_suspect |= bool((numpy.frombuffer(room, numpy.uint16) & 0x7FFF).max() >= _F16_INFINITY)
+                sink.commit(len(room))
         if self._is_suspect:
             self._look_for_errors()
         measure.extend(self._tensor.source.numel)
@@ -63,15 +76,15 @@ class PlainLora:
         measure, scratch = Measure(), DiscardSink()
         for _ in self._each_matrix():
             for row, count, weight in probed_rows(self._energies(), self._tensor.grid):
-                self._take_sums(measure, weight, len(self._merge(scratch, row, count, True, None)))
+                self._take_sums(measure, weight, len(self._merge(scratch, row, count, True, None)) // 2)
         measure.extend(self._tensor.source.numel)
         return measure
 
     def try_gains(self, gains: Array) -> Trial:
         sums, scratch = numpy.zeros((3, *gains.shape)), DiscardSink()
         for matrix in self._each_matrix():
-            for row in range(0, self._rows, self._tile_rows):
-                self._merge(scratch, row, self._tile_rows, True, gains[matrix])
+            for row, count, _ in self._stretches(measured=False):
+                self._merge(scratch, row, count, True, gains[matrix])
             sums[:, matrix], self._sums[:] = self._sums, 0
         return Trial(*sums)
 
@@ -80,30 +93,62 @@ class PlainLora:
         for matrix in range(self._matrices):
             if matrix != self._matrix:
                 edit, self._matrix = self._edit, matrix
-                left, right = edit.factors(matrix, self._rows, lambda source, start, stop: source.floats(start, stop))
-                self._left = numpy.ascontiguousarray(left)
-                self._right = numpy.ascontiguousarray(right.reshape(edit.rank, -1, self._block).swapaxes(0, 1))
-                greatest = float(numpy.abs(left).max()) * float(numpy.abs(right).max()) * edit.rank
-                self._is_suspect |= not greatest * max(1, abs(edit.scale)) < 1e30
+                left, right = edit.factors(matrix, self._rows, _floats)
+                self._left = left = left.copy()
+                self._right = right = right.reshape(edit.rank, -1, self._block).swapaxes(0, 1).copy()
+                # No entry of the product is above the product of the factors' norms.
+                squares = float(numpy.einsum("ij,ij", left, left)) * float(numpy.einsum("ijk,ijk", right, right))
+                self._is_suspect |= not squares * max(1, edit.scale**2) < 1e60
             yield matrix
+
+    def _stretches(self, measured: bool) -> Iterator[tuple[int, int, float]]:
+        """The current matrix, as first rows, counts of rows and weights in the measure."""
+        tiles = -(-self._rows // self._tile_rows)
+        if tiles == 1:
+            yield 0, self._rows, float(measured)
+            return
+        experts = max(self._matrices, self._edit.experts)
+        weights = sample_weights(self._energies(), self._tile_rows, tiles, experts) if measured else [0.0] * tiles
+        row, most = 0, _TILES_AT_ONCE if self._by_rows else 1
+        for weight, alike in itertools.groupby(weights):
+            end = row + len(list(alike)) * self._tile_rows
+            for start in range(row, end, most * self._tile_rows):
+                yield start, min(most * self._tile_rows, end - start), weight
+            row = end
 
     def _energies(self) -> list[Any]:
         return [numpy.einsum("ij,ij->i", self._left, self._left, dtype=numpy.float64)]
 
-    def _merge(self, sink: Sink, row: int, most_rows: int, measures: bool, gains: Array | None) -> Any:
-        """Some rows of the current matrix, in room of the sink's that is not committed yet. Returns their bits."""
-        count, columns = min(most_rows, self._rows - row), self._columns
+    def _merge(self, sink: Sink, row: int, most_rows: int, measures: bool, gains: Array | None) -> memoryview:
+        """Some rows of the current matrix, in room of the sink's that is not committed yet."""
+        count, columns, edit = min(most_rows, self._rows - row), self._columns, self._edit
         room = sink.reserve(2 * count * columns)
         self._read_into((self._matrix * self._rows + row) * columns, room)
-        bits = numpy.frombuffer(room, numpy.uint16)
-        merge = compiled(Variant(self._tensor.dtype, math.gcd(count, 4), self._block, measures, gains is not None))
-        addresses = [array.ctypes.data for array in (bits, self._left[row:], self._right, self._sums)]
-        merge(
-            *addresses, None if gains is None else gains.ctypes.data, count, columns, self._edit.rank, self._edit.scale
-        )
-        return bits
+        of_gains = None if gains is None else _address(gains)
+        whole_blocks = count - count % 4
+        for first, rows, block in ((0, whole_blocks, 4), (whole_blocks, count % 4, 1)):
+            if rows:
+                merge = compiled(
+                    Variant(self._tensor.dtype, block, self._block, measures, gains is not None, self._by_rows)
+                )
+                weights, left = (
+                    _address(room) + 2 * first * columns,
+                    _address(self._left) + 4 * (row + first) * edit.rank,
+                )
+                merge(
+                    weights,
+                    left,
+                    _address(self._right),
+                    _address(self._sums),
+                    of_gains,
+                    rows,
+                    columns,
+                    edit.rank,
+                    edit.scale,
+                )
+        return room
 
     def _take_sums(self, measure: Measure, weight: float, elements: int) -> None:
         kept, delta, base = self._sums.sum(1, numpy.float64).tolist()
         measure.add_sums(kept, delta, base, weight, elements)
-        self._sums[:] = 0
+        self._sums.fill(0)

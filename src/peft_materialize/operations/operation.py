@@ -115,6 +115,10 @@ class Operation(ABC):
         paths = [file.path for file in self.files if isinstance(file, LocalFile)]
         return paths + [path.resolve() for path in paths]
 
+    def is_slow_to_hash(self) -> bool:
+        """As when the base is seen for the first time."""
+        return not self._hashed and Hashing(self.files, self.recipe.rehash).size >= _LARGE
+
     def hash_inputs(self) -> None:
         if self._hashed:
             return
@@ -145,6 +149,7 @@ class Operation(ABC):
             merge_revision=MERGE_REVISION,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             engine=self.plan.engine,
+            kernel=self.kernel.name_for(self.ready_plan().tensors.values()),
             versions={"peft-materialize": __version__} | libraries,
             param_count=self.plan.param_count,
             findings=self.findings,

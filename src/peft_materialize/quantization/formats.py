@@ -39,7 +39,8 @@ def dequantized(tensors: Tensors, quantization: Any, config: dict[str, Any], lab
     with _refusing(label, f"its {method} settings"):
         format_.check(settings)
         quantizes_more = bool(format_.at_run_time(settings))
-    for name in tensors:
+    # Without settings, only bitsandbytes' own tensors could show a quantization, and none of those is all floats.
+    for name in tensors if method or any(one.dtype not in FLOATS for one in tensors.values()) else ():
         if name in parts.tensors:
             with _refusing(label, f"the {method} tensors around {name}"):
                 format_.read(parts, name, settings)

@@ -40,7 +40,7 @@ def _read_journal(path: Path) -> list[str]:
         ) from error
 
 
-def _move_file(source: Path, target: Path) -> None:
+def move_file(source: Path, target: Path) -> None:
     """Some S3 mounts cannot rename even a file. There, a copy is as good, since an object appears whole."""
     try:
         source.replace(target)
@@ -53,7 +53,7 @@ def _move_file(source: Path, target: Path) -> None:
 
 def _write_journal(path: Path, names: Collection[str]) -> None:
     write_synced(draft := path.with_suffix(".tmp"), json_bytes({"names": sorted(names)}))
-    _move_file(draft, path)
+    move_file(draft, path)
     sync_folder(path.parent)
 
 
@@ -71,7 +71,7 @@ def _delete(folder: Path, names: Collection[str]) -> None:
 def _move(source: Path, target: Path, names: Collection[str]) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        _move_file(source / name, target / name)
+        move_file(source / name, target / name)
     for folder in {(target / name).parent for name in names}:
         sync_folder(folder)
 
@@ -141,9 +141,9 @@ def withdraw(target: Path, own_files: Callable[[], Collection[str]], wanted: Cal
         if not (names := own_files()):
             return False
         _write_journal(staging.path / "leaving.json", names)
-        _move_file(target / MANIFEST, staging.path / MANIFEST)
+        move_file(target / MANIFEST, staging.path / MANIFEST)
         if wanted():
-            _move_file(staging.path / MANIFEST, target / MANIFEST)
+            move_file(staging.path / MANIFEST, target / MANIFEST)
             return False
         _delete(target, names)
         (staging.path / MANIFEST).unlink()  # gcsfuse renames the staging folder back only if it is empty again
@@ -168,5 +168,5 @@ def new_file(target: Path, may_replace: Callable[[Path], bool], hint: str) -> It
         except OSError:  # taken, or a file system without links
             if os.path.lexists(target) and not may_replace(target):
                 raise taken from None
-            _move_file(staged, target)
+            move_file(staged, target)
         sync_folder(target.parent)

@@ -1,16 +1,18 @@
 """An entry of the cache: a folder that is named by its key, and leased while it is in use."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from ..cache.entries import budget, entry_path, stored_sizes
+from ..cache.entries import budget, entry_path, list_entries, merges_folder, stored_sizes
 from ..cache.leases import Lease
 from ..cache.pruning import reserve_room
 from ..errors import os_errors
 from ..manifest import FileRecord
 from ..operations.operation import Operation
+from ..storage.cache_folder import cache_folder
 from .folder import Folder
+from .head_start import HeadStart, head_start
 
 
 class CacheEntry(Folder):
@@ -24,14 +26,26 @@ class CacheEntry(Folder):
 @contextmanager
 def leased_entry(operation: Operation, loaded_next: bool = False) -> Iterator[CacheEntry]:
     """Nobody removes the entry until the block ends."""
-    with os_errors():
-        operation.hash_inputs()
-        budget()  # a mistyped one is refused on a hit too
-        lease = Lease(operation.key)
-    entry = CacheEntry(entry_path(operation.key), overwrite=True, loaded_next=loaded_next)
-    try:
-        yield entry
-    finally:
-        if entry.path.exists():
-            lease.note_use()
-        lease.release()
+    with ExitStack() as stack:
+        with os_errors():
+            started = stack.enter_context(_head_start(operation, loaded_next))
+            operation.hash_inputs()
+            lease = Lease(operation.key)
+        stack.callback(lease.release)
+        entry = CacheEntry(entry_path(operation.key), overwrite=True, loaded_next=loaded_next, started=started)
+        try:
+            yield entry
+        finally:
+            if entry.path.exists():
+                lease.note_use()
+
+
+def _head_start(operation: Operation, loaded_next: bool) -> AbstractContextManager[HeadStart | None]:
+    """None under a budget, which makes room first, or if a shared cache has this base's merges, and may have this one."""
+    if budget() is not None or not operation.is_slow_to_hash():  # a mistyped budget is refused on a hit too
+        return nullcontext()
+    if any(entry.base == operation.labels[0] for entry in list_entries()):
+        return nullcontext()
+    with suppress(OSError):
+        cache_folder(merges_folder().name)  # with its tag for backups
+    return head_start(operation, merges_folder() / "first", loaded_next)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ..checks.hashes import (
     stray_settings,
     stray_weights,
 )
-from ..errors import MaterializeError
+from ..errors import MaterializeError, os_errors
 from ..manifest import FileRecord, Manifest, MergeManifest, read_manifest
 from ..migrations.merges import unlisted_model_files
 from ..operations.operation import Operation
@@ -27,8 +27,8 @@ from ..storage.files import require_space, sync_folder, write_synced
 from ..storage.memory import fits_in_page_cache
 from ..storage.publish import MANIFEST, exclusive, publish, recover
 from ..storage.staging import Staging, stagings_for
-from ..storage.text import json_bytes
 from ..version import MERGE_REVISION
+from .head_start import HeadStart, head_start
 from .set_aside import is_worth_keeping, set_aside
 from .shards import split, write_folder
 from .target import OTHER_PATH, AlreadyThere, Draft, Target, refuse_inputs
@@ -48,9 +48,12 @@ class Folder(Target):
     path: Path
     in_cache = False  # there, the name says whose folder it is
 
-    def __init__(self, path: Path, overwrite: bool, loaded_next: bool = False) -> None:
+    def __init__(
+        self, path: Path, overwrite: bool, loaded_next: bool = False, started: HeadStart | None = None
+    ) -> None:
         """`loaded_next`: a command on this machine is about to read the model."""
         self.path, self._overwrite, self._loaded_next = path, overwrite, loaded_next
+        self._started = started
 
     def holds(self, operation: Operation) -> bool:
         refuse_inputs(self.path, operation)
@@ -76,7 +79,7 @@ class Folder(Target):
             return found
 
         def commit(manifest: Manifest) -> Manifest:
-            write_synced(folder / MANIFEST, json_bytes(manifest.as_dict()))
+            write_synced(folder / MANIFEST, manifest.as_bytes())
             sync_folder(folder)
             operation.progress.advance()
             with exclusive(staging):
@@ -103,19 +106,26 @@ class Folder(Target):
         plan, recipe = operation.ready_plan(), operation.recipe
         shards = split(plan.tensors.values(), recipe.max_shard_size, plan.changed)
         identities = {shard.name: found for shard in shards if (found := shard.identity(operation.template))}
-        records = in_parallel(
-            lambda name, advance: reuse(identities[name], folder / name, self.in_cache, recipe.rehash, advance),
-            list(identities),
-            recipe.workers,
-            operation.progress,
-        )
-        present = {name: record for name, record in zip(identities, records, strict=True) if record}
+        early = self._started.take(shards, folder, operation.progress) if self._started else None
+        present = early.files if early else self._reused(identities, folder, operation)
         self.make_room(folder, plan.size - sum(record.size for record in present.values()), present, operation)
         keep_warm = self._loaded_next and fits_in_page_cache(plan.size)
         files, measures = write_folder(operation, shards, folder, present, keep_warm)
         for name in identities if self.in_cache else ():
             offer(identities[name], folder / name, files[name].sha256)
-        return files, measures
+        return files, early.measures if early else measures
+
+    def _reused(self, identities: dict[str, str], folder: Path, operation: Operation) -> dict[str, FileRecord]:
+        """Those of the shards that the cache holds, and has now put into the folder."""
+        records = in_parallel(
+            lambda name, advance: reuse(
+                identities[name], folder / name, self.in_cache, operation.recipe.rehash, advance
+            ),
+            list(identities),
+            operation.recipe.workers,
+            operation.progress,
+        )
+        return {name: record for name, record in zip(identities, records, strict=True) if record}
 
     def make_room(self, folder: Path, size: int, present: Mapping[str, FileRecord], operation: Operation) -> None:
         """For `size` more bytes in a staged folder."""
@@ -174,6 +184,17 @@ class Folder(Target):
     def _unlisted_files(self, operation: Operation) -> list[str]:
         names = [name for name in foreign_files(self.path, set()) if "/" not in name]
         return unlisted_model_files(names, stray_weights(names), operation.contents.get("base", ()))
+
+
+@contextmanager
+def output_folder(operation: Operation, path: Path, overwrite: bool) -> Iterator[Folder]:
+    """A new folder on an unseen base is written while the base is hashed and the merge is planned."""
+    with ExitStack() as stack:
+        with os_errors(path):
+            started = None if os.path.lexists(path) else stack.enter_context(head_start(operation, path))
+            if started:
+                operation.hash_inputs()
+        yield Folder(path, overwrite, started=started)
 
 
 def _difference(manifest: Manifest, ours: dict[str, Any]) -> str:

@@ -8,19 +8,19 @@ import json
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..checkpoints.base import Base
 from ..errors import os_errors
 from ..kernels.kernel import Kernel
 from ..manifest import FileRecord
 from ..operations.operation import Operation
-from ..progress import Advance, in_parallel
+from ..progress import Advance, Progress, in_parallel
 from ..storage.digests import InputFile, digest_of
 from ..storage.files import sync_folder
 from ..storage.hashing import digests
 from ..storage.sink import FileSink
-from ..storage.text import json_bytes
+from ..storage.text import large_json_bytes
 from ..tensors.dtypes import DTYPES
 from ..version import MERGE_REVISION
 
@@ -39,8 +39,10 @@ def default_shard_size(total: int) -> int:
     return min(max(total // 32, 128_000_000), 5_000_000_000)
 
 
-def _entry(tensor: PlannedTensor, start: int) -> dict[str, Any]:
-    return {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, start + tensor.size]}
+def _entry(tensor: PlannedTensor, start: int) -> str:
+    """A tensor's part of the header. Python's encoder would take longer for it than a small tensor takes to merge."""
+    facts = f'"dtype":"{tensor.dtype}","shape":[{",".join(map(str, tensor.shape))}]'
+    return f'{json.encoder.encode_basestring_ascii(tensor.name)}:{{{facts},"data_offsets":[{start},{start + tensor.size}]}}'
 
 
 @dataclass
@@ -51,12 +53,12 @@ class Shard:
 
     def __post_init__(self) -> None:
         self.tensors = sorted(self.tensors, key=lambda tensor: -DTYPES[tensor.dtype][1])  # keeps each one aligned
-        entries: dict[str, Any] = {"__metadata__": self.metadata}
+        entries = [f'"__metadata__":{_compact_json(self.metadata)}']
         end = 0
         for tensor in self.tensors:
-            entries[tensor.name] = _entry(tensor, end)
+            entries.append(_entry(tensor, end))
             end += tensor.size
-        text = _compact_json(entries).encode()
+        text = f"{{{','.join(entries)}}}".encode()
         text += b" " * (-len(text) % 8)
         self.header = len(text).to_bytes(8, "little") + text
         self.size = len(self.header) + end
@@ -93,7 +95,7 @@ def split(tensors: Iterable[PlannedTensor], limit: int | None, changed: Containe
     """
     tensors = list(tensors)
     limit = limit or default_shard_size(sum(tensor.size for tensor in tensors))
-    costs = {tensor.name: tensor.size + len(_compact_json({tensor.name: _entry(tensor, limit)})) for tensor in tensors}
+    costs = {tensor.name: tensor.size + len(_entry(tensor, limit)) + 2 for tensor in tensors}
     if len(groups := _packed(tensors, costs, limit)) == 1:
         return [Shard("model.safetensors", tensors, {"format": "pt"})]
     edited = {tensor.name for tensor in tensors if tensor.changes or tensor.name in changed}
@@ -126,7 +128,7 @@ def small_files(plan: Plan, shards: list[Shard]) -> dict[str, InputFile | bytes]
         "metadata": {"total_parameters": plan.param_count, "total_size": sum(t.size for t in plan.tensors.values())},
         "weight_map": dict(sorted((tensor.name, shard.name) for shard in shards for tensor in shard.tensors)),
     }
-    return {**plan.side_files, INDEX: json_bytes(index)}
+    return {**plan.side_files, INDEX: large_json_bytes(index)}
 
 
 def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -> FileRecord:
@@ -147,20 +149,31 @@ def write_folder(
     small = small_files(plan, shards)
     files = {name: write_small_file(folder / name, content, progress.advance) for name, content in small.items()}
     files |= present
-    # The largest start first, so that the workers end together.
-    order = sorted((shard for shard in shards if shard.name not in present), key=lambda shard: -shard.size)
-    has_tiny_tensors = plan.size < _THREADS_FROM * len(plan.tensors)
-    written = in_parallel(
-        lambda shard, advance: shard.write(folder / shard.name, kernel, advance, keep_warm),
-        order,
-        operation.recipe.workers or (1 if has_tiny_tensors else None),
-        progress,
-    )
+    lacking = [shard for shard in shards if shard.name not in present]
+    written = write_shards(lacking, folder, kernel, operation.recipe.workers, progress, keep_warm)
     for parent in {(folder / name).parent for name in files}:
         sync_folder(parent)
-    files |= {shard.name: record for shard, (record, _) in zip(order, written, strict=True)}
-    measures = {name: measure for _, by_name in written for name, measure in by_name.items()}
-    return files, {name: measures[name] for name in plan.tensors if name in measures}
+    return files | written.files, written.measures
+
+
+class Written(NamedTuple):
+    files: dict[str, FileRecord]
+    measures: dict[str, Measure]
+
+
+def write_shards(
+    shards: list[Shard], folder: Path, kernel: Kernel, workers: int | None, progress: Progress, keep_warm: bool
+) -> Written:
+    order = sorted(shards, key=lambda shard: -shard.size)  # so that the workers end together
+    has_tiny_tensors = sum(shard.size for shard in shards) < _THREADS_FROM * sum(len(one.tensors) for one in shards)
+    results = in_parallel(
+        lambda shard, advance: shard.write(folder / shard.name, kernel, advance, keep_warm),
+        order,
+        workers or (1 if has_tiny_tensors else None),
+        progress,
+    )
+    files = {shard.name: record for shard, (record, _) in zip(order, results, strict=True)}
+    return Written(files, {name: measure for _, by_name in results for name, measure in by_name.items()})
 
 
 def write_alone(shard: Shard, path: Path, operation: Operation) -> tuple[FileRecord, dict[str, Measure]]:

@@ -28,6 +28,11 @@ class Source(ABC):
     def read(self, start: int, stop: int) -> torch.Tensor:
         """A range of the flattened tensor. The caller must not change it."""
 
+    @property
+    def origin(self) -> object:
+        """Equal for two sources only if they have the same values."""
+        return self
+
     def read_into(self, start: int, buffer: memoryview) -> None:
         """As many values from `start` as fill the buffer."""
         buffer[:] = byte_view(self.read(start, start + len(buffer) // self.itemsize).contiguous())
@@ -51,6 +56,10 @@ class Stored(Source):
         self.file = file
         self.offset = offset
 
+    @property
+    def origin(self) -> object:
+        return self.file, self.offset, self.shape, self.dtype
+
     def read_into(self, start: int, buffer: memoryview) -> None:
         self.file.read_into(self.offset + byte_size(start, self.dtype), buffer)
 
@@ -72,7 +81,7 @@ class Stored(Source):
 
 
 class _Recent(threading.local):
-    """Keeps alive the computed tensors that a thread has used lately, each with the turn of its last use."""
+    """Keeps alive the computed tensors that a thread has used lately, each with the last turn that it is kept for."""
 
     def __init__(self) -> None:
         self.values: OrderedDict[tuple[Source, str], tuple[Any, int]] = OrderedDict()
@@ -80,19 +89,21 @@ class _Recent(threading.local):
 
 
 _recent = _Recent()
-# An expert's gate, up and down matrices are written in turn, and the next expert's need the same factors.
-_RECENT_TURNS, _RECENT_COUNT = 3, 16
+_RECENT_COUNT = 16
 
 
 def next_turn() -> None:
     """This thread starts on another output tensor, and lets go of what the last few did not use."""
     _recent.turn += 1
-    for source in [source for source, (_, turn) in _recent.values.items() if turn < _recent.turn - _RECENT_TURNS]:
+    for source in [source for source, (_, turn) in _recent.values.items() if turn < _recent.turn]:
         del _recent.values[source]
 
 
 class Computed(Source):
     """A tensor that can only be made whole. Threads that need it at the same time share one copy."""
+
+    # An expert's gate, up and down matrices are written in turn, and the next expert's need the same factors.
+    kept_for_turns = 3
 
     def __init__(self, shape: Shape, dtype: str) -> None:
         super().__init__(shape, dtype)
@@ -110,7 +121,7 @@ class Computed(Source):
         with self._lock:
             if (values := self._alive.get(form)) is None:
                 values = self._alive[form] = compute()
-        _recent.values[self, form] = values, _recent.turn
+        _recent.values[self, form] = values, _recent.turn + self.kept_for_turns
         _recent.values.move_to_end((self, form))
         if len(_recent.values) > _RECENT_COUNT:
             _recent.values.popitem(last=False)
