@@ -11,12 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 HERE = Path(__file__).parent
 OURS = [sys.executable, "-m", "peft_materialize"]
+
+WITHOUT_LLVMLITE = "import sys; sys.modules['llvmlite'] = None; from peft_materialize.cli.main import run; run()"
+DIRECT, CACHED = "hashed copy, past the page cache", "hashed copy"
 
 
 def peer(name, *words):
@@ -82,31 +86,60 @@ class Bench:
             cpu, rss = median(one[name].cpu for one in rounds), max(one[name].rss for one in rounds)
             spread = f"{median(times):.1f} ({min(times):.1f}–{max(times):.1f})"
             print(f"| {name} | {spread} | {ratio:.2f} | {cpu:.1f} | {rss:,.0f} MB |", flush=True)
+        return rounds
 
     def see(self, kind):
         """Let materialize remember the base's digests and layout."""
         self.time([*OURS, *self.flags(kind)])
 
-    def unseen(self):
+    def unseen(self, flags):
         shutil.rmtree(self.folder / "cache", ignore_errors=True)
-        return [*OURS, *self.flags("3b")]
+        return [*OURS, *flags]
 
 
 def main_suite(bench):
-    flags = bench.flags("3b")
+    flags, cores = bench.flags("3b"), len(os.sched_getaffinity(0))
     commands = {
-        "materialize, base unseen": bench.unseen,
+        "first merge, into the cache": lambda: bench.unseen(flags[:-2]),
+        "first merge": lambda: bench.unseen(flags),
+        "later merge": [*OURS, *flags],
+        "later merge, faint change": [*OURS, *flags, "--scale", "0.0005"],
+        "later merge, torch kernel": [sys.executable, "-c", WITHOUT_LLVMLITE, *flags],
+        DIRECT: peer("copy_floor", "--direct", *flags),
+        CACHED: peer("copy_floor", *flags),
+    }
+    rounds = bench.compare("3B, LoRA r16", commands, DIRECT)
+    print()
+    for name in list(commands)[:3]:
+        limits = [max(min(one[DIRECT].seconds, one[CACHED].seconds), one[name].cpu / cores) for one in rounds]
+        of_limit = median(one[name].seconds / limit for one, limit in zip(rounds, limits, strict=True))
+        of_cpu = median(one[name].cpu / one[DIRECT].cpu for one in rounds)
+        print(f"A {name} takes {of_limit:.2f} times its limit, and {of_cpu:.2f} times the direct copy's CPU.")
+    bench.see("3b")
+    hits = [bench.time([*OURS, *flags], keep_output=True).seconds for _ in range(9)]
+    print(f"A hit takes {median(hits):.2f} s.")
+
+
+def peers_suite(bench):
+    flags = bench.flags("3b")
+    bench.see("3b")
+    commands = {
         "materialize": [*OURS, *flags],
-        "hashed copy": peer("copy_floor", *flags),
-        "hashed copy, past the page cache": peer("copy_floor", "--direct", *flags),
         "PEFT script": peer("peft_merge", *flags),
         "axolotl": peer("library_merge", "axolotl", *flags),
         "tinker-cookbook": peer("library_merge", "tinker_cookbook", *flags),
     }
-    bench.compare("3B, LoRA r16", commands, "hashed copy, past the page cache")
+    bench.compare("3B, LoRA r16", commands, "materialize")
+
+
+def variants_suite(bench):
     bench.see("3b")
-    hits = [bench.time([*OURS, *flags], keep_output=True).seconds for _ in range(9)]
-    print(f"\nA hit takes {median(hits):.2f} s.")
+    bench.compare("3B", {name: [*OURS, *bench.flags("3b", name)] for name in ("lora", "dora", "rank256")}, "lora")
+
+
+def verify_suite(bench):
+    bench.see("3b")
+    bench.compare("3B, --verify", {"materialize": [*OURS, *bench.flags("3b"), "--verify"]}, "materialize")
 
 
 def run_suite(bench):
@@ -143,8 +176,14 @@ def run_suite(bench):
 
 def methods_suite(bench):
     kinds = ("1 layer", "4 layers")
-    for method in ("LoHa", "OFT", "IA3", "PiSSA"):
+    for method in ("LoHa", "OFT", "IA3"):
         bench.compare(method, {kind: [*OURS, *bench.flags(kind, method)] for kind in kinds}, kinds[0])
+
+
+def pissa_suite(bench):
+    flags = bench.flags("1 layer", "PiSSA")
+    commands = {"a run's first checkpoint": lambda: bench.unseen(flags), "a later one": [*OURS, *flags]}
+    bench.compare("PiSSA, 1 layer", commands, "a later one")
 
 
 def many_suite(bench):
@@ -168,13 +207,12 @@ def many_suite(bench):
 
 
 def hard_suite(bench):
-    cases = {"DoRA": ("3b", "dora"), "rank 256": ("3b", "rank256"), "MoE": ("moe", "lora"), "nf4": ("nf4", "lora")}
+    cases = {"MoE": ("moe", "lora"), "nf4": ("nf4", "lora")}
     for title, (kind, adapter) in cases.items():
         bench.see(kind)
         flags = bench.flags(kind, adapter)
         bench.compare(title, {"materialize": [*OURS, *flags], "PEFT script": peer("peft_merge", *flags)}, "PEFT script")
-        if kind != "3b":
-            shutil.rmtree(bench.model(kind))
+        shutil.rmtree(bench.model(kind))
 
 
 def scale_suite(bench):
@@ -217,7 +255,8 @@ def device_suite(bench):
 
 
 SUITES = {
-    "main": main_suite, "run": run_suite, "methods": methods_suite, "many": many_suite,
+    "main": main_suite, "peers": peers_suite, "variants": variants_suite, "verify": verify_suite, "pissa": pissa_suite,
+    "run": run_suite, "methods": methods_suite, "many": many_suite,
     "hard": hard_suite, "scale": scale_suite, "blend": blend_suite, "sweep": sweep_suite,
     "cuda": device_suite,
 }  # fmt: skip
@@ -226,10 +265,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__.partition("\n")[0])
     parser.add_argument("suites", nargs="*", metavar="|".join(SUITES), default=["main"])
     parser.add_argument("--folder", type=Path, help="on the disk to measure; up to 45 GB are written (default: TMPDIR)")
+    parser.add_argument("--keep", type=Path, help="in place of --folder: one that keeps the models for the next run")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - SUITES.keys():
         parser.error(f"no suite is called {unknown.pop()}")
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+    with (
+        nullcontext(arguments.keep) if arguments.keep else tempfile.TemporaryDirectory(dir=arguments.folder) as scratch
+    ):
         for suite in arguments.suites:
             SUITES[suite](Bench(Path(scratch).resolve(), arguments.repeats))

@@ -123,19 +123,23 @@ def open_merge(recipe: Recipe, progress: Progress) -> Merge:
 
 def run_recipe(recipe: Recipe, progress: Progress) -> Result:
     """The main job: choose the target that the recipe names."""
-    target: Target | None = Folder(recipe.output, recipe.overwrite) if recipe.output else None
+    remote = _remote_target(recipe, progress)  # which checks its access before any input is fetched
+    merge = open_merge(recipe, progress)
+    if recipe.dry_run:
+        return preview(merge, Folder(recipe.output, recipe.overwrite) if recipe.output else remote)
+    if remote:
+        return execute(merge, remote)
+    with output_folder(merge, recipe.output, recipe.overwrite) if recipe.output else leased_entry(merge) as folder:
+        return execute(merge, folder)
+
+
+def _remote_target(recipe: Recipe, progress: Progress) -> Target | None:
     if recipe.push_to:
         from .targets.hub import HubTarget
 
-        target = HubTarget(recipe.push_to, recipe, progress)
+        return HubTarget(recipe.push_to, recipe, progress)
     if recipe.output_url:
         from .targets.bucket import BucketTarget
 
-        target = BucketTarget(recipe.output_url, recipe.overwrite, progress)
-    merge = open_merge(recipe, progress)
-    if recipe.dry_run:
-        return preview(merge, target)
-    if target and not isinstance(target, Folder):
-        return execute(merge, target)
-    with output_folder(merge, target.path, recipe.overwrite) if target else leased_entry(merge) as folder:
-        return execute(merge, folder)
+        return BucketTarget(recipe.output_url, recipe.overwrite, progress)
+    return None

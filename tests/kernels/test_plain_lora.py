@@ -1,6 +1,8 @@
 """The kernel that needs no torch, against torch's."""
 
+import functools
 import json
+import sys
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from safetensors.torch import save_file
 from support.cases import cli
 
 from peft_materialize import MaterializeError
-from peft_materialize.kernels import plain_lora
+from peft_materialize.kernels import kernel, plain_lora
 from peft_materialize.kernels.kernel import Kernel
 from peft_materialize.kernels.machine_code import widest_block
 from peft_materialize.plan.edits import LowRank
@@ -48,7 +50,9 @@ def test_it_is_within_a_rounding_step_of_torch_in_rare_weights(
     monkeypatch.setattr(plain_lora, "widest_block", lambda: 0)
     steps = (ours.view(torch.int16).int() - Kernel().load(tensor).view(torch.int16)).abs()
     assert steps.max() <= 1 and steps.sum() <= 1e-4 * steps.numel()
-    assert vars(measured) == pytest.approx(vars(Kernel().write(tensor, DiscardSink())), rel=1e-4)
+    by_torch = Kernel().write(tensor, DiscardSink())
+    for name in ("kept", "delta", "base"):
+        assert getattr(measured, name) == pytest.approx(getattr(by_torch, name), rel=1e-4), name
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -64,4 +68,14 @@ def test_a_merge_on_a_known_base_imports_no_torch(warm):
     done = cli(*warm.flags, "--output", warm.output, "--json", env={"PYTHONPROFILEIMPORTTIME": 1})
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert not json.loads(done.stdout)["cached"] and "llvmlite" in imported and not imported & {"torch", "transformers"}
+    assert warm.error() < 0.04
+
+
+def test_without_llvmlite_torch_merges_and_the_manifest_says_so(warm, monkeypatch):
+    assert warm.merge().manifest["kernel"] == "compiled"
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
+    monkeypatch.delitem(sys.modules, "peft_materialize.kernels.machine_code")
+    for name in ("_module", "_has_llvmlite"):
+        monkeypatch.setattr(kernel, name, functools.cache(getattr(kernel, name).__wrapped__))
+    assert warm.merge(scale=1.001).manifest["kernel"] == "torch"
     assert warm.error() < 0.04

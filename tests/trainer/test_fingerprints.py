@@ -72,7 +72,8 @@ def test_a_weight_that_peft_does_not_save_is_saved_and_merged(case):
     one.plain = logits(model := load(one.base))
     live = with_lora(model)
     model.model.norm.requires_grad_(), model.model.layers[0].self_attn.q_proj.base_layer.requires_grad_()
-    train(one, live).live = logits(live.eval())
+    train(one, live)
+    one.live = logits(live.eval())
     one.merge(strict=True, dtype="float32")
     assert one.error() < EXACT
     (one.adapter / UNSAVED).unlink()

@@ -41,7 +41,7 @@ def _recalled(name: str) -> dict[str, torch.Tensor] | None:
 
 
 def _initialised(weight: torch.Tensor, method: str, rank: int, scale: float) -> dict[str, torch.Tensor]:
-    layer = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
     config = peft.LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=["0"], init_lora_weights=method)
     adapted = peft.inject_adapter_in_model(config, torch.nn.Sequential(layer))[0]

@@ -41,7 +41,7 @@ def leased_entry(operation: Operation, loaded_next: bool = False) -> Iterator[Ca
 
 
 def _head_start(operation: Operation, loaded_next: bool) -> AbstractContextManager[HeadStart | None]:
-    """None under a budget, which makes room first, or if a shared cache has this base's merges, and may have this one."""
+    """None under a budget, which makes room first, or in a shared cache that has this base's merges already."""
     if budget() is not None or not operation.is_slow_to_hash():  # a mistyped budget is refused on a hit too
         return nullcontext()
     if any(entry.base == operation.labels[0] for entry in list_entries()):

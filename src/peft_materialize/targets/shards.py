@@ -42,7 +42,8 @@ def default_shard_size(total: int) -> int:
 def _entry(tensor: PlannedTensor, start: int) -> str:
     """A tensor's part of the header. Python's encoder would take longer for it than a small tensor takes to merge."""
     facts = f'"dtype":"{tensor.dtype}","shape":[{",".join(map(str, tensor.shape))}]'
-    return f'{json.encoder.encode_basestring_ascii(tensor.name)}:{{{facts},"data_offsets":[{start},{start + tensor.size}]}}'
+    name = json.encoder.encode_basestring_ascii(tensor.name)
+    return f'{name}:{{{facts},"data_offsets":[{start},{start + tensor.size}]}}'
 
 
 @dataclass
