@@ -3,6 +3,7 @@
 import ast
 import importlib
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -191,3 +192,8 @@ def test_the_page_of_errors_quotes_the_source():
     quotes = re.findall(r"`(.*?)`", first_cells(prose(PAGES["errors.md"]) + section("Messages")))
     assert quotes
     assert [quote for quote in quotes if not all(part.strip() in texts for part in quote.split("…"))] == []
+
+
+def test_the_page_of_findings_is_the_catalogue(capsys):
+    runpy.run_path(str(ROOT / "scripts" / "findings_table.py"))
+    assert PAGES["findings.md"].read_text().endswith(capsys.readouterr().out)

@@ -106,7 +106,7 @@ def test_prune_clears_what_a_kill_left_and_notes_of_files_that_are_gone(trained,
     shutil.rmtree(trained.adapter)
     assert command("cache", "prune")[0] == 0 and verify(whole) and not cut.exists()
     assert snapshot(with_results).keys() == {"scores.json"}
-    noted = {json.loads(path.read_text())["path"] for path in (cache / "digests-v1").iterdir()}
+    noted = {json.loads(path.read_text()).get("path", "") for path in (cache / "digests-v1").iterdir()}
     assert set(map(str, trained.base.iterdir())) <= noted and not [path for path in noted if "adapter" in path]
     assert list((cache / "layouts-v1").iterdir())
     command("cache", "prune", "--older-than", "0s")
@@ -159,3 +159,11 @@ def test_the_next_prune_frees_what_a_killed_one_left(trained, command, cache, mo
     os.link(next(cache.glob("shards-v1/" + "?" * 64)), cache / "shards-v1" / ".0123456789abcdef.tmp")
     assert command("cache", "prune", "--max-size", "0")[0] == 0
     assert [*(cache / "merges-v1").iterdir(), *(cache / "shards-v1").iterdir()] == []
+
+
+def test_an_output_takes_the_digests_of_unchanged_shards_from_an_earlier_copy(trained, cache):
+    merge(trained, 1, output=trained.root / "first")
+    notes = list((cache / "digests-v1").iterdir())
+    assert len(notes) > 1
+    notes[0].write_text(json.dumps(json.loads(notes[0].read_text()) | {"sha256": "0" * 64}))
+    assert verify(merge(trained, 2, output=trained.root / "second").path)

@@ -5,6 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..storage.cache_folder import recall, remember
 from ..storage.digests import digest_of
 from ..tensors.dtypes import Shape
@@ -36,11 +38,7 @@ def declared_layout(
 def _from_json(note: dict[str, Any] | None) -> Layout | None:
     if not note or digest_of(values := note.get("layout", {})) != note.get("sha256"):
         return None
-    for key in ("shapes", "published_shapes"):
-        values[key] = {name: tuple(shape) for name, shape in values[key].items()}
-    for key in ("placements", "published"):
-        values[key] = {name: Placement(*placement) for name, placement in values[key].items()}
-    return Layout(**values)
+    return msgspec.convert(values, Layout)
 
 
 def _by_name_alone(shapes: dict[str, Shape]) -> Layout:

@@ -1,5 +1,6 @@
 """Keeping the cache within a size or an age, and clearing away what killed processes left."""
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -97,6 +98,10 @@ def remove_leftovers(older_than: float | None) -> None:
         with suppress(OSError):
             if _is_stale(path, _NOTES_LAST_SECONDS if older_than is None else older_than):
                 path.unlink()
+    for path in (root / "code-v1").glob("*"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _NOTES_LAST_SECONDS:
+                shutil.rmtree(path)
     for path in (root / "uses-v1").glob("*"):
         if path.name not in leased and not entry_path(path.name).exists():
             path.unlink(missing_ok=True)

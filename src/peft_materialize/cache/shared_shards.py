@@ -17,7 +17,7 @@ from ..errors import EnvironmentFailure
 from ..manifest import FileRecord
 from ..progress import Advance
 from ..storage.cache_folder import cache_folder, cache_root, recall, remember
-from ..storage.digests import LocalFile, file_version
+from ..storage.digests import NOTES, LocalFile, digest_of, file_version
 
 SHARDS = "shards-v1"
 _REFLINKS = "uses-reflinks"  # a mark: entries share blocks here, which no inode shows
@@ -38,6 +38,16 @@ def shared_digests(versions: Mapping[str, list[int]]) -> dict[str, str]:
 
 def _shards() -> list[Path]:
     return [path for path in (cache_root() / SHARDS).glob("*") if len(path.name) == 64]
+
+
+def recall_copied(identity: str) -> str | None:
+    """The digest that this shard had when it was last copied from the base. That holds wherever the copy lies."""
+    note = recall(NOTES, identity) or {}
+    return str(note["sha256"]) if note.get("check") == digest_of([identity, note.get("sha256")]) else None
+
+
+def remember_copied(identity: str, sha256: str) -> None:
+    remember(NOTES, identity, {"sha256": sha256, "check": digest_of([identity, sha256])})
 
 
 def _remove_temporaries() -> None:

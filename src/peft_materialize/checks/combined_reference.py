@@ -10,7 +10,7 @@ from ..adapters.live import attach
 from ..architecture.layout import Layout
 from ..checkpoints.base import Base
 from ..kernels.combining import dare_mask
-from ..options.recipe import Recipe
+from ..options.recipe import WhatToMerge
 from ..plan.plan import Plan
 from .reference import Loader, plain_base
 
@@ -44,7 +44,7 @@ def _matrices(values: Tensor, parameter: str, base: Base, layout: Layout, seed: 
     ]
 
 
-def _joined(changes: list[Tensor], seed: str, start: int, recipe: Recipe) -> Tensor:
+def _joined(changes: list[Tensor], seed: str, start: int, recipe: WhatToMerge) -> Tensor:
     from peft.utils import merge_utils
 
     weights, density = torch.tensor(recipe.scale), recipe.density or 1.0
@@ -58,7 +58,7 @@ def _joined(changes: list[Tensor], seed: str, start: int, recipe: Recipe) -> Ten
     return merge_utils.task_arithmetic(changes, weights / len(changes))  # type: ignore[no-any-return]
 
 
-def combined_model(base: Base, bindings: list[Binding], recipe: Recipe, plan: Plan, load: Loader) -> Any:
+def combined_model(base: Base, bindings: list[Binding], recipe: WhatToMerge, plan: Plan, load: Loader) -> Any:
     model, layout = plain_base(base, bindings[-1:], load), bindings[-1].layout
     before = model.state_dict()
     found = [_changes(base, binding, load, before) for binding in bindings]

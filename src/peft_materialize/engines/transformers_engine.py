@@ -1,6 +1,7 @@
 """The transformers engine: PEFT's own `merge_and_unload`, in fp32, with the results mapped back to on-disk names."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from ..adapters.binding import Binding
@@ -12,7 +13,7 @@ from ..checkpoints.disk_names import part_of
 from ..checkpoints.loading import load_model
 from ..errors import MaterializeError, library_errors
 from ..kernels.precision import exact_arithmetic
-from ..options.recipe import Recipe
+from ..options.recipe import HowToRun
 from ..progress import Progress
 from ..tensors.dtypes import byte_view
 from ..tensors.sources import InMemory, Source
@@ -21,18 +22,18 @@ from .template import Template
 
 
 def merged_values(
-    base: Base, template: Template, bindings: list[Binding], recipe: Recipe, progress: Progress
+    base: Base, template: Template, bindings: list[Binding], scales: Sequence[float], how: HowToRun, progress: Progress
 ) -> dict[str, Source]:
     """By on-disk name, for each tensor that changes. The scale of a lone adapter is left to the caller."""
     touched = {name for binding in bindings for name in binding.touched}
     with using_peft(), exact_arithmetic():
         progress.on_stage("loading the base", 0)
-        model = load_model(base, bindings[-1].config, recipe)
+        model = load_model(base, bindings[-1].config, how)
         if absent := touched - model.state_dict().keys():
             raise MaterializeError(f"the adapters disagree on the model's head: {min(absent)}", "merge them in turn")
         marks = _checksums(model, touched)
         progress.on_stage("merging with PEFT", 0)
-        for binding, strength in zip(bindings, recipe.scale, strict=True):
+        for binding, strength in zip(bindings, scales, strict=True):
             progress.advance()
             _merge(model, binding, strength if len(bindings) > 1 else 1.0)
         changed = touched | {name for name, mark in _checksums(model, touched).items() if mark != marks.get(name)}

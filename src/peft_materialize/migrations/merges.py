@@ -87,9 +87,12 @@ def _as_older_releases_keyed(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def has_other_side_files(existing: Manifest, rewritten: Callable[[], Mapping[str, str]]) -> bool:
-    """The first release copied a tokenizer's truncation. `rewritten` gives the digests of the files that we edit."""
+    """`rewritten` gives the digests of the files that we edit.
+
+    The first release copied a tokenizer's truncation, and the second listed Mamba's layers as FP8.
+    """
     stored = {name: record.sha256 for name, record in existing.files.items()}
-    return is_first_release(existing) and not rewritten().items() <= stored.items()
+    return is_older(existing) and not rewritten().items() <= stored.items()
 
 
 def unlisted_model_files(names: list[str], weights: list[str], of_base: Container[str]) -> list[str]:

@@ -90,7 +90,7 @@ class AdapterPlanner:
         from ..engines.transformers_engine import merged_values
 
         template, bindings, recipe = self._template, self.bindings, self._inputs.recipe
-        values = merged_values(self._inputs.base, template, bindings, recipe, self._progress)
+        values = merged_values(self._inputs.base, template, bindings, recipe.scale, recipe, self._progress)
         strength = recipe.scale[0] if len(bindings) == 1 else 1.0
         old_rows = {
             name: _old_rows(binding, parameter, template.tensors[name])

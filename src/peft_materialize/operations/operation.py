@@ -79,7 +79,7 @@ class Operation(ABC):
     def _quantized(self, floats: Plan) -> Plan:
         from .quantize.step import quantize_plan
 
-        return quantize_plan(floats, self.template, self.recipe)
+        return quantize_plan(floats, self.template, self.recipe.quantize, self.recipe.trust_remote_code)
 
     @property
     def findings(self) -> list[Finding]:
@@ -103,6 +103,10 @@ class Operation(ABC):
         """Whether it is what an older release made of this very command, and we now make something else."""
         if existing.contents != self.contents:
             return is_of_same_command(existing, self.contents)
+        return self.would_keep_lost_change(existing)
+
+    def would_keep_lost_change(self, existing: Manifest) -> bool:
+        """Whether an older release's rounding lost what ours keeps. Scores of that merge are then stale too."""
         return is_older(existing) and self.recipe.rounding == "auto" and share_if_lost(existing) is not None
 
     @property

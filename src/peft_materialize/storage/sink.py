@@ -28,10 +28,15 @@ class Sink(Protocol):
 
 
 class FileSink:
-    """One buffer is filled while a thread writes the other. `keep_warm` leaves the file in the page cache."""
+    """One buffer is filled while a thread writes the other. `keep_warm` leaves the file in the page cache.
 
-    def __init__(self, path: Path, size: int, advance: Advance, keep_warm: bool = False) -> None:
-        self._advance = advance
+    `known_digest` spares the hashing, for bytes that are known to be those of an earlier file.
+    """
+
+    def __init__(
+        self, path: Path, size: int, advance: Advance, keep_warm: bool = False, known_digest: str | None = None
+    ) -> None:
+        self._advance, self._known_digest = advance, known_digest
         self._digest = hashlib.sha256()
         self._buffer, self._spare = (new_buffer(min(_BUFFER, size + 1)) for _ in range(2))
         self._filled = 0
@@ -78,7 +83,8 @@ class FileSink:
         return self._buffer[self._filled : self._filled + count]
 
     def commit(self, count: int) -> None:
-        self._digest.update(self._buffer[self._filled : self._filled + count])
+        if not self._known_digest:
+            self._digest.update(self._buffer[self._filled : self._filled + count])
         self._filled += count
 
     def write(self, data: bytes | memoryview) -> None:
@@ -93,7 +99,7 @@ class FileSink:
         self._write(self._buffer[: self._filled])
         self._advance(self._filled)
         os.fsync(self._descriptor)
-        return self._digest.hexdigest()
+        return self._known_digest or self._digest.hexdigest()
 
 
 class MemorySink:

@@ -31,7 +31,7 @@ NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EMFILE, errno.EXDEV, errno.EPERM
 
 
 @dataclass(frozen=True)
-class Found:
+class StagingFolder:
     path: Path
     tag: str
     owner: str
@@ -50,19 +50,19 @@ def is_staging(relative_name: str) -> bool:
     return bool(_NAME.fullmatch(relative_name.partition("/")[0]))
 
 
-def stagings_in(folder: Path) -> list[Found]:
+def stagings_in(folder: Path) -> list[StagingFolder]:
     try:
         matches = [_NAME.fullmatch(entry.name) for entry in folder.iterdir()]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
-    return [Found(folder / match[0], match[1], match[2], match[3] == "commit") for match in matches if match]
+    return [StagingFolder(folder / match[0], match[1], match[2], match[3] == "commit") for match in matches if match]
 
 
 def tag_of(target: Path) -> str:
     return digest_of(target.name)[:12]
 
 
-def stagings_for(target: Path) -> list[Found]:
+def stagings_for(target: Path) -> list[StagingFolder]:
     return [found for found in stagings_in(target.parent) if found.tag == tag_of(target)] + [
         found for found in stagings_in(target) if found.tag == _INSIDE
     ]
@@ -127,7 +127,7 @@ class Staging:
             for folder in self._created:
                 folder.rmdir()
 
-    def _others(self) -> list[Found]:
+    def _others(self) -> list[StagingFolder]:
         return [found for found in stagings_for(self.target) if found.owner != self._owner]
 
     def remove_dead_builds(self) -> None:
@@ -196,7 +196,7 @@ class Staging:
                 self._retract()
 
 
-def discard(found: Found) -> None:
+def discard(found: StagingFolder) -> None:
     """Renamed first where that is possible: if its owner is alive after all, it fails at once."""
     trash = found.path.with_name(f".materialize-{found.tag}-{new_owner()}.build")
     try:

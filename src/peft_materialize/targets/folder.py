@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cache.shared_shards import offer, reuse
+from ..cache.shared_shards import offer, recall_copied, remember_copied, reuse
 from ..checks.hashes import (
     SET_ASIDE,
     changed_files,
@@ -109,10 +109,16 @@ class Folder(Target):
         early = self._started.take(shards, folder, operation.progress) if self._started else None
         present = early.files if early else self._reused(identities, folder, operation)
         self.make_room(folder, plan.size - sum(record.size for record in present.values()), present, operation)
+        known = {} if recipe.rehash else {name: recall_copied(identity) for name, identity in identities.items()}
+        for shard in shards:
+            shard.known_digest = known.get(shard.name)
         keep_warm = self._loaded_next and fits_in_page_cache(plan.size)
         files, measures = write_folder(operation, shards, folder, present, keep_warm)
-        for name in identities if self.in_cache else ():
-            offer(identities[name], folder / name, files[name].sha256)
+        for name, identity in identities.items():
+            if not known.get(name):
+                remember_copied(identity, files[name].sha256)
+            if self.in_cache:
+                offer(identity, folder / name, files[name].sha256)
         return files, early.measures if early else measures
 
     def _reused(self, identities: dict[str, str], folder: Path, operation: Operation) -> dict[str, FileRecord]:

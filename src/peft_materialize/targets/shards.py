@@ -51,6 +51,7 @@ class Shard:
     name: str
     tensors: list[PlannedTensor]
     metadata: dict[str, str]
+    known_digest: str | None = None
 
     def __post_init__(self) -> None:
         self.tensors = sorted(self.tensors, key=lambda tensor: -DTYPES[tensor.dtype][1])  # keeps each one aligned
@@ -67,7 +68,7 @@ class Shard:
     def write(
         self, path: Path, kernel: Kernel, advance: Advance, keep_warm: bool = False
     ) -> tuple[FileRecord, dict[str, Measure]]:
-        with os_errors(path), FileSink(path, self.size, advance, keep_warm) as sink:
+        with os_errors(path), FileSink(path, self.size, advance, keep_warm, self.known_digest) as sink:
             sink.write(self.header)
             measures = {tensor.name: kernel.write(tensor, sink, in_pool=True) for tensor in self.tensors}
             record = FileRecord(sink.finish(), self.size)

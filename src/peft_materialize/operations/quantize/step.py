@@ -7,7 +7,6 @@ from ...audit.vllm_loading import vllm_loading_findings
 from ...checkpoints.base import CONFIG, Base
 from ...errors import MaterializeError
 from ...findings import finding
-from ...options.recipe import Recipe
 from ...plan.plan import Plan
 from ...quantization import modelopt
 from ...quantization.format import ACTIVATIONS
@@ -19,27 +18,27 @@ from .fp8 import to_fp8
 from .keep import keep
 
 
-def quantize_plan(plan: Plan, base: Base | None, recipe: Recipe) -> Plan:
+def quantize_plan(plan: Plan, base: Base | None, kind: str, trusts_code: bool) -> Plan:
     """`plan` is a model of floats, with the tensor names of `base`. The flag's default, `none`, comes here too."""
     if base is None:
-        if recipe.quantize != "none":
+        if kind != "none":
             raise MaterializeError("--quantize needs a model's config, and a lone file has none", "give model folders")
         return plan
     # vLLM would take a folder with this file for a quantized one.
     files = {name: file for name, file in plan.side_files.items() if name != modelopt.SIDE_FILE}
     plan = dataclasses.replace(plan, side_files=files)
     lost = quantized_at_run_time(base.quantization, base.stored_tensors) if base.quantization else []
-    if recipe.quantize != "none":
+    if kind != "none":
         config = side_object(files, CONFIG)
         sources = {name: tensor.source for name, tensor in plan.tensors.items()}
-        layout = declared_layout(config, None, sources, base.remote_code(recipe.trust_remote_code))
-        plan, settings = keep(plan, base, layout) if recipe.quantize == "keep" else to_fp8(plan, layout, base.label)
+        layout = declared_layout(config, None, sources, base.remote_code(trusts_code))
+        plan, settings = keep(plan, base, layout) if kind == "keep" else to_fp8(plan, layout, base.label)
         if settings:
             config = with_settings(config, settings)
             findings = (*plan.findings, *vllm_loading_findings(config, plan.tensors))
             files = {**plan.side_files, CONFIG: json_bytes(config)}
             plan = dataclasses.replace(plan, side_files=files, findings=findings)
-            lost = [] if recipe.quantize == "keep" else [what for what in lost if what != ACTIVATIONS]
+            lost = [] if kind == "keep" else [what for what in lost if what != ACTIVATIONS]
     if not lost:
         return plan
     message = (
