@@ -21,7 +21,7 @@ import peft_materialize
 from peft_materialize.cli.main import COMMANDS, _parse
 from peft_materialize.cli.parser import CommandParser
 from peft_materialize.manifest import BlendManifest, LogitReport, MergeManifest
-from peft_materialize.results.records import Record
+from peft_materialize.results.outcome import Outcome
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -174,11 +174,15 @@ def test_the_reference_lists_a_commands_flags_and_no_others(name):
 
 @pytest.mark.parametrize(
     "title, kinds",
-    [("The manifest", [MergeManifest, BlendManifest]), ("A sweep's outcome", [Record]), ("JSON output", [LogitReport])],
+    [
+        ("The manifest", [MergeManifest, BlendManifest]),
+        ("A sweep's outcome", [Outcome]),
+        ("JSON output", [LogitReport]),
+    ],
 )
 def test_the_reference_lists_every_stored_key(title, kinds):
     listed = set(re.findall(r"`(\w+)`", first_cells(section(title))))
-    assert {name for kind in kinds for name in kind.__struct_fields__} <= listed
+    assert {name for kind in kinds for name in kind.__struct_encode_fields__} <= listed
 
 
 @pytest.mark.parametrize("module", ["peft_materialize", "peft_materialize.trainer", "peft_materialize.vllm"])

@@ -10,21 +10,30 @@ from .errors import MaterializeError
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .api import materialize, merged, verify
+    from .api import compare, materialize, merged, report, sweep, verify
     from .checks.verification import Verification
+    from .decide.comparison import Comparison
     from .execute import Result
     from .merged_model import MergedModel
+    from .sweeping.evaluators.function import EvaluationJob
+    from .sweeping.sweep import SweepResult
 
 __all__ = [
-    "MaterializeError", "MergedModel", "Result", "Verification", "__version__", "materialize", "merged", "verify",
+    "Comparison", "EvaluationJob", "MaterializeError", "MergedModel", "Result", "SweepResult", "Verification",
+    "__version__", "compare", "materialize", "merged", "report", "sweep", "verify",
 ]  # fmt: skip
+_OUTSIDE_API = {
+    "Comparison": ".decide.comparison",
+    "EvaluationJob": ".sweeping.evaluators.function",
+    "SweepResult": ".sweeping.sweep",
+}
 
 
 def __getattr__(name: str) -> Any:
     """The API is imported on first use, since every vLLM beside us imports this package for its plugin."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".api", __name__), name)
+    return getattr(importlib.import_module(_OUTSIDE_API.get(name, ".api"), __name__), name)
 
 
 def __dir__() -> list[str]:

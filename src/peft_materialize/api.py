@@ -1,16 +1,28 @@
 """The functions that the package exports."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from .checks.verification import Verification
 from .checks.verify import verify_folder
 from .errors import MaterializeError, os_errors
 from .execute import Result, open_merge, run_recipe
+from .findings import Policy
 from .merged_model import MergedModel
-from .options.parsers import parse_path
-from .options.recipe import Adapters, PathLike, make_recipe
+from .options.declaration import declared, parse_options
+from .options.parsers import Several, parse_path
+from .options.recipe import Adapters, PathLike, WhatToCheck, make_recipe
 from .progress import Progress
+
+if TYPE_CHECKING:  # they import numpy, which a merge that is already there does not need
+    from .decide.compare import WhatToCompare
+    from .decide.comparison import Comparison
+    from .results.directions import Directions
+    from .sweeping.evaluators.function import Function
+    from .sweeping.sweep import SweepResult
+
+    Evaluator = Function | Sequence[PathLike]
 
 
 def materialize(
@@ -76,3 +88,63 @@ def verify(
 
             return verify_server(folder, url, logits, options | access, Progress())
         return verify_folder(folder, logits, options | access, Progress())
+
+
+def sweep(
+    base: PathLike | None,
+    checkpoints: PathLike | Sequence[PathLike],
+    results: PathLike,
+    evaluate: "Evaluator | Mapping[str, Evaluator] | None" = None,
+    **flags: Any,
+) -> "SweepResult":
+    """Evaluate each checkpoint of a run, and compare them.
+
+    `evaluate` is a command as a list, or a function of one `EvaluationJob` that returns a dict of metrics, a list of
+    samples, or None if it wrote files. A dict of these names several evaluations. If a row fails, the rest are still
+    evaluated, and the `MaterializeError` that follows has their comparison as its `result`.
+    """
+    from .sweeping.settings import make_sweep
+    from .sweeping.sweep import run_sweep
+
+    with os_errors():
+        settings = make_sweep({"base": base, "checkpoints": checkpoints, "results": results, **flags}, evaluate)
+    result = run_sweep(settings, Progress())
+    result.check(settings.recipe.policy)
+    return result
+
+
+def _comparing(folders: Any, flags: Mapping[str, Any]) -> tuple[list[Path], "Directions", "WhatToCompare", Policy]:
+    from .decide.compare import WhatToCompare
+    from .results.directions import Directions
+
+    of_gate = {name: declared(WhatToCheck)[name] for name in ("strict", "accept")}
+    groups = [declared(Directions), declared(WhatToCompare), of_gate]
+    parsed = parse_options(groups[0] | groups[1] | groups[2], flags)
+    directions, wanted, policy = ({name: parsed[name] for name in group if name in parsed} for group in groups)
+    if not (paths := list(Several(parse_path)(folders, "results"))):
+        raise MaterializeError("no results folder was given", "pass a sweep's results")
+    return paths, Directions(**directions), WhatToCompare(**wanted), Policy(**policy)
+
+
+def compare(results: PathLike | Sequence[PathLike], *, pick: bool = False, **flags: Any) -> "Comparison":
+    """Judge the rows of one or more results folders. With `pick`, it raises unless there is one to ship."""
+    from .decide.compare import compare_folders
+
+    folders, directions, wanted, policy = _comparing(results, flags)
+    comparison = compare_folders(folders, directions, wanted, policy, pick)
+    Progress().report(comparison.findings)
+    comparison.require_scores(policy)
+    comparison.enforce(policy)
+    if pick:
+        comparison.shippable()
+    return comparison
+
+
+def report(results: PathLike | Sequence[PathLike], output: PathLike, **flags: Any) -> Path:
+    """Write the HTML page of a merge, or of sweeps' results. It takes the keywords of `compare`."""
+    from .reports.pages import write_report
+
+    folders, directions, wanted, policy = _comparing(results, flags)
+    with os_errors():
+        policy.enforce(write_report(folders, page := parse_path(output, "output"), directions, wanted, policy))
+    return page

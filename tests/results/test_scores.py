@@ -1,47 +1,65 @@
+"""A command's own files, and the cases of lm-eval's that its recorded logs do not show."""
+
 import json
 import math
+import tracemalloc
 
 import pytest
-from support.runs import answers, write_scores
+from support.runs import answers, codes, write_scores
 
+from peft_materialize.results import store
 from peft_materialize.results.directions import lower_by_name
-from peft_materialize.results.readers.metrics import read_scores
+from peft_materialize.results.store import read_scores
 
 
-def test_lm_evals_latest_file_gives_the_metrics_their_noise_and_their_direction(tmp_path):
-    (tmp_path / "model").mkdir()
-    for day, score in (("02", 0.7), ("01", 0.1)):
-        task = {"alias": "t", "sample_len": 9, "acc,none": score, "acc_stderr,none": score / 10, "cost,strict": 2}
-        content = {"results": {"t": task | {"f1,none": "N/A"}}, "higher_is_better": {"t": {"acc": True, "cost": False}}}
-        (tmp_path / "model" / f"results_2026-01-{day}T00-00-00.json").write_text(json.dumps(content))
-    (tmp_path / "metrics.json").write_text('{"loss": 1.5, "bad": NaN, "done": true}')
-    assert read_scores(tmp_path).for_record() == {
-        "metrics": {"loss": 1.5, "t/acc": 0.7, "t/cost,strict": 2},
-        "stderr": {"t/acc": pytest.approx(0.07)},
-        "n": {"t/acc": 9, "t/cost,strict": 9},
-        "lower_is_better": ["loss", "t/cost,strict"],
-        "higher_is_better": ["t/acc"],
-        "warnings": ["bad is nan, and was left out"],
-    }
+def read(folder, files):
+    write_scores(folder, files)
+    return read_scores(folder)
 
 
-@pytest.mark.parametrize("folder, shots", [("five", 0), ("model", 5)])
-def test_two_settings_of_one_lm_eval_task_are_warned_of(tmp_path, folder, shots):
-    for day, place, count in ((1, "model", 0), (2, folder, shots)):
-        (tmp_path / place).mkdir(exist_ok=True)
-        content = {"results": {"t": {"acc,none": day / 10}}, "n-shot": {"t": count}}
-        write_scores(tmp_path / place, {f"results_2026-01-0{day}T00-00-00.json": content})
-    scores = read_scores(tmp_path)
-    assert scores.metrics == {"t/acc": 0.2} and "01T00-00-00.json has t as the later" in scores.warnings[0]
+def values(scores):
+    return {name: score.value for name, score in scores.metrics.items()}
 
 
-@pytest.mark.parametrize(
-    "value, words", [("0.75", "the text '0.75'"), ("75%", "the text"), (None, "null"), ("n/a", "'n/a'")]
-)
-def test_a_score_that_is_no_number_is_named(tmp_path, value, words):
-    write_scores(tmp_path, {"metrics.json": {"acc": value, "model": "7b", "loss": 2}})
-    scores = read_scores(tmp_path)
-    assert scores.metrics == {"loss": 2} and len(scores.warnings) == 1 and f"acc is {words}" in scores.warnings[0]
+def lm_eval_results(day, **content):
+    return {f"results_2026-01-0{day}T00-00-00.json": content}
+
+
+def test_lm_evals_later_file_counts(tmp_path):
+    files = [lm_eval_results(day, results={"t": {"acc,none": day / 10}}) for day in (2, 1)]
+    scores = read(tmp_path, files[0] | files[1])
+    assert (values(scores), scores.findings) == ({"t/acc": 0.2}, [])
+
+
+def test_two_settings_of_one_lm_eval_task_are_a_finding(tmp_path):
+    files = [lm_eval_results(day, results={"t": {"acc,none": 0.1}}, **{"n-shot": {"t": day}}) for day in (1, 2)]
+    assert codes(read(tmp_path, files[0] | files[1]).findings) == ["task-repeated"]
+
+
+def test_ter_is_better_when_lower_whatever_an_older_lm_eval_says(tmp_path):
+    files = lm_eval_results(1, results={"t": {"ter,none": 40}}, higher_is_better={"t": {"ter": True}})
+    assert read(tmp_path, files).metrics["t/ter"].is_lower
+
+
+@pytest.mark.parametrize("value", ["0.75", "75%", None, "n/a", "True", math.nan, math.inf, [0.5, 0.6], True])
+def test_a_stated_score_that_is_no_number_is_a_finding(tmp_path, value):
+    scores = read(tmp_path, {"metrics.json": {"acc": value, "model": "7b", "loss": 2}})
+    assert (values(scores), codes(scores.findings)) == ({"loss": 2}, ["metric-left-out"])
+
+
+@pytest.mark.parametrize("value", ["True", "0.5", math.nan, None, [1, 0]])
+def test_a_metric_that_is_a_number_in_no_sample_is_a_finding(tmp_path, value):
+    scores = read(tmp_path, answers({0}, 4, f1=value))
+    assert (list(scores.metrics), codes(scores.findings)) == (["acc"], ["metric-left-out"])
+
+
+def test_a_nested_metric_is_read_and_another_nested_number_is_a_note(tmp_path):
+    scores = read(tmp_path, answers({0}, 4, scores={"style": 3}, usage={"tokens": 9}))
+    assert (values(scores), codes(scores.findings)) == ({"acc": 0.25, "scores/style": 3}, ["field-ignored"])
+
+
+def test_half_a_surrogate_pair_in_a_name_is_replaced(tmp_path):
+    assert values(read(tmp_path, {"metrics.json": {"acc\ud83d": 1}})) == {"acc?": 1}
 
 
 @pytest.mark.parametrize("stated, scale", [({}, 1), ({"acc": 0.333}, 1), ({"acc": 33.3}, 100)])
@@ -50,24 +68,63 @@ def test_samples_give_the_mean_and_its_error(tmp_path, stated, scale, encoding, 
     rows = [{"id": number, "acc": number < 10, "answer": 42, "prompt": "é\u2028"} for number in range(30)]
     text = newline.join(json.dumps(row, ensure_ascii=False) for row in rows)
     (tmp_path / "samples.jsonl").write_bytes((text + newline * 2).encode(encoding))
-    write_scores(tmp_path, {"metrics.json": stated})
-    scores = read_scores(tmp_path)
-    assert scores.metrics == (stated or {"acc": 1 / 3}) and scores.n == {"acc": 30} and not scores.warnings
-    assert scores.stderr["acc"] == pytest.approx(scale * math.sqrt(2 / 9 / 29))
+    score = read(tmp_path, {"metrics.json": stated}).metrics["acc"]
+    assert (score.value, score.n) == (stated.get("acc", 1 / 3), 30)
+    assert score.stderr == pytest.approx(scale * math.sqrt(2 / 9 / 29))
 
 
 @pytest.mark.parametrize(
-    "files, words, counts",
-    [(answers({0}, 4) | {"metrics.json": {"acc": 0.9}}, "Those samples were not used", {}),
-     ({"samples.jsonl": [{"id": 1, "acc": 1}, {"id": 2, "acc": None}]}, "only 1 of 2 lines", {"acc": 1}),
-     ({"samples.jsonl": [{"id": 1, "acc": 1}, {"id": 1, "acc": 0}]}, "repeated", {"acc": 1}),
-     ({"samples.jsonl": [{"id": 1, "acc": "0.5", "f1": 1}]}, "acc is text on every line", {"f1": 1}),
-     ({"samples.jsonl": [{"acc": 1}]}, "line 1, has no id", {}), ({"samples.jsonl": [[1]]}, "not a JSON object", {})],
+    "files, code",
+    [(answers({0}, 4) | {"metrics.json": {"acc": 0.9}}, "samples-unused"),
+     ({"samples.jsonl": [{"id": 1, "acc": 1}, {"id": 2, "acc": None}]}, "samples-missing"),
+     ({"samples.jsonl": [{"id": 1, "acc": 1}, {"id": 1, "acc": 0}]}, "tries-grouped"),
+     ({"samples.jsonl": [{"task_id": 1, "completion": "pass"}]}, "samples-unused"),
+     ({"samples.jsonl": [[1]]}, "scores-unreadable"), ({"metrics.json": [1]}, "scores-unreadable")],
 )  # fmt: skip
-def test_doubtful_samples_are_warned_of(tmp_path, files, words, counts):
-    write_scores(tmp_path, files)
-    scores = read_scores(tmp_path)
-    assert words in scores.warnings[0] and scores.n == counts
+def test_doubtful_files_are_findings(tmp_path, files, code):
+    assert codes(read(tmp_path, files).findings) == [code]
+
+
+def test_a_users_own_results_json_is_no_finding(tmp_path):
+    assert not read(tmp_path, {"results.json": [1, 2], "metrics.json": {"acc": 1}}).findings
+
+
+@pytest.mark.parametrize(
+    "fields, questions",
+    [(lambda n: {"prompt": f"q{n // 4}"}, 10), (lambda n: {"question_id": n // 4, "prompt": f"seed {n}"}, 10),
+     (lambda n: {"prompt": "What is in this image?"}, 40),
+     (lambda n: {"prompt": f"Which {n % 2}?", "target": str(n % 3)}, 40),
+     (lambda n: {"prompt": f"Which {n % 2}?", "image": f"{n}.png"}, 40)],
+)  # fmt: skip
+def test_tries_are_grouped_by_their_question(tmp_path, fields, questions):
+    lines = [{"id": number, "acc": number % 2, **fields(number)} for number in range(40)]
+    assert read(tmp_path, {"samples.jsonl": lines}).metrics["acc"].n == questions
+
+
+def test_a_failed_try_counts_as_the_worst_one(tmp_path):
+    lines = [{"id": 1, "acc": 1}, {"id": 1, "acc": None}, {"id": 2, "acc": 0}]
+    assert read(tmp_path, {"samples.jsonl": lines}).metrics["acc"].value == 0.25
+
+
+def test_each_file_is_parsed_once(tmp_path, monkeypatch):
+    read(tmp_path, answers({0}, 4))
+    monkeypatch.setattr(store, "read_files", None)
+    assert read_scores(tmp_path).metrics["acc"].samples.values.sum() == 1
+
+
+def test_a_file_that_appears_is_read_and_one_that_goes_loses_no_score(tmp_path):
+    read(tmp_path, answers({0}, 4))
+    (tmp_path / "samples.jsonl").unlink()
+    assert values(read(tmp_path, {"metrics.json": {"judge_score": 7}})) == {"judge_score": 7, "acc": 0.25}
+
+
+def test_samples_are_streamed(tmp_path):
+    write_scores(tmp_path, answers({0}, 200, output="x" * 100_000))
+    tracemalloc.start()
+    read_scores(tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "samples.jsonl").stat().st_size / 5
 
 
 @pytest.mark.parametrize(

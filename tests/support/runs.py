@@ -7,8 +7,6 @@ import time
 
 import psutil
 
-from support.cases import edit_tensors
-
 # Arguments: the model, its name, its result folder, and a log that all evaluations append to.
 EVALUATE = """
 import json, os, pathlib, re, sys, time
@@ -61,6 +59,8 @@ class Run:
         self.command = [sys.executable, "-c", EVALUATE, "{model}", "{name}", "{results}", self.log]
 
     def save(self, *steps, prefix="checkpoint-"):
+        from support.cases import edit_tensors  # it imports torch, which tests of scores do without
+
         for step in steps:
             folder = shutil.copytree(self.case.adapter, self.folder / f"{prefix}{step}", dirs_exist_ok=True)
             edit_tensors(
@@ -102,3 +102,25 @@ class Run:
         return {
             row["name"]: row["status"] for row in json.loads((self.results / "sweep.json").read_text())["checkpoints"]
         }
+
+
+def store_rows(results, rows, evaluation=None, **fields):
+    """A results folder with these files, given by row and then by name, as if a sweep had left them. Needs no model."""
+    for step, (name, files) in enumerate(rows.items()):
+        (folder := results / name / (evaluation or "")).mkdir(parents=True, exist_ok=True)
+        (checkpoint := results.parent / "run" / name).mkdir(parents=True, exist_ok=True)
+        if isinstance(files, dict):
+            write_scores(folder, files)
+        else:
+            shutil.copytree(files, folder, dirs_exist_ok=True)
+        outcome = dict(
+            schema="materialize_sweep_v1", name=name, step=step, checkpoint=str(checkpoint), command=["evaluate"],
+            status="ok", host="host", started="2026-01-01T00:00:00+00:00", findings=[], weights_id=name,
+        )  # fmt: skip
+        outcome |= {"evaluation": evaluation} if evaluation else {}
+        (folder / "outcome.json").write_text(json.dumps(outcome | fields))
+    return results
+
+
+def codes(findings):
+    return [one["code"] if isinstance(one, dict) else one.code for one in findings]

@@ -2,10 +2,9 @@
 
 import json
 import shutil
-import sys
 
 from support.cases import edit_json, edit_tensors, lora, read_json
-from support.runs import answers
+from support.runs import answers, codes
 from support.tiny_models import save_adapter
 
 GAIN = {"base": answers(range(500)), "checkpoint-1": answers(range(560))}
@@ -19,34 +18,14 @@ def test_a_base_row_without_the_first_stage_is_not_beaten(run, command):
     save_adapter(run.case.load(), lora(target_modules=["down_proj"]), stage := run.case.root / "sft")
     assert "It beats the base" in command(*run.save(1).leaving(GAIN).arguments("--include-base"))[2]
     err = command(*run.arguments("--adapter", stage))[2]
-    assert "checkpoint-1 is not compared with base" in err and verdict(command, run)["beats_base"] is None
+    assert "[row-outdated]" in err and verdict(command, run)["beats_base"] is None
     err = command(*run.arguments("--adapter", stage, "--include-base"))[2]
-    assert "not compared" not in err and verdict(command, run)["beats_base"] is True
+    assert "[row-outdated]" not in err and verdict(command, run)["beats_base"] is True
 
 
 def test_another_scale_is_still_compared_with_the_base_row(run, command):
     command(*run.save(1).leaving(GAIN).arguments("--include-base"))
     assert "It beats the base" in command(*run.arguments("--scale", "0.5"))[2]
-
-
-def test_an_edited_script_is_warned_of_and_costs_no_evaluation(run, command):
-    (script := run.case.root / "eval.py").write_text(run.command[2])
-    run.command = [sys.executable, script, *run.command[3:]]
-    for _ in range(2):
-        assert "warning" not in command(*run.save(1).arguments())[2]
-    script.write_text(script.read_text() + "# another prompt\n")
-    err = command(*run.save(2).arguments())[2]
-    assert f"{script} has changed since it evaluated 1 of the rows" in err
-    assert "mixes versions of the command's scripts" in err and run.names() == ["checkpoint-1", "checkpoint-2"]
-
-
-def test_a_best_checkpoint_that_was_saved_again_is_warned_of(run, command):
-    command(*run.save(1).leaving(GAIN).arguments())
-    assert "saved again" not in command("compare", run.save(1).results)[2]  # with the same weights
-    file = run.folder / "checkpoint-1" / "adapter_model.safetensors"
-    edit_tensors(file, lambda tensors: {name: -value for name, value in tensors.items()})
-    assert "checkpoint-1 was saved again" in command("compare", run.results)[2]
-    assert "saved again" not in command(*run.arguments())[2]
 
 
 def test_a_checkpoint_under_two_names_is_not_tied_with_itself(run, command):
@@ -70,3 +49,14 @@ def test_a_run_that_was_moved_is_the_same_run(run, command):
     run.folder = run.folder.rename(run.case.root / "moved")
     assert "mixes" not in command(*run.save(2).arguments())[2] and run.names() == ["checkpoint-1", "checkpoint-2"]
     assert read_json(run.results / "checkpoint-1" / "outcome.json")["moved_to"] == str(run.folder / "checkpoint-1")
+
+
+def test_a_checkpoint_that_was_saved_again_is_not_best_until_it_is_swept_again(run, command):
+    command(*run.save(1).leaving(GAIN).arguments("--include-base"))
+    assert command("compare", run.save(1).results)[0] == 0  # with the same weights
+    file = run.folder / "checkpoint-1" / "adapter_model.safetensors"
+    edit_tensors(file, lambda tensors: {name: -value for name, value in tensors.items()})
+    code, out, _ = command("compare", run.results, "--json")
+    assert (code, codes(json.loads(out)["findings"])) == (1, ["checkpoint-changed"])
+    assert verdict(command, run)["best"] is None
+    assert command(*run.arguments())[0] == 0

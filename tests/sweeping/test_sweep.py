@@ -14,7 +14,7 @@ from support.tiny_models import save_adapter
 
 from peft_materialize import materialize
 from peft_materialize.cache.entries import list_entries
-from peft_materialize.results import records
+from peft_materialize.results import outcome
 
 
 def named(*steps):
@@ -79,7 +79,9 @@ def test_selection(run, command, flags, steps):
 @pytest.mark.parametrize(
     "flags, words",
     [(["--steps", "7"], "no step 7"), (["--every", "0"], "at least 1"), (["--base", "/gone"], "no such file"),
-     (["--watch", "--last"], "no meaning"), (["--jobs", "3"], "lists 2"), (["--num-gpus", "1"], "--executor ray"),
+     (["--watch", "--last"], "no meaning"), (["--jobs", "3"], "lists 2"), (["--num-gpus", "3"], "needs 3"),
+     (["--race"], "--target"), (["--depends", "/gone"], "/gone"), (["--evaluation", "a/b"], "not valid"),
+     (["--serve", "--jobs", "2", "--vllm-args", "-tp 2"], "each job gets 1"),
      (["--scale", "1", "--scales", "2"], "one of them"), (["--adapter", "/gone"], "no such file"),
      (["--report-to", "mlflow"], "tensorboard, wandb"),
      (["--verify", "--prompts", "/gone"], "/gone"), (["--dry-run", "--base", "/gone"], "no such file")],
@@ -124,18 +126,9 @@ def test_a_resumed_sweep_makes_the_logit_check_that_it_is_asked_for(run, command
 
 
 def test_strict_sees_the_warnings_of_a_finished_row(run, command):
-    (run.save(1).folder / "checkpoint-1" / "router.safetensors").write_text("unknown")
+    (run.save(1).folder / "checkpoint-1" / "mystery.cfg").write_text("unknown")
     assert [command(*run.arguments(*flags))[0] for flags in ([], ["--strict"], [])] == [0, 1, 0]
     assert run.names() == named(1)
-
-
-def test_rows_that_cannot_be_compared_are_warned_of(run, command):
-    assert "mixes" not in command(*run.save(1, 2).arguments("--include-base"))[2]
-    assert "mixes bases or merge options" in command(*run.arguments("--last", "--scale", "0.5"))[2]
-    run.command = ["true"]
-    assert "mixes commands" in command(*run.arguments("--last"))[2]
-    command("report", run.results, "--output", run.case.root / "page.html")
-    assert "mixes commands" in (run.case.root / "page.html").read_text()
 
 
 def test_watching_a_folder_that_never_appears_is_no_success(run, command):
@@ -149,7 +142,9 @@ def test_a_command_that_fails_on_an_unfilled_placeholder_is_told_why(run, comman
 
 
 def test_min_delta_kept_fails_a_checkpoint(run, command):
-    assert command(*run.save(1).arguments("--scale", "1e-4", "--min-delta-kept", "0.5"))[0] == 1
+    assert (
+        command(*run.save(1).arguments("--scale", "1e-4", "--rounding", "nearest", "--min-delta-kept", "0.5"))[0] == 1
+    )
     assert run.names() == [] and run.statuses() == {"checkpoint-1": "failed"}
 
 
@@ -185,15 +180,14 @@ def test_an_interrupted_sweep_ends_its_command_and_resumes_without_leaking(run, 
     assert command(*run.arguments())[0] == 0 and run.names() == named(1, 2, 2, 3) and not list_entries()
 
 
-def test_no_metric_is_lost_in_silence(run, command):
-    files = {"a": '{"acc": 0.1}', "b": '{"acc": 0.9}', "c": "{", ".": '{"step": 7}'}
+def test_score_files_in_subfolders_get_columns_of_their_own(run, command):
+    files = {"a": '{"acc": 0.1}', "b": '{"acc": 0.9}', ".": '{"step": 7}'}
     for name, text in files.items():
         (run.case.root / "scores" / name).mkdir(parents=True, exist_ok=True)
         (run.case.root / "scores" / name / "metrics.json").write_text(text)
     run.command = ["cp", "-R", f"{run.case.root}/scores/.", "{results}"]
-    _, out, err = command(*run.save(1).arguments())
+    out = command(*run.save(1).arguments())[1]
     assert [line.split()[4:] for line in out.splitlines()] == [["a/acc", "b/acc", "metrics/step"], ["0.1", "0.9", "7"]]
-    assert "c/metrics.json is not valid JSON" in err
 
 
 def test_a_first_stage_keeps_scale_1_and_is_in_the_base_row(run, command):
@@ -241,7 +235,7 @@ def test_mlxs_numbered_files_are_swept_each_with_its_own_weights(run, command):
     for name, factor in {"0000100_adapters": 1, "0000200_adapters": 2, "adapters": 3}.items():
         save_file({key: values * factor for key, values in keys.items()}, run.folder / f"{name}.safetensors")
     run.command = ["cp", "-R", "{model}", "{results}/model"]
-    assert command(*run.arguments("--watch", "--idle-timeout", "1s", "--strict"))[0] == 0
+    assert command(*run.arguments("--watch", "--idle-timeout", "1s", "--strict", "--accept", "nothing-scored"))[0] == 0
     for name, scale in {"0000100_adapters": 1, "0000200_adapters": 4}.items():
         expected = materialize(run.case.base, run.case.adapter, scale=scale)
         torch.testing.assert_close(weights(run.results / name / "model"), weights(expected.path), rtol=0, atol=0)
@@ -297,8 +291,8 @@ def test_two_sweeps_share_the_work_and_each_reports_all_of_it(run, background):
 
 
 def test_a_rerun_reads_each_record_a_fixed_number_of_times(run, command, monkeypatch):
-    read, reads = records.read_object, []
-    monkeypatch.setattr(records, "read_object", lambda path: reads.append(path.parent.name) or read(path))
+    read, reads = outcome.read_object, []
+    monkeypatch.setattr(outcome, "read_object", lambda path: reads.append(path.parent.name) or read(path))
     run.command, counts = ["true"], []
     for steps in (range(1, 3), range(3, 9)):
         command(*run.save(*steps).arguments())

@@ -147,7 +147,7 @@ def test_the_server_restarts_only_for_a_new_vocabulary_and_after_its_death(tmp_p
     assert [row["status"] for row in rows] == ["ok", "failed", "ok", "failed", "ok"]
     assert "NaN" in rows[1]["error"] and "stopped answering" in rows[3]["error"]
     assert errors.count("restarting vLLM") == 2 and "vocab_size is 96" in errors and "it has died" in errors
-    assert evaluations["checkpoint-1"]["model"] == evaluations["checkpoint-3"]["model"]
+    assert evaluations["checkpoint-1"]["url"] == evaluations["checkpoint-3"]["url"]
     assert "chat_template.jinja" in evaluations["checkpoint-5"]["files"]
     assert not any(Path(entry["model"]).exists() for entry in evaluations.values())
     for row in rows[::2]:
@@ -208,7 +208,7 @@ def test_on_ray_the_server_lives_in_an_actor(tmp_path):
         ):
             wait_for(tmp_path, sweep, "checkpoint-1")
             [server] = (servers := servers_of(cluster.pid)).values()
-            assert any("ServerActor" in " ".join(parent.cmdline()) for parent in server.parents())
+            assert any("EvaluationActor" in " ".join(parent.cmdline()) for parent in server.parents())
             processes = with_children(servers)
             hold.unlink()
             rows = json.load(sweep.stdout)["checkpoints"]

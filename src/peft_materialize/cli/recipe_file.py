@@ -16,7 +16,7 @@ _NOTHING, _SWITCHES = ("", "~", "null", "Null", "NULL"), {"true": True, "yes": T
 
 def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
     """Scalars stay text for each option's own parser. YAML reads the folder 2026-01-31 as a date, and 010 as 8."""
-    if depth > 2:
+    if depth > 3:
         raise MaterializeError(
             f"{path}, line {node.start_mark.line + 1}: nested too deep", "give plain values or lists"
         )

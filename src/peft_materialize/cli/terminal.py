@@ -1,6 +1,7 @@
 """All that the command line prints. stdout carries the result alone."""
 
 import json
+import os
 import re
 import sys
 import threading
@@ -73,7 +74,10 @@ class Terminal(Progress):
         if summary:
             self.on_note(summary)
         if self.as_json or text:
-            print(json.dumps(data) if self.as_json else text, flush=True)
+            try:
+                print(json.dumps(data) if self.as_json else text, flush=True)
+            except BrokenPipeError:  # its reader has seen enough, as `head` does. Python flushes again on exit
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         self.has_result = True
 
 

@@ -1,38 +1,54 @@
 """Rows of earlier sweeps stay in the table, where they could be taken for comparable with the rest, or for current."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 from ..checkpoints.inventory import find_adapter_file
 from ..errors import MaterializeError
+from ..findings import Finding, finding
 from ..manifest import read_manifest
-from ..results.records import Record
+from ..results.outcome import Outcome
+from ..results.rows import Row
 from ..sources.location import LocalFolder
 from ..sources.side_files import holds_weights
 from ..storage.digests import was_edited
 
 
-def mixtures(trained: list[Record], bases: list[Record]) -> list[str]:
-    """A warning for each way in which the rows differ, other than by their checkpoints."""
-    everyone = trained + bases
-    with_scripts = [one for one in everyone if one.scripts and one.command == everyone[0].command]
-    traits: list[tuple[str, list[Record], Callable[[Record], object]]] = [
-        ("training runs", [one for one in trained if not one.run], lambda record: record.path.parent),
-        ("commands", everyone, lambda record: record.command),
-        ("versions of the command's scripts", with_scripts, lambda record: record.scripts),
-        ("bases or merge options", trained, lambda record: record.setup),
-    ]
-    return [
-        f"the table mixes {what}: {other.name} and {among[0].name} differ"
-        for what, among, trait in traits
-        if (other := next((record for record in among if trait(record) != trait(among[0])), None))
-    ]
+def _has_inputs(row: Row, outcome: Outcome) -> bool:
+    """Within one results folder, a row with other inputs is outdated."""
+    return bool(row.label) and not outcome.some_inputs
 
 
-def is_base_of(base: Record, trained: Record) -> bool:
-    return not (base.origin and trained.origin) or base.origin == trained.origin
+def mixtures(rows: Sequence[Row]) -> list[Finding]:
+    """Each way in which the competing rows differ, other than by their checkpoints and scales."""
+    scored = [(row, one.outcome) for row in rows for one in row.current if one.outcome.status == "ok"]
+    trained = [(row, outcome) for row, outcome in scored if not row.is_base]
+    # Each trait gives the rows that should agree, and the value in which they should.
+    traits: list[tuple[str, str, Sequence[tuple[Row, Outcome]], Callable[[Row, Outcome], tuple[object, object]]]] = [
+        ("mixed-runs", "training runs", trained, lambda row, one: ((row.results, one.run), one.path.parent)),
+        ("mixed-rows", "commands", scored, lambda _, one: (one.evaluation, one.command)),
+        ("mixed-rows", "versions of the command's files", [pair for pair in scored if _has_inputs(*pair)],
+         lambda _, one: ((one.evaluation, *one.command, *sorted(one.inputs)), one.inputs)),
+        ("mixed-rows", "bases or merge options", [pair for pair in trained if not pair[1].base_id],
+         lambda row, one: ((row.results, one.run), one.options_id)),
+    ]  # fmt: skip
+    findings = []
+    for code, what, among, trait in traits:
+        first: dict[object, tuple[str, object]] = {}
+        for row, outcome in among:
+            peers, value = trait(row, outcome)
+            name, expected = first.setdefault(peers, (row.name, value))
+            if value != expected:
+                findings.append(finding(code, f"the table mixes {what}: {row.name} and {name} differ"))
+                break
+    return findings
+
+
+def is_base_of(base: Row, trained: Row) -> bool:
+    ours, theirs = ({one.outcome.base_id for one in row.current if one.outcome.base_id} for row in (base, trained))
+    return not (ours and theirs) or bool(ours & theirs)
 
 
 def _evaluated_weights(checkpoint: Path, folder: Path) -> dict[Path, str]:
@@ -47,10 +63,10 @@ def _evaluated_weights(checkpoint: Path, folder: Path) -> dict[Path, str]:
     return weights
 
 
-def was_saved_again(record: Record, folder: Path) -> bool:
+def was_saved_again(outcome: Outcome, folder: Path) -> bool:
     """Whether its checkpoint now holds other weights. Only files that were written since are read."""
     with suppress(OSError, MaterializeError):  # it is gone, or on another machine
-        for path, digest in _evaluated_weights(record.path, folder).items():
-            if was_edited(path, digest, since_ns=int(datetime.fromisoformat(record.started).timestamp() * 1e9)):
+        for path, digest in _evaluated_weights(outcome.path, folder).items():
+            if was_edited(path, digest, since_ns=int(datetime.fromisoformat(outcome.started).timestamp() * 1e9)):
                 return True
     return False

@@ -1,120 +1,208 @@
-"""`compare`: the verdicts on the rows of one or more results folders."""
+"""`compare`: the verdicts on the rows of one or more results folders, and the pick."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from ..errors import MaterializeError
-from ..results.directions import Directions, lower_by_name, read_directions, spellings
-from ..results.names import short_names
-from ..results.readers.metrics import is_about_noise, read_scores
-from ..results.records import BASE, Record, records_by_folder, with_directions, with_noise
+from ..errors import MaterializeError, os_errors
+from ..findings import Finding, Policy, finding
+from ..manifest import MergeManifest, read_manifest
+from ..options.declaration import option
+from ..options.parsers import Several, parse_text
+from ..results.directions import Directions
+from ..results.names import listed, short_names
+from ..results.outcome import Outcome
+from ..results.rows import Row, read_rows
+from ..results.scores import is_about_noise
+from .columns import Column, Columns
 from .comparable import is_base_of, mixtures, was_saved_again
-from .significance import Measurement
-from .verdict import Verdict, judge
+from .comparison import Comparison
+from .goals import WhatToPick, headline, matching, resolve, split_guard, target_of
+from .pick import Decision, Pick, decide
+from .verdict import Verdict, find_regressions, judge
+
+_AVERAGED = 8
 
 
 @dataclass(frozen=True)
-class Row:
-    record: Record  # with several results folders, its name and its run start with its folder's name
-    folder: Path
-    is_base: bool
+class WhatToCompare(WhatToPick):
+    metric: tuple[str, ...] = option((), Several(parse_text), "only this metric; repeat it for several", "NAME")
 
 
-@dataclass(frozen=True)
-class Comparison:
-    rows: list[Row]
-    verdicts: dict[str, Verdict]
-    warnings: list[str]
-
-
-def _rows(results: Path, label: str | None) -> list[Row]:
-    if not (records := records_by_folder(results)):
-        state = "holds no sweep's results" if results.is_dir() else "is not a folder"
-        raise MaterializeError(f"{results} {state}", "pass a sweep's --results")
-    rows, stated = [], read_directions(results)
-    for folder, stored in records.items():
-        record = with_directions(with_noise(stored, folder), stated)
-        if label:
-            run = f"{label}--{record.run}" if record.run else label
-            record = replace(record, name=f"{label}--{record.name}", run=run)
-        rows.append(Row(record, folder, stored.name == BASE))
+def _rows(folders: Sequence[Path], policy: Policy) -> list[Row]:
+    labels, rows = short_names(folders), []
+    for results, label in labels.items():
+        if not (own := read_rows(results, policy, label if len(labels) > 1 else None)):
+            state = "holds no sweep's results" if results.is_dir() else "is not a folder"
+            raise MaterializeError(f"{results} {state}", "pass a sweep's --results")
+        rows += own
+    for one in (one for row in rows if not row.is_base for one in row.current):
+        if one.outcome.status == "ok" and was_saved_again(one.outcome, one.folder):
+            changed = finding("checkpoint-changed", f"{one.outcome.path} was saved again, with other weights")
+            one.outcome = one.outcome.with_findings([changed]).judged(policy)
     return rows
 
 
-def _is_lower(metric: str, rows: list[Row], stated: Directions) -> bool | None:
-    if (said := stated.is_lower(metric)) is not None:
-        return said
-    # A row says what its name suggests unless it knows better, so one that says otherwise is believed.
-    found = {True for row in rows if metric in row.record.lower_is_better}
-    found |= {False for row in rows if metric in (row.record.higher_is_better or ())}
-    return next(iter(found - {lower_by_name(metric)}), lower_by_name(metric))
-
-
-def _chosen(names: list[str], wanted: Sequence[str]) -> list[str]:
-    for one in wanted:
-        if not any(one in spellings(name) for name in names):
-            raise MaterializeError(f"no row has the metric {one}", f"the metrics are: {', '.join(names) or 'none'}")
-    return [name for name in names if not wanted or set(wanted) & set(spellings(name))]
-
-
-def _candidates(rows: list[Row]) -> list[Row]:
+def _competitors(rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> list[Row]:
     """The checkpoints, each once. Adding a run or --scales to a sweep renames its rows, and the old ones stay."""
     by_model = {}
-    for row in sorted((row for row in rows if not row.is_base), key=lambda row: row.record.started):
-        record = row.record
-        by_model[row.folder.parent, record.path, record.identity or record.name, *record.command] = record.name
+    for row in sorted(
+        (row for row in rows if row.current and not row.is_base), key=lambda row: outcomes[row.name].started
+    ):
+        outcome = outcomes[row.name]
+        by_model[row.results, outcome.path, outcome.model_id or row.name, *sorted(row.scores())] = row.name
     names = set(by_model.values())
-    return [row for row in rows if row.record.name in names]
+    return [row for row in rows if row.name in names]
 
 
-def _verdict(metric: str, measured: dict[str, Measurement], rows: list[Row], stated: Directions) -> Verdict:
-    having = [row for row in rows if row.record.name in measured]
-    bases = {row.folder.parent: row.record for row in having if row.is_base}
-    shared = next(iter(bases.values()), None)  # for a folder that has no base of its own
-    base_of, unfit = {}, {}
-    for row in _candidates(having):
-        name, base = row.record.name, bases.get(row.folder.parent, shared)
-        base_of[name] = base.name if base and is_base_of(base, row.record) else None
-        if base and not base_of[name]:
-            unfit[name] = base.name
-    verdict = judge(metric, _is_lower(metric, having, stated), measured, base_of)
-    verdict.unscored = [row.record.name for row in rows if row.record.name not in measured]
-    if verdict.best in unfit:
-        verdict.warnings.append(
-            f"{verdict.best} is not compared with {unfit[verdict.best]}, which had another base, first stage or merge "
-            "options. Sweep it with --include-base"
-        )
-    return verdict
+def _row_findings(rows: Sequence[Row], policy: Policy) -> Iterator[tuple[str, Finding]]:
+    for row in rows:
+        for one in row.evaluations:
+            outcome, subject = one.outcome, f"its {one.outcome.evaluation}" if one.outcome.evaluation else "it"
+            if one.why_outdated:
+                yield row.name, finding("row-outdated", f"{subject} does not compete, since {one.why_outdated}")
+                continue
+            yield from ((row.name, found) for found in policy.judge(outcome.findings))
+            if outcome.status not in ("ok", "dropped") and not any(map(policy.refuses, outcome.findings)):
+                unscored = finding("row-unscored", f"{subject} has no score: its status is {outcome.status}")
+                yield row.name, policy.judge([unscored])[0]
 
 
-def compare(folders: Sequence[Path], stated: Directions, wanted: Sequence[str] = ()) -> Comparison:
-    labels = short_names(folders)
-    rows = [row for results, label in labels.items() for row in _rows(results, label if len(labels) > 1 else None)]
-    scored = [row for row in rows if row.record.status == "ok"]
-    names = {name for row in scored for name in row.record.metrics}
-    metrics = _chosen(sorted(name for name in names if not is_about_noise(name, names)), wanted)
-    measured: dict[str, dict[str, Measurement]] = {metric: {} for metric in metrics}
-    for row in scored:
-        record, found = row.record, read_scores(row.folder)
-        for metric in record.metrics.keys() & measured.keys():
-            value = record.metrics[metric]
-            samples = found.samples.get(metric) if found.metrics.get(metric) == value else None
-            noise = (record.stderr or {}).get(metric), (record.n or {}).get(metric)
-            measured[metric][record.name] = Measurement(value, *noise, samples)
-    verdicts = {metric: _verdict(metric, by_name, rows, stated) for metric, by_name in measured.items()}
-    warnings = mixtures(
-        trained=[row.record for row in scored if not row.is_base], bases=[row.record for row in scored if row.is_base]
+def _table_findings(verdicts: Sequence[Verdict]) -> Iterator[Finding]:
+    """Of each kind, the first metric that shows it."""
+    for verdict in verdicts:
+        if lacking := {name: row.missing for name, row in verdict.rows.items() if row.missing}:
+            said = (
+                f"{verdict.metric}: {listed(list(lacking))} had up to {max(lacking.values())} samples fewer than others"
+            )
+            yield finding("samples-missing", said)
+            break
+    for verdict in verdicts:
+        has_samples = verdict.best and verdict.rows[verdict.best].paired
+        if odd := [name for name in verdict.unpaired if has_samples or verdict.rows[name].paired]:
+            said = (
+                f"{verdict.best} is not compared in pairs with {listed(odd)}: the ids or prompts differ, or are absent"
+            )
+            yield finding("not-paired", f"{verdict.metric}: {said}")
+            break
+
+
+def _average_command(rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> str | None:
+    """None unless each is one adapter, on one base."""
+    manifests = [read_manifest(row.current[0].folder) for row in rows]
+    merges = [one for one in manifests if isinstance(one, MergeManifest) and len(one.adapters) == 1 and not one.model]
+    if len(rows) < 2 or len(merges) < len(rows) or len({one.base_model for one in merges}) > 1:
+        return None
+    words = ["materialize", "--base", merges[0].base_model]
+    words += [word for row in rows for word in ("--adapter", str(outcomes[row.name].path))]
+    scales = [one.options.get("scale", [1])[0] for one in merges]
+    if set(scales) != {1}:
+        words += [word for scale in scales for word in ("--scale", f"{scale:g}")]
+    return shlex.join([*words, "--combine", "mean", "--output", "averaged"])
+
+
+def _pick(decision: Decision, rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> Pick | None:
+    verdict, by_name = decision.verdict, {row.name: row for row in rows}
+    if not (best := verdict.best):
+        return None
+    tied = [name for name in verdict.tied_with if name not in verdict.untested]
+    tied.sort(key=lambda name: verdict.rows[name].adjusted, reverse=not verdict.lower_is_better)
+    return Pick(
+        best,
+        outcomes[best].path,
+        verdict.beats_base,
+        verdict.tied_with,
+        decision.excluded,
+        decision.guards[best],
+        outcomes[best].scale or None,
+        _average_command([by_name[name] for name in [best, *tied][:_AVERAGED]], outcomes),
     )
-    warnings += [
-        f"{row.record.path} was saved again, so the scores of {row.record.name} are those of other weights. "
-        "Sweep it again"
-        for row in scored
-        if any(verdict.best == row.record.name for verdict in verdicts.values())
-        and was_saved_again(row.record, row.folder)
-    ]
-    warnings += [f"no row has the metric {name}, whose direction was given" for name in stated.unknown_among(names)]
-    warnings += dict.fromkeys(one for verdict in verdicts.values() for one in verdict.warnings)
-    return Comparison(rows, verdicts, warnings)
+
+
+def columns_of(rows: Sequence[Row], stated: Directions) -> Columns:
+    remembered = {row.results: row.directions for row in rows}.values()
+    bases = [row.name for row in rows if row.is_base]
+    return Columns({row.name: row.scores() for row in rows}, bases, stated, *remembered)
+
+
+class _Field:
+    """The rows that compete, and the base that each is compared with."""
+
+    def __init__(self, rows: list[Row], stated: Directions) -> None:
+        self.rows, self.columns = rows, columns_of(rows, stated)
+        self.outcomes = outcomes = {row.name: row.joined() for row in rows}
+        bases = {row.results: row for row in rows if row.is_base and row.scores()}
+        self.base_of: dict[str, str | None] = {}
+        for row in _competitors(rows, outcomes):
+            base = bases.get(row.results) or next(iter(bases.values()), None)  # the first, for a folder that has none
+            self.base_of[row.name] = base.name if base and is_base_of(base, row) else None
+        self.without_base = [name for name, base in self.base_of.items() if bases and not base]
+        self._raced = {name for name in self.base_of if outcomes[name].status in ("dropped", "partial")}
+
+    def _entrants(self, column: Column) -> int:
+        return len(self._raced | (self.base_of.keys() & column.rows.keys()))
+
+    def verdicts(self, names: list[str], main: list[str]) -> dict[str, Verdict]:
+        """A headline metric's tests allow for the other headline metrics, and a subtask's for all."""
+        judged = {name for name in names if self.columns.is_lower(name) is not None}
+        expected = [row.name for row in self.rows if row.current and self.outcomes[row.name].status != "dropped"]
+        verdicts = {}
+        for name in names:
+            column, tests = self.columns[name], len(judged.intersection(main) if name in main else judged)
+            verdicts[name] = judge(column, self.base_of, self._entrants(column), tests)
+            verdicts[name].unscored = [row for row in expected if row not in column.rows]
+        return verdicts
+
+    def decision(self, goals: WhatToPick, main: list[str]) -> Decision:
+        if not (targets := goals.target or tuple(main if len(main) == 1 else ())):
+            raise MaterializeError("a pick needs a metric to pick by", f"pass --target with one of: {listed(main, 30)}")
+        if goals.guard and self.base_of and not any(self.base_of.values()):
+            raise MaterializeError("--guard compares with the base, which has no scores", "sweep with --include-base")
+        guards = [
+            (resolve(one.name, self.columns).column(self.columns), one.margin) for one in map(split_guard, goals.guard)
+        ]
+        target = target_of(targets, self.columns).column(self.columns)
+        return decide(target, guards, self.base_of, self._entrants(target))
+
+
+def _pick_findings(pick: Pick, guards: Sequence[str]) -> Iterator[Finding]:
+    for result, guard in zip(pick.guards, map(split_guard, guards), strict=True):
+        if guard.margin is None and result.largest_drop is None:
+            yield finding("guard-untested", f"the noise of {result.metric} is unknown")
+    if not pick.checkpoint.exists():
+        yield finding("pick-gone", f"{pick.checkpoint} is gone, or on another machine")
+
+
+def compare(
+    folders: Sequence[Path], stated: Directions, wanted: WhatToCompare, policy: Policy, must_pick: bool = False
+) -> Comparison:
+    """A row that `policy` refuses does not compete. Nothing is raised for it until `Comparison.enforce`."""
+    field = _Field(rows := _rows(folders, policy), stated)
+    known = field.columns.scores
+    names = sorted({name for one in wanted.metric for name in matching(one, known)})
+    names = names or sorted(name for name in known if not is_about_noise(name, known))
+    main = headline(names, field.columns)
+    verdicts, findings = field.verdicts(names, main), mixtures(rows)
+    goals = WhatToPick(wanted.target, wanted.guard)
+    decision = field.decision(goals, main) if names and (goals.target or goals.guard or must_pick) else None
+    pick = _pick(decision, rows, field.outcomes) if decision else None
+    find_regressions([one for one in verdicts.values() if one.gains], decision.verdict if decision else None)
+    findings += _pick_findings(pick, goals.guard) if pick else ()
+    findings += _table_findings([verdicts[name] for name in dict.fromkeys([*main, *names])])
+    if field.without_base:
+        said = f"{listed(field.without_base)}: the base's row had another base or merge options"
+        findings.append(finding("other-base", said))
+    for name in stated.unknown_among(known):
+        findings.append(finding("unknown-direction", f"no row has the metric {name}, whose direction was given"))
+    of_rows, outcomes = list(_row_findings(rows, policy)), list(field.outcomes.values())
+    return Comparison(outcomes, verdicts, pick, main, decision, of_rows, policy.judge(findings), rows)
+
+
+def compare_folders(
+    folders: Sequence[Path], stated: Directions, wanted: WhatToCompare, policy: Policy, must_pick: bool = False
+) -> Comparison:
+    """With the target and the guards that the first folder remembers, unless others are given."""
+    with os_errors(folders[0]):
+        goals = wanted.or_remembered(folders[0])
+        return compare(folders, stated, WhatToCompare(goals.target, goals.guard, wanted.metric), policy, must_pick)

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -44,9 +45,13 @@ class ProcessTree:
         code = self._keeper.poll()
         return code if code is None or code >= 0 else 128 - code
 
-    def wait(self, progress: Progress) -> int:
+    def wait(self, progress: Progress, timeout: float | None = None) -> int:
+        """Raises `subprocess.TimeoutExpired` after `timeout` seconds."""
+        began = time.monotonic()
         while (code := self.poll()) is None:
             progress.advance()
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise subprocess.TimeoutExpired(self._keeper.args, timeout)
             with suppress(subprocess.TimeoutExpired):
                 self._keeper.wait(0.1)
         return code

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 WIDTH, HEIGHT, RIGHT, TOP, BOTTOM = 380, 230, 372, 12, 192
-# Okabe and Ito's, which stay apart with colour blindness. Further lines repeat them, dashed.
+# Okabe and Ito's, which stay apart with colour blindness. Further runs repeat them, dashed.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_DASHES = ("none", "7 3", "2 3")
+_DASHES = ("none", "7 3", "2 3", "9 3 2 3")
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,28 @@ class Datum:
     value: float | None  # None: a gap
     stderr: float | None = None
     title: str = ""
-    standing: str = ""  # "best" or "tied"
+    standing: str = ""  # such as "best" or "tied"
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Style:
+    colour: str
+    dashes: str
+
+
+def styles_of(lines: Sequence[tuple[str, str]]) -> dict[str, Style]:
+    """For each run and each of its series, so that a run has one colour in every chart. Its scales differ in dashes."""
+    by_run: dict[str, list[str]] = {}
+    for run, series in dict.fromkeys(lines):
+        by_run.setdefault(run, []).append(series)
+    styles = {}
+    for index, (run, names) in enumerate(by_run.items()):
+        repeat, colour = divmod(index, len(_COLOURS))
+        styles[run] = Style(_COLOURS[colour], _DASHES[repeat % len(_DASHES)])
+        for place, name in enumerate(reversed(names)):
+            styles[name] = Style(_COLOURS[colour], _DASHES[(repeat + place) % len(_DASHES)])
+    return styles
 
 
 @dataclass(frozen=True)
@@ -41,7 +62,7 @@ class Line:
 @dataclass(frozen=True)
 class Chart:
     lines: list[Line]
-    bases: list[Point]
+    bases: list[tuple[Point, float]]  # each with the height of its label
     left: float
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
@@ -62,7 +83,7 @@ def _value_range(data: list[Datum]) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def chart(series: dict[str, list[Datum]], bases: Sequence[Datum] = ()) -> Chart:
+def chart(series: dict[str, list[Datum]], styles: Mapping[str, Style], bases: Sequence[Datum] = ()) -> Chart:
     data = [datum for line in series.values() for datum in line]
     low, high = _value_range([*data, *bases])
     first, last = min(one.step for one in data), max(one.step for one in data)
@@ -80,12 +101,14 @@ def chart(series: dict[str, list[Datum]], bases: Sequence[Datum] = ()) -> Chart:
         return Point(datum, x(datum.step), y(value), y(value + error), y(value - error))
 
     lines = []
-    for index, (name, line) in enumerate(series.items()):
+    for name, line in series.items():
         parts = itertools.groupby(line, key=lambda datum: datum.value is not None)
         stretches = [list(map(point, part)) for has_value, part in parts if has_value]
         gaps = [(x(datum.step), datum.title) for datum in line if datum.value is None]
-        repeat, colour = divmod(index, len(_COLOURS))
-        lines.append(Line(name, _COLOURS[colour], _DASHES[repeat % len(_DASHES)], stretches, gaps))
+        lines.append(Line(name, styles[name].colour, styles[name].dashes, stretches, gaps))
     steps = [step for step in _round_values(first, last) if step == int(step)] if last > first else [first]
     x_ticks, y_ticks = [(x(step), f"{step:.0f}") for step in steps], [(y(at), labels[at]) for at in labels]
-    return Chart(lines, list(map(point, bases)), left, x_ticks, y_ticks)
+    labelled: list[tuple[Point, float]] = []
+    for base in sorted(map(point, bases), key=lambda base: base.y):  # labels of close lines go below one another
+        labelled.append((base, max([base.y - 4, *(height + 12 for _, height in labelled)])))
+    return Chart(lines, labelled, left, x_ticks, y_ticks)

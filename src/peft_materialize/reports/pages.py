@@ -7,10 +7,13 @@ from typing import Any
 import jinja2
 import msgspec
 
+from ..audit.results import stored_findings
+from ..decide.compare import WhatToCompare, compare_folders
 from ..errors import MaterializeError, library_errors
+from ..findings import Finding, Policy
 from ..manifest import BlendManifest, Manifest, MergeManifest, read_manifest
 from ..results.directions import Directions
-from ..results.records import read_records
+from ..results.rows import stored_evaluations
 from ..storage.publish import new_file
 from ..units import format_size
 from .heat_maps import heat_maps
@@ -63,17 +66,23 @@ def _is_ours(path: Path) -> bool:
         return _MARK in file.read(1024)
 
 
-def write_report(folders: Sequence[Path], target: Path, directions: Directions) -> None:
+def write_report(
+    folders: Sequence[Path], target: Path, directions: Directions, wanted: WhatToCompare, policy: Policy
+) -> list[Finding]:
+    """Returns the findings, for the gate. The page is written in any case, since it is where they are explained."""
     with library_errors(f"the records in {', '.join(map(str, folders))} are damaged", "merge or sweep it again"):
         manifest = read_manifest(folders[0]) if len(folders) == 1 else None
         if manifest:
-            page = _merge_page(manifest)
-        elif len(folders) == 1 and folders[0].is_dir() and not read_records(folders[0]):
+            page, findings = _merge_page(manifest), policy.judge(stored_findings(manifest))
+        elif len(folders) == 1 and folders[0].is_dir() and not stored_evaluations(folders[0]):
             raise MaterializeError(
                 f"{folders[0]} is neither a merge nor a sweep's results",
                 "pass a merge's --output, or a sweep's --results",
             )
         else:
-            page = _TEMPLATES.get_template("sweep.html").render(sweep_page(folders, directions))
+            comparison = compare_folders(folders, directions, wanted, policy)
+            page = _TEMPLATES.get_template("sweep.html").render(sweep_page(folders, comparison))
+            findings = comparison.findings
     with new_file(target, _is_ours, "choose another name; only an earlier report is replaced") as staged:
         staged.write_text(page, encoding="utf-8", errors="replace")
+    return findings

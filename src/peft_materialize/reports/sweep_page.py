@@ -1,114 +1,134 @@
 """What the report of a sweep shows."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..decide.compare import Row, compare
-from ..decide.significance import mismatch
+from ..decide.comparison import Comparison
 from ..decide.verdict import Verdict
-from ..manifest import read_manifest
-from ..results.digits import distinct_format, with_error
-from ..results.directions import Directions
 from ..results.losses import read_losses
-from ..results.readers.metrics import Scores, read_scores
-from ..results.samples import Sample
-from ..results.table import readable, table
+from ..results.memory import read_memory
+from ..results.outcome import Outcome
 from . import charts
-from .charts import Chart, Datum, chart
+from .answers import Changed, add_texts, changed_answers
+from .charts import Chart, Datum, Style, chart, styles_of
 
-_ANSWERS_SHOWN = 10  # for each metric, of the better ones and of the worse
+_OPEN_CHARTS = 6
 
 
 @dataclass(frozen=True)
-class Changed:
-    """The answers that moved one way between the base and the best."""
-
-    way: str
-    count: int
-    shown: list[tuple[str, Sample, Sample]]  # the id, the base's and the best's, the largest changes first
+class Section:
+    verdict: Verdict
+    chart: Chart | None
+    changes: list[Changed]
 
 
-def _metric_chart(verdict: Verdict, rows: list[Row]) -> Chart | None:
-    show = distinct_format(one.value for one in verdict.rows.values())
-    series: dict[str, list[Datum]] = defaultdict(list)
-    bases = []
-    for row in rows:
-        name, step, status = row.record.name, row.record.step, row.record.status
-        if one := verdict.rows.get(name):
-            title = f"{name}: {with_error(show(one.value), one.stderr)}"
-            datum = Datum(step, one.value, one.stderr, title, verdict.standing(name))
-        else:
-            datum = Datum(step, None, title=f"{name}: {'no score' if status == 'ok' else status}")
-        if not row.is_base:
-            series[row.record.series].append(datum)
-        elif one:
-            bases.append(datum)
-    return chart(series, bases) if series else None
+class _Page:
+    def __init__(self, comparison: Comparison) -> None:
+        self.comparison = comparison
+        self.rows = {row.name: row for row in comparison.stored}
+        self.trained = [row for row in comparison.rows if not self.rows[row.name].is_base]
+        self.styles = styles_of([(row.run or "", row.series) for row in self.trained])
+
+    def _no_score(self, row: Outcome) -> Datum:
+        return Datum(row.step, None, title=f"{row.name}: {'no score' if row.status == 'ok' else row.status}")
+
+    def metric_chart(self, verdict: Verdict) -> Chart | None:
+        def datum(row: Outcome) -> Datum:
+            one, title = verdict.rows[row.name], f"{row.name}: {verdict.score_of(row.name)}"
+            return Datum(row.step, one.value, one.stderr, title, verdict.standing(row.name), row.name)
+
+        series: dict[str, list[Datum]] = defaultdict(list)
+        for row in self.trained:
+            series[row.series].append(datum(row) if row.name in verdict.rows else self._no_score(row))
+        bases = [datum(row) for row in self.comparison.rows if self.rows[row.name].is_base and row.name in verdict.rows]
+        return chart(series, self.styles, bases) if series else None
+
+    def changes(self, verdict: Verdict, name: str | None, base: str | None) -> list[Changed]:
+        if not name or not base or name not in verdict.gains or not verdict.gains[name].paired:
+            return []
+        return changed_answers(verdict.metric, bool(verdict.lower_is_better), self.rows[base], self.rows[name])
+
+    def section(self, verdict: Verdict, with_answers: bool) -> Section:
+        changes = self.changes(verdict, verdict.best, verdict.base) if with_answers else []
+        return Section(verdict, self.metric_chart(verdict), changes)
+
+    def loss_charts(self) -> dict[str, Chart]:
+        """A checkpoint has the whole history up to its step, so each run's latest one is read."""
+        by_run: dict[str, list[Outcome]] = defaultdict(list)
+        for row in sorted(self.trained, key=lambda row: -row.step):
+            by_run[row.run or ""].append(row)
+        series: dict[str, dict[str, list[Datum]]] = defaultdict(dict)
+        for run, latest_first in sorted(by_run.items()):
+            found = (read_losses(row.path, self.rows[row.name].evaluations[0].folder) for row in latest_first)
+            for name, points in next(filter(None, found), {}).items():
+                series[name][run] = [Datum(step, loss) for step, loss in points]
+        return {name: chart(lines, self.styles) for name, lines in series.items()}
+
+    def race_chart(self, results: Path) -> Chart | None:
+        """A line for each checkpoint, which ends where it was dropped."""
+        own = {
+            self.rows[row.name].evaluations[0].outcome.name: row
+            for row in self.trained
+            if self.rows[row.name].results == results
+        }
+        if not any(row.status == "dropped" for row in own.values()):
+            return None
+        series: dict[str, list[Datum]] = defaultdict(list)
+        for one in read_memory(results).race:
+            for name in own.keys() & one.scores.keys():
+                title = f"{own[name].name}: {one.scores[name]:.4g} on {one.items} items"
+                series[name].append(Datum(one.items, one.scores[name], title=title))
+        styles = {}
+        for name, line in series.items():
+            standing = self.comparison.standing(own[name])
+            line[-1] = Datum(line[-1].step, line[-1].value, None, line[-1].title, standing, str(own[name].step))
+            styles[name] = Style(self.styles[own[name].series].colour, "2 3" if standing == "dropped" else "none")
+        return chart(dict(sorted(series.items())), styles) if series else None
+
+    def leader(self) -> dict[str, Any] | None:
+        """The pick, or else the only headline metric's best: how it stands against the base, and what it broke."""
+        comparison = self.comparison
+        if not comparison.lead or not (name := comparison.lead.best) or not (base := comparison.lead.base):
+            return None
+        verdicts = [
+            verdict
+            for metric, verdict in comparison.metrics.items()
+            if {name, base} <= verdict.rows.keys()
+            and (metric in comparison.deciding or verdict.vs_base.get(name) in ("better", "worse"))
+        ]
+        verdicts.sort(key=lambda one: (one.metric not in comparison.deciding, one.vs_base.get(name) != "worse"))
+        changes = [change for one in verdicts[:_OPEN_CHARTS] for change in self.changes(one, name, base)]
+        broken = [change for change in changes if change.way == "worse" and change.count]
+        return {"name": name, "base": base, "verdicts": verdicts, "broken": broken}
 
 
-def _changed_answers(verdict: Verdict, scores_of: Callable[[str], Scores]) -> list[Changed]:
-    if not verdict.best or not verdict.base or not verdict.rows[verdict.best].samples:
-        return []
-    before, after = (scores_of(name).samples.get(verdict.metric) for name in (verdict.base, verdict.best))
-    if not before or not after or mismatch(before, after):
-        return []
-    moves = {key: after[key].value - sample.value for key, sample in before.items()}
-    # A perplexity's samples are log-likelihoods, which rise as it falls: the score's own move gives the sign.
-    lead = verdict.rows[verdict.best].value - verdict.rows[verdict.base].value
-    sign = (-1 if verdict.lower_is_better else 1) * (-1 if lead * sum(moves.values()) < 0 else 1)
-    changed = []
-    for way, side in (("better", sign), ("worse", -sign)):
-        keys = sorted((key for key in moves if side * moves[key] > 0), key=lambda key: -abs(moves[key]))
-        changed.append(Changed(way, len(keys), [(key, before[key], after[key]) for key in keys[:_ANSWERS_SHOWN]]))
-    return changed
-
-
-def _loss_charts(rows: list[Row]) -> dict[str, Chart]:
-    """A checkpoint has the whole history up to its step, so each run's latest one is read."""
-    by_run: dict[str, list[Row]] = defaultdict(list)
-    for row in sorted((row for row in rows if not row.is_base), key=lambda row: -row.record.step):
-        by_run[row.record.run or ""].append(row)
-    series: dict[str, dict[str, list[Datum]]] = defaultdict(dict)
-    for run, latest_first in sorted(by_run.items()):
-        found = (read_losses(row.record.path, row.folder) for row in latest_first)
-        for name, points in next(filter(None, found), {}).items():
-            series[name][run] = [Datum(step, loss) for step, loss in points]
-    return {name: chart(lines) for name, lines in series.items()}
-
-
-def _row_warnings(rows: list[Row]) -> list[str]:
-    """Rows with the same warning share one."""
-    names: dict[str, list[str]] = defaultdict(list)
-    for row in rows:
-        record, manifest = row.record, read_manifest(row.folder)
-        failure = [f"{record.status}: {record.error}"] if record.error else []
-        for warning in failure + record.warnings + (manifest.warnings if manifest and not row.is_base else []):
-            names[warning].append(record.name)
-    return [f"{', '.join(rows)}: {warning}" for warning, rows in names.items()]
-
-
-def sweep_page(folders: Sequence[Path], directions: Directions) -> dict[str, Any]:
-    comparison = compare(folders, directions)
-    rows, by_name = comparison.rows, {row.record.name: row for row in comparison.rows}
-    scores_of = functools.lru_cache(4)(lambda name: read_scores(by_name[name].folder, with_texts=True))
-    header, *cells = readable(table([row.record for row in rows]))
-    for row, line in zip(rows, cells, strict=True):
-        for column, name in enumerate(header):
-            if line[column] is not None:
-                line[column] = with_error(str(line[column]), (row.record.stderr or {}).get(name))
+def sweep_page(folders: Sequence[Path], comparison: Comparison) -> dict[str, Any]:
+    page = _Page(comparison)
+    main = (comparison.deciding or comparison.headline)[:_OPEN_CHARTS]
+    sections = [page.section(comparison.metrics[name], with_answers=True) for name in main]
+    others = [
+        page.section(verdict, with_answers=False) for name, verdict in comparison.metrics.items() if name not in main
+    ]
+    leader = page.leader()
+    add_texts(
+        [*(leader["broken"] if leader else ()), *(one for section in sections for one in section.changes)], page.rows
+    )
+    failures = [f"{row.name} {row.status}: {row.error}" for row in comparison.rows if row.error and not row.refused]
+    findings = sorted(comparison.findings, key=lambda one: ("wrong", "doubt", "note").index(one.severity))
     return {
         "folders": folders,
-        "warnings": comparison.warnings + _row_warnings(rows),
-        "metrics": [
-            (verdict, _metric_chart(verdict, rows), _changed_answers(verdict, scores_of))
-            for verdict in comparison.verdicts.values()
-        ],
-        "losses": _loss_charts(rows),
-        "header": header,
-        "cells": cells,
+        "sentences": comparison.sentences(),
+        "pick": comparison.pick,
+        "leader": leader,
+        "warnings": [f"{one.message} [{one.code}]" for one in findings if one.severity != "note"] + failures,
+        "notes": [f"{one.message} [{one.code}]" for one in findings if one.severity == "note"],
+        "table": comparison.table([*main, *(name for name in comparison.metrics if name not in main)]),
+        "races": list(filter(None, map(page.race_chart, folders))),
+        "sections": sections,
+        "others": others,
+        "losses": page.loss_charts(),
         "frame": charts,
     }

@@ -1,13 +1,18 @@
 """Printing scores."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 
 def distinct_format(values: Iterable[float]) -> Callable[[float], str]:
     """Four significant digits, or as many more as it takes to tell the values apart."""
     distinct = {float(f"{value:.12g}") for value in values}  # beyond that, it is the order of additions
     digits = next(count for count in range(4, 13) if len({f"{one:.{count}g}" for one in distinct}) == len(distinct))
-    return lambda value: f"{value:.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:.{digits}g}"
+    return partial(_formatted, digits)
+
+
+def _formatted(digits: int, value: float) -> str:
+    return f"{value:.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
 def with_error(value: str, stderr: float | None) -> str:

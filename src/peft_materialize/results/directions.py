@@ -16,7 +16,7 @@ from ..storage.text import json_bytes, read_object
 _STORED = ".directions.json"
 _LOWER = re.compile(
     r"(?<!g)loss(?!less)|perplexity|bits_per_byte|latency|toxicity|brier"
-    r"|(?<![a-z])(errors?|ppl|wer|cer|nll|mse|mae|rmse|kl|kld|bpb|ece)(?![a-z])"
+    r"|(?<![a-z])(errors?|ppl|wer|cer|ter|nll|mse|mae|rmse|kl|kld|bpb|ece)(?![a-z])"
 )
 _HIGHER = re.compile(
     r"accuracy|bleu|rouge|(?<![a-z])(acc|score|rewards?|f1|em|match|correct|pass(ed)?|chrf|precision|recall|auc|auroc"
@@ -37,8 +37,9 @@ def lower_by_name(metric: str) -> bool | None:
 
 def spellings(metric: str) -> list[str]:
     """The names that stand for a metric, the most exact first: `task/acc,strict`, `task/acc`, `acc,strict`, `acc`."""
-    short = metric.rpartition("/")[2]
-    return [metric, metric.partition(",")[0], short, short.partition(",")[0]]
+    parts = metric.split("/")
+    tails = ["/".join(parts[start:]) for start in range(len(parts))]
+    return [spelling for tail in tails for spelling in (tail, tail.partition(",")[0])]
 
 
 @dataclass(frozen=True)

@@ -14,3 +14,8 @@ def short_names(folders: Sequence[Path]) -> dict[Path, str]:
         if len(set(names.values())) == len(names):
             return names
     raise MaterializeError(f"{', '.join(map(str, distinct))} would get the same name", "rename one of them")
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    *first, last = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return f"{', '.join(first)} and {last}" if first else last

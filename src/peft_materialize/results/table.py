@@ -1,4 +1,4 @@
-"""The table of a sweep's records, and its two files."""
+"""The table of a sweep's rows, and its two files. A row is an outcome, as JSON holds it."""
 
 import csv
 import io
@@ -10,25 +10,29 @@ from typing import Any
 import msgspec
 
 from ..errors import MaterializeError
+from ..findings import Policy
 from ..progress import Progress
 from ..storage.files import replace_file
 from ..storage.text import json_bytes, read_object
 from .digits import distinct_format
-from .records import SCHEMA, Record, read_records
+from .outcome import SCHEMA
+from .rows import read_rows, stored_evaluations
 
 _CSV, _JSON = "sweep.csv", "sweep.json"
 _COLUMNS = ("step", "name", "status", "delta_kept")
+Plain = list[dict[str, Any]]
 
 
-def table(records: list[Record], with_noise: bool = False) -> list[list[Any]]:
-    """A header, and a row for each record. The columns of standard errors and counts come after all the metrics."""
-    metrics = sorted({name for record in records for name in record.metrics})
-    columns = {name: [getattr(record, name) for record in records] for name in _COLUMNS}
+def table(rows: Plain, with_noise: bool = False) -> list[list[Any]]:
+    """A header, and a line for each row. The columns of standard errors and counts come after all the metrics."""
+    metrics = sorted({name for row in rows for name in row["metrics"]})
+    own = [*_COLUMNS, "items"] if any(row["status"] in ("partial", "dropped") for row in rows) else _COLUMNS
+    columns = {name: [row.get(name) for row in rows] for name in own}
     for name in metrics:
-        columns[f"metrics/{name}" if name in _COLUMNS else name] = [record.metrics.get(name) for record in records]
+        columns[f"metrics/{name}" if name in own else name] = [row["metrics"].get(name) for row in rows]
     for name in metrics if with_noise else ():
         for kind in ("stderr", "n"):
-            cells = [(getattr(record, kind) or {}).get(name) for record in records]
+            cells = [row.get(kind, {}).get(name) for row in rows]
             if any(cell is not None for cell in cells):
                 columns.setdefault(f"{name}_{kind}", cells)
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
@@ -48,32 +52,31 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def _files(records: list[Record]) -> dict[str, bytes]:
+def _files(rows: Plain) -> dict[str, bytes]:
     text = io.StringIO()
-    csv.writer(text).writerows([map(_as_text, row) for row in table(records, with_noise=True)])
-    whole = json_bytes({"schema": SCHEMA, "checkpoints": msgspec.to_builtins(records)})
-    return {_CSV: text.getvalue().encode(errors="replace"), _JSON: whole}
+    csv.writer(text).writerows([map(_as_text, line) for line in table(rows, with_noise=True)])
+    return {_CSV: text.getvalue().encode(errors="replace"), _JSON: json_bytes({"schema": SCHEMA, "checkpoints": rows})}
 
 
-def _last_saved(results: Path) -> list[Record] | None:
-    with suppress(FileNotFoundError, MaterializeError, msgspec.ValidationError):
+def _as_left(results: Path) -> dict[str, bytes]:
+    """The two files as a sweep last wrote them, which sweep.json tells. Empty if it does not."""
+    with suppress(FileNotFoundError, MaterializeError, LookupError, TypeError, AttributeError):
         if (stored := read_object(results / _JSON)).get("schema") == SCHEMA:
-            return msgspec.convert(stored.get("checkpoints"), list[Record])
-    return None
+            return _files(stored["checkpoints"])
+    return {}
 
 
 def refuse_foreign_table(results: Path) -> None:
     """In a folder where no sweep has been, files of these names are the user's own."""
     found = [name for name in (_CSV, _JSON) if (results / name).exists()]
-    if found and _last_saved(results) is None and not read_records(results):
+    if found and not _as_left(results) and not stored_evaluations(results):
         raise MaterializeError(f"{results / found[0]} is not a sweep's table", "move it, or choose other --results")
 
 
 def save_table(results: Path, progress: Progress) -> None:
-    """A file that is not as a sweep left it is kept under another name. sweep.json tells what was left."""
-    saved = _last_saved(results)
-    as_left = {} if saved is None else _files(saved)
-    for name, content in _files(read_records(results)).items():
+    """A file that is not as a sweep left it is kept under another name."""
+    rows, as_left = [row.joined() for row in read_rows(results, Policy(), samples=False)], _as_left(results)
+    for name, content in _files(msgspec.to_builtins(rows)).items():
         path = results / name
         if path.exists() and path.read_bytes() not in (as_left.get(name), content):
             kept = path.rename(path.with_stem(f"sweep-edited-{time.time_ns()}"))

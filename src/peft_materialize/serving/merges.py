@@ -178,14 +178,3 @@ class Silent(Progress):
     def on_finding(self, finding: Finding) -> None:
         if finding not in self.findings:
             self.findings.append(finding)
-
-
-class Warnings(Progress):
-    """Keeps them, for whoever asked for the merge."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.messages: list[str] = []
-
-    def on_warning(self, message: str) -> None:
-        self.messages.append(message)

@@ -20,7 +20,7 @@ from .executors.job_threads import Jobs
 from .job import Job
 
 _CLAIMS = ".claims"
-# A claim guards time and not data, so another machine's is given up long before its lease would be.
+# Two sweeps may evaluate one row if a claim lapses. That wastes time and harms no result, so this can be short.
 _SILENT_SECONDS = 300
 
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 from ..errors import os_errors
 from ..processes.keeper import GRACE_SECONDS, PASSED_ON
 from ..progress import Progress
-from .command import start
+from .evaluators.command import start
 
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 

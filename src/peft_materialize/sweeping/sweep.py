@@ -1,75 +1,71 @@
-"""`sweep`: a command over the checkpoints of training runs."""
+"""`sweep`: scheduler -> job -> executor -> reader -> store, and at the end the verdict."""
 
 import dataclasses
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from ..adapters.files import open_adapter
-from ..cache.entries import budget
 from ..checkpoints.base import open_base
-from ..checks.prompts import read_prompts
-from ..errors import MaterializeError, os_errors
-from ..kernels.kernel import Kernel
+from ..decide.compare import WhatToCompare, compare
+from ..decide.comparison import Comparison
+from ..errors import CheckFailed, MaterializeError, os_errors
+from ..findings import Finding, Policy
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..results.directions import store_directions
-from ..results.records import BASE, Record
-from ..results.table import refuse_foreign_table
+from ..results.memory import Memory, read_memory
+from ..results.names import listed
+from ..results.outcome import Outcome, read_outcome, write_outcome
+from ..results.rows import stored_evaluations
 from ..serving.client import Client
 from ..sources.locate import locate
 from ..sources.location import LocalFolder, pinned
-from ..vllm.launcher.installation import check_vllm
-from ..vllm.launcher.server import Launch
+from . import recap
 from .claims import Claims
-from .command import check_command, script_digests
+from .evaluation_run import RowProgress
+from .evaluators.dependencies import Dependencies
 from .executors.local_executor import gpu_slots, run_locally
 from .executors.ray_executor import run_on_ray
 from .job import Job
 from .models.provider import CacheProvider, Provider
-from .models.request_cache import refuse_shared_cache
 from .models.served import ServerPlan, ServerProvider, UrlProvider
-from .outcomes import Outcomes
-from .rows import Rows
-from .runs.checkpoints import Checkpoint, choose
+from .monitor import Monitor
+from .preflight import check_flags
+from .runs.checkpoints import Checkpoint, choose, find_checkpoints
 from .runs.secured import Secured, Store
 from .runs.watch import watching
+from .schedulers.in_order import InOrder, RowMaker, Scheduler, Watching
+from .schedulers.race import Race
 from .settings import Sweep
 from .trackers import Trackers
 
 
-def _check_flags(sweep: Sweep) -> None:
-    """What would fail for every checkpoint is refused once, before any of them."""
-    if sweep.command or not sweep.recipe.dry_run:
-        check_command(sweep.command, here=sweep.executor == "local")
-    _check_serving(sweep)
-    budget()
-    read_prompts(sweep.recipe.prompts)
-    refuse_foreign_table(sweep.results)
-    if sweep.watch and sweep.selection.last:
-        raise MaterializeError("--last has no meaning while --watch waits for more", "drop one of them")
-    if sweep.executor == "local" and (sweep.ray_address or sweep.num_gpus is not None):
-        raise MaterializeError("--ray-address and --num-gpus belong to Ray", "add --executor ray")
-    if any(sweep.results == run or run.is_relative_to(sweep.results / BASE) for run in sweep.checkpoints):
-        raise MaterializeError("--results would write into the checkpoints' own folders", "choose another folder")
-    if sweep.executor == "local":
-        gpu_slots(sweep.jobs or 1, sweep.serve)
-        Kernel(sweep.recipe.device).check()
+@dataclass(repr=False, kw_only=True)
+class SweepResult(Comparison):
+    """The comparison of all rows in the folder, earlier sweeps' too."""
 
+    results: Path
+    swept: list[str] = field(default_factory=list)  # the rows that this sweep took
+    failures: dict[str, str] = field(default_factory=dict)  # its evaluations that failed, with the cause
+    plan: recap.SweepPlan | None = None  # all that a dry run gives
 
-def _check_serving(sweep: Sweep) -> None:
-    refuse_shared_cache(sweep.command)
-    if sweep.serve and sweep.url:
-        raise MaterializeError("--serve starts a server, and --url names a running one", "give one of them")
-    if sweep.vllm_args and not sweep.serve:
-        raise MaterializeError("--vllm-args are for the server that --serve starts", "add --serve, or drop them")
-    if sweep.url and ((sweep.jobs or 1) > 1 or sweep.executor == "ray"):
-        raise MaterializeError("the server of --url holds one checkpoint at a time", "use --serve for --jobs or Ray")
-    if sweep.serve:
-        Launch(sweep.vllm_args)
-    if sweep.serve and sweep.executor == "local":
-        check_vllm()
+    def as_json(self) -> dict[str, Any]:
+        return {"results": str(self.results), "checkpoints": msgspec.to_builtins(self.rows)} | super().as_json()
+
+    def check(self, policy: Policy) -> None:
+        """Raises if one of this sweep's rows failed. The error has this as its `result`."""
+        self.enforce(policy, self.swept)
+        if self.failures:
+            name, cause = next(iter(self.failures.items()))
+            error = CheckFailed(f"{listed(list(self.failures))} failed. {name}: {cause}")
+            error.result = self  # type: ignore[attr-defined]
+            raise error
 
 
 def _server_plan(sweep: Sweep) -> ServerPlan | None:
@@ -113,62 +109,134 @@ def _chosen(sweep: Sweep) -> list[Checkpoint]:
     return [checkpoint for run in dict.fromkeys(sweep.checkpoints) for checkpoint in choose(run, sweep.selection)]
 
 
-def plan_sweep(sweep: Sweep, progress: Progress) -> list[Checkpoint]:
-    """The checkpoints that it would take now."""
+def _dependencies(sweep: Sweep) -> Dependencies:
+    models = [Path(text) for text in (sweep.recipe.base, *sweep.recipe.adapter) if text]
+    checkpoints = [one.path for run in sweep.checkpoints for one in find_checkpoints(run)]
+    ours = [sweep.results, *models, *checkpoints]
+    return Dependencies(sweep.to_run, sweep.depends, ours, sweep.checkpoints, read_memory(sweep.results))
+
+
+def _jobs(rows: RowMaker, checkpoints: Iterable[Checkpoint]) -> list[Job]:
+    return [job for checkpoint in checkpoints for job in rows.jobs_of(Secured(checkpoint), checkpoint.path)]
+
+
+def _plan(sweep: Sweep, progress: Progress) -> recap.SweepPlan:
+    """The checkpoints that it would take now, and which rows would run."""
     with os_errors(sweep.results):
         chosen = _chosen(sweep)
-        _check_flags(sweep)
-        _pinned_recipe(sweep, progress)
-    return chosen
+        check_flags(sweep)
+        sweep = dataclasses.replace(sweep, recipe=_pinned_recipe(sweep, progress))
+        jobs = _jobs(RowMaker(sweep, _dependencies(sweep).evaluations), chosen)
+        rows = [row for job in jobs for row in recap.plan_rows(job, sweep.keep_scores, progress)]
+    return recap.SweepPlan([str(one.path) for one in chosen], rows)
 
 
-def _checkpoints(sweep: Sweep, store: Store, stack: ExitStack, progress: Progress) -> Iterable[Secured | None]:
-    if not sweep.watch:
-        return [Secured(checkpoint) for checkpoint in _chosen(sweep)]
-    runs = list(dict.fromkeys(sweep.checkpoints))
-    for run in runs:
-        progress.on_note(f"watching {run}" + ("" if os.path.lexists(run) else ", which is not there yet"))
-    return stack.enter_context(watching(runs, sweep.selection, sweep.recipe, sweep.idle_timeout, store, progress))
+def _execute(sweep: Sweep, scheduler: Scheduler, claims: Claims, monitor: Monitor, progress: Progress) -> None:
+    def done(job: Job, outcomes: list[Outcome]) -> None:
+        monitor.add(job, outcomes, max(0.0, scheduler.work_left(job)))
+        claims.release(job.name)
+        scheduler.report(job, outcomes)  # last, since a race then goes on to claim the row again
+
+    jobs = claims.share(scheduler.jobs(), progress)
+    if sweep.executor == "ray":
+        run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, _server_plan(sweep), done, progress)
+    else:
+        run_locally(jobs, gpu_slots(sweep.jobs or 1, sweep.serve, sweep.num_gpus), _provider(sweep), done, progress)
 
 
-def _warn_of_edited_scripts(sweep: Sweep, records: Iterable[Record], progress: Progress) -> None:
-    """Most edits change no score, so they do not cost an evaluation unless the user says so."""
-    for name, digest in script_digests(sweep.command, Path.cwd()).items():
-        if older := [record.name for record in records if (record.scripts or {}).get(name, digest) != digest]:
-            progress.on_warning(
-                f"{name} has changed since it evaluated {len(older)} of the rows, such as {older[0]}. To evaluate "
-                "them again, delete their folders or choose another --results"
-            )
+def _comparison(sweep: Sweep, monitor: Monitor) -> Comparison:
+    folders, policy = [sweep.results], sweep.recipe.policy
+    if not stored_evaluations(sweep.results):
+        return Comparison()
+    try:
+        comparison = compare(folders, sweep.directions, WhatToCompare(sweep.target, sweep.guard), policy)
+    except MaterializeError:
+        if not any(outcome.status == "failed" for outcome in monitor.outcomes.values()):
+            raise
+        return compare(folders, sweep.directions, WhatToCompare(), policy)  # the failed rows may be the cause
+
+    def note_goals(memory: Memory) -> None:
+        memory.target, memory.guard = sweep.target, sweep.guard
+
+    monitor.remember(note_goals)
+    return comparison
 
 
-def run_sweep(sweep: Sweep, progress: Progress) -> list[Record]:
-    """The outcomes of this run. The table in the results folder is rewritten after each evaluation."""
+def _conclude(
+    sweep: Sweep, monitor: Monitor, claims: Claims, findings: list[Finding], progress: Progress
+) -> SweepResult:
+    """Some findings show only once the rows stand side by side. They go into this sweep's outcomes now."""
+    comparison, outcomes = _comparison(sweep, monitor), dict(monitor.outcomes)
+    for one in (one for row in comparison.stored for one in row.current if one.outcome.label in outcomes):
+        ours = outcomes[one.outcome.label]
+        if (ours.is_evaluated or ours.parts) and claims.take(ours.name):
+            outcomes[ours.label] = one.outcome
+            if (stored := read_outcome(one.folder)) and stored.started == one.outcome.started and stored != one.outcome:
+                write_outcome(one.folder, one.outcome)
+            claims.release(ours.name)
+    monitor.save(even_if_unchanged=bool(comparison.rows))
+    monitor.say(comparison.of_rows)
+    progress.report(comparison.of_table)
+    comparison.of_table += sweep.recipe.policy.judge(findings)
+    failed = [one for one in outcomes.values() if one.status not in ("ok", "skipped", "dropped", "partial")]
+    return SweepResult(
+        **vars(comparison),
+        results=sweep.results,
+        swept=list(dict.fromkeys(outcome.name for outcome in outcomes.values())),
+        failures={outcome.label: outcome.error or outcome.status for outcome in failed},
+    )
+
+
+def run_sweep(sweep: Sweep, progress: Progress) -> SweepResult:
+    """A row that fails does not stop it, and raises nothing until `SweepResult.check`."""
+    if sweep.recipe.dry_run:
+        return SweepResult(results=sweep.results, plan=_plan(sweep, progress))
+    runs, own = list(dict.fromkeys(sweep.checkpoints)), RowProgress(progress)  # `own` keeps the findings of no row
     with os_errors(sweep.results), ExitStack() as stack:
-        _check_flags(sweep)
-        store = stack.enter_context(closing(Store(sweep.results, progress)))
-        checkpoints = _checkpoints(sweep, store, stack, progress)  # watching starts before the base is downloaded
-        rows = Rows(sweep, _pinned_recipe(sweep, progress), store)
+        check_flags(sweep)
+        stored = stored_evaluations(sweep.results)
+        lost = list(recap.losses(sweep.results, runs, sweep.selection, stored, sweep.watch))
+        progress.report(lost)
+        if sweep.watch:  # it starts before the base is downloaded
+            store = stack.enter_context(closing(Store(sweep.results, progress)))
+            for run in runs:
+                progress.on_note(f"watching {run}" + ("" if os.path.lexists(run) else ", which is not there yet"))
+            coming = stack.enter_context(watching(runs, sweep.selection, sweep.recipe, sweep.idle_timeout, store, own))
+        else:
+            chosen = _chosen(sweep)
+        sweep = dataclasses.replace(sweep, recipe=_pinned_recipe(sweep, progress))
+        dependencies = _dependencies(sweep)
+        rows = RowMaker(sweep, evaluations := dependencies.evaluations)
+        jobs = [] if sweep.watch else _jobs(rows, chosen)
+
         sweep.results.mkdir(parents=True, exist_ok=True)
         store_directions(sweep.results, sweep.directions)
         trackers = stack.enter_context(closing(Trackers(sweep.report_to, sweep.results, progress)))
         claims = stack.enter_context(closing(Claims(sweep.results)))
-        outcomes = Outcomes(sweep.results, claims, trackers, progress)
-        stack.callback(outcomes.save)
+        monitor = Monitor(sweep.results, claims, trackers, progress)
+        stack.callback(monitor.save)
+        monitor.remember(dependencies.note_start)
+        if sweep.keep_scores:
+            recap.keep_scores(stored, evaluations)
+        chosen_names = {job.name for job in jobs}
+        taken = [one for one in stored if sweep.watch or one.outcome.name in chosen_names]
+        for message in recap.changed_paths(taken, evaluations, sweep.results):
+            progress.on_note(message)
 
-        def done(job: Job, record: Record) -> None:
-            if record.status != "interrupted":
-                rows.done(job)
-            outcomes.add(record)
-            claims.release(job.name)
-
-        jobs = claims.share(rows.jobs(checkpoints), progress)
-        if sweep.executor == "ray":
-            run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, _server_plan(sweep), done, progress)
+        scheduler: Scheduler
+        if sweep.watch:
+            scheduler = Watching(coming, rows, store, len(sweep.scales) or 1)
+        elif sweep.race:
+            scheduler = Race(sweep, jobs, monitor.note_race, progress)
         else:
-            run_locally(jobs, gpu_slots(sweep.jobs or 1, sweep.serve), _provider(sweep), done, progress)
-        if not outcomes.records:
+            scheduler = InOrder(jobs, recap.likely_done(stored, evaluations))
+        try:
+            _execute(sweep, scheduler, claims, monitor, progress)
+        finally:
+            monitor.remember(dependencies.note_end)
+        progress.report(own.findings)
+        if not monitor.outcomes:
             _chosen(sweep)  # names the cause, if it is the folder or the steps
-            runs = ", ".join(map(str, sweep.checkpoints))
-            raise MaterializeError(f"no checkpoint of {runs} was complete in time", "raise --idle-timeout")
-        _warn_of_edited_scripts(sweep, outcomes.records.values(), progress)
-    return list(outcomes.records.values())
+            names = ", ".join(map(str, runs))
+            raise MaterializeError(f"no checkpoint of {names} was complete in time", "raise --idle-timeout")
+        return _conclude(sweep, monitor, claims, [*lost, *own.findings], progress)

@@ -9,20 +9,20 @@ from typing import Any, Protocol
 
 from ..errors import MaterializeError, require
 from ..progress import Progress
-from ..results.records import BASE, Record
+from ..results.outcome import BASE, Outcome
 from ..storage.digests import digest_of
 
 _PATIENCE_SECONDS = 120
 
 
 class Tracker(Protocol):
-    def log(self, record: Record) -> None: ...
+    def log(self, outcome: Outcome) -> None: ...
 
     def close(self) -> None: ...
 
 
-def _series(record: Record) -> str:
-    return BASE if record.name == BASE else record.series
+def _series(outcome: Outcome) -> str:
+    return BASE if outcome.name == BASE else outcome.series
 
 
 class _TensorBoard:
@@ -33,15 +33,15 @@ class _TensorBoard:
         self._folder = results / "tensorboard"
         self._writers: dict[str, Any] = {}
 
-    def log(self, record: Record) -> None:
+    def log(self, outcome: Outcome) -> None:
         # A second sweep adds to the same runs, where a repeated point would make the line double back.
-        logged = self._folder / ".logged" / digest_of([record.name, record.metrics])
+        logged = self._folder / ".logged" / digest_of([outcome.name, outcome.metrics])
         if logged.exists():
             return
-        if (series := _series(record) or "checkpoints") not in self._writers:
+        if (series := _series(outcome) or "checkpoints") not in self._writers:
             self._writers[series] = self._summary.Writer(str(self._folder / series))
-        for name, value in record.metrics.items():
-            self._writers[series].add_scalar(name, float(value), record.step)
+        for name, value in outcome.metrics.items():
+            self._writers[series].add_scalar(name, float(value), outcome.step)
         self._writers[series].flush()
         logged.parent.mkdir(exist_ok=True)
         logged.touch()
@@ -60,10 +60,10 @@ class _WeightsAndBiases:
         self._run = self._wandb.init(dir=results, job_type="sweep", settings=settings)
         self._run.define_metric("*", step_metric="checkpoint_step")  # its own step may never go back
 
-    def log(self, record: Record) -> None:
-        prefix = f"{series}/" if (series := _series(record)) else ""
+    def log(self, outcome: Outcome) -> None:
+        prefix = f"{series}/" if (series := _series(outcome)) else ""
         self._run.log(
-            {prefix + name: value for name, value in record.metrics.items()} | {"checkpoint_step": record.step}
+            {prefix + name: value for name, value in outcome.metrics.items()} | {"checkpoint_step": outcome.step}
         )
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class Trackers:
 
     def __init__(self, names: Sequence[str], results: Path, progress: Progress) -> None:
         self._results, self._progress = results, progress
-        self._queues: dict[str, queue.Queue[Record | None]] = {name: queue.Queue() for name in names}
+        self._queues: dict[str, queue.Queue[Outcome | None]] = {name: queue.Queue() for name in names}
         self._threads = {name: threading.Thread(target=self._feed, args=[name], daemon=True) for name in names}
         for thread in self._threads.values():
             thread.start()
@@ -87,15 +87,15 @@ class Trackers:
     def _feed(self, name: str) -> None:
         try:
             with closing(TRACKERS[name](self._results)) as tracker:
-                while record := self._queues[name].get():
-                    tracker.log(record)
+                while outcome := self._queues[name].get():
+                    tracker.log(outcome)
         except Exception as error:  # these libraries raise every type
             cause = error.message if isinstance(error, MaterializeError) else f"{type(error).__name__}: {error}"
             self._progress.on_warning(f"--report-to {name} failed, and the sweep goes on without it: {cause}")
 
-    def log(self, record: Record) -> None:
-        for waiting in self._queues.values() if record.metrics else ():
-            waiting.put(record)
+    def log(self, outcome: Outcome) -> None:
+        for waiting in self._queues.values() if outcome.metrics else ():
+            waiting.put(outcome)
 
     def close(self) -> None:
         for waiting in self._queues.values():

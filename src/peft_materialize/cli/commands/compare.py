@@ -3,56 +3,75 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...decide.compare import compare
+from ...decide.compare import WhatToCompare, compare_folders
+from ...decide.comparison import Comparison
 from ...decide.verdict import Verdict
-from ...errors import MaterializeError
-from ...options.declaration import option
-from ...options.parsers import Several, parse_path, parse_text
+from ...options.declaration import switch
+from ...options.parsers import parse_path
+from ...options.recipe import WhatToCheck
 from ...results.digits import distinct_format
 from ...results.directions import Directions
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal, columns, printable
 
+_SECTIONS = 4  # with more metrics than this, each gets one line
+
 
 @dataclass(frozen=True)
-class WhatToCompare:
-    metric: tuple[str, ...] = option((), Several(parse_text), "only this metric; repeat it for several", "NAME")
+class WhatToPrint:
+    pick: bool = switch("print only the picked checkpoint's path; exit 1 unless it is shown to beat the base")
 
 
 def declare(parser: CommandParser) -> None:
     parser.intermixed = True
     parser.add_argument("folders", metavar="RESULTS", nargs="+", help="a sweep's results")
     parser.add_recipe()
-    parser.add_options(WhatToCompare)
-    parser.add_options(Directions)
+    for group in (WhatToCompare, WhatToPrint, Directions):
+        parser.add_options(group)
+    parser.add_options(WhatToCheck, "strict", "accept")
 
 
 def _section(verdict: Verdict) -> str:
     show = distinct_format(row.value for row in verdict.rows.values())
-    rows: list[list[Any]] = [["name", "value", "stderr", "n", ""]]
+    rows: list[list[Any]] = [["name", "value", "stderr", "n", "vs base", ""]]
     for name, row in verdict.rows.items():
         stderr = None if row.stderr is None else float(f"{row.stderr:.2g}")
-        rows.append([name, show(row.value), stderr, row.n, verdict.standing(name)])
-    lines = [printable(f"{verdict.metric}: {verdict.sentence()}"), columns(rows)]
+        rows.append([name, show(row.value), stderr, row.n, verdict.vs_base.get(name), verdict.standing(name)])
+    lines = [printable(f"{verdict.metric}: {verdict.summary}"), columns(rows)]
     return "\n".join([*lines, "Compared in pairs, on the same samples."] if verdict.paired else lines)
+
+
+def _overview(verdicts: list[Verdict]) -> str:
+    rows: list[list[Any]] = [["metric", "best", "value", "base", "vs base", "tied"]]
+    for one in verdicts:
+        scores = [name and one.score_of(name) for name in (one.best, one.base)]
+        rows.append([one.metric, one.best, *scores, one.vs_base.get(one.best or ""), len(one.tied_with)])
+    return columns(rows)
+
+
+def _text(comparison: Comparison, shown: list[str]) -> str:
+    words, verdicts = printable("\n".join(comparison.sentences())), [comparison.metrics[name] for name in shown]
+    if comparison.decision:
+        return f"{words}\n\n{columns(list(comparison.table(comparison.deciding)))}"
+    parts = [words, _overview(verdicts)] if len(verdicts) > _SECTIONS else list(map(_section, verdicts))
+    dropped = [[row.name, f"dropped after {row.items} items"] for row in comparison.rows if row.status == "dropped"]
+    return "\n\n".join([*parts, columns(dropped)] if dropped else parts)
 
 
 def run(options: Options, terminal: Terminal) -> int:
     folders = [parse_path(text, "RESULTS") for text in options["folders"]]
-    wanted = WhatToCompare(**take(WhatToCompare, options)).metric
-    comparison = compare(folders, Directions(**take(Directions, options)), wanted)
-    if not comparison.verdicts:
-        raise MaterializeError(
-            f"no row of {', '.join(map(str, folders))} has a score",
-            "have the command write metrics.json, samples.jsonl or lm-eval's results into {results}",
-        )
-    for record in (row.record for row in comparison.rows if row.record.status != "ok"):
-        terminal.on_warning(f"{record.name} has no score: its status is {record.status}")
-    for warning in comparison.warnings:
-        terminal.on_warning(warning)
-    verdicts = comparison.verdicts
-    terminal.result(
-        "\n\n".join(map(_section, verdicts.values())),
-        {"metrics": {name: verdicts[name].as_json() for name in verdicts}},
-    )
+    wanted, only_pick = WhatToCompare(**take(WhatToCompare, options)), WhatToPrint(**take(WhatToPrint, options)).pick
+    policy = WhatToCheck(**take(WhatToCheck, options)).policy
+    comparison = compare_folders(folders, Directions(**take(Directions, options)), wanted, policy, only_pick)
+    terminal.report(one for one in comparison.findings if not policy.refuses(one))
+    comparison.require_scores(policy)
+    if only_pick and not terminal.as_json:
+        comparison.enforce(policy)
+        terminal.result(str(comparison.shippable().checkpoint), {}, "\n".join(comparison.sentences()))
+        return 0
+    shown = list(comparison.metrics) if wanted.metric else comparison.headline
+    terminal.result(_text(comparison, shown), comparison.as_json())
+    comparison.enforce(policy)
+    if only_pick:
+        comparison.shippable()
     return 0

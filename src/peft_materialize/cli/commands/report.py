@@ -1,6 +1,9 @@
 """`report`: an HTML page."""
 
+from ...decide.compare import WhatToCompare
+from ...findings import findings_as_json
 from ...options.parsers import parse_path
+from ...options.recipe import WhatToCheck
 from ...reports.pages import write_report
 from ...results.directions import Directions
 from ..parser import CommandParser, Options, take
@@ -11,11 +14,15 @@ def declare(parser: CommandParser) -> None:
     parser.intermixed = True
     parser.add_argument("folders", metavar="DIR", nargs="+", help="a merge, or the results of one or more sweeps")
     parser.add_argument("--output", metavar="FILE.html", required=True)
+    parser.add_options(WhatToCompare)
     parser.add_options(Directions)
+    parser.add_options(WhatToCheck, "strict", "accept")
 
 
 def run(options: Options, terminal: Terminal) -> int:
     target, folders = parse_path(options["output"], "--output"), [parse_path(one, "DIR") for one in options["folders"]]
-    write_report(folders, target, Directions(**take(Directions, options)))
-    terminal.result(str(target), {"path": str(target)})
+    wanted, policy = WhatToCompare(**take(WhatToCompare, options)), WhatToCheck(**take(WhatToCheck, options)).policy
+    findings = write_report(folders, target, Directions(**take(Directions, options)), wanted, policy)
+    terminal.result(str(target), {"path": str(target), "findings": findings_as_json(findings)})
+    policy.enforce(findings)
     return 0

@@ -10,7 +10,7 @@ from ...execute import held_in_cache, open_merge
 from ...options.declaration import switch
 from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge, make_recipe
 from ...reports.words import summary
-from ...sweeping.command import check_command
+from ...sweeping.evaluators.command import check_command
 from ...sweeping.run import run_command
 from ..parser import CommandParser, Options, take
 from ..terminal import Terminal

@@ -6,9 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ...processes.process_tree import hurry_all
 from ...progress import Progress
+from ...results.outcome import Outcome
 from ..job import Job
 
 Jobs = Iterable[Job | None]  # None: no job is ready, but more may come
+Done = Callable[[Job, list[Outcome]], None]
 
 
 class JobThreads:

@@ -1,29 +1,24 @@
-"""Evaluating on a Ray cluster. Each task merges into its own node's cache, so merged weights stay off the network."""
+"""Evaluating on a Ray cluster. Each actor merges into its own node's cache, so merged weights stay off the network."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...errors import Cancelled, EnvironmentFailure, library_errors, require
+from msgspec.structs import replace
+
+from ...errors import Cancelled, EnvironmentFailure, MaterializeError, library_errors, require
 from ...progress import Progress
-from ...results.records import Record, write_record
-from ...serving.merges import Warnings
-from ..job import Job, new_record
-from ..models.provider import CacheProvider
+from ...results.outcome import Outcome, read_outcome, write_outcome
+from ..job import Job
 from ..models.served import ServerPlan
-from .job_threads import Jobs, JobThreads
-from .ray_servers import Actors, Pending, evaluate_on_node
+from .job_threads import Done, Jobs, JobThreads
+from .ray_actors import Actors
 
 _TRIES = 4
 _LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node
-
-
-def _on_node(job: Job) -> tuple[Record, list[str]]:
-    with closing(CacheProvider()) as provider:
-        return evaluate_on_node(job, provider, Warnings())
 
 
 def _connect(ray: Any, address: str | None, stack: ExitStack) -> None:
@@ -76,59 +71,62 @@ def run_on_ray(
     address: str | None,
     gpus: float | None,
     servers: ServerPlan | None,
-    done: Callable[[Job, Record], None],
+    done: Done,
     progress: Progress,
 ) -> None:
     ray = require("ray", "ray")
     with ExitStack() as stack:
         _connect(ray, address, stack)
         gpus, fitting = _resources(ray, gpus, progress)
-        # The tries are counted here: with any retries of its own, Ray repeats a task that ran out of memory for ever.
-        task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=0, scheduling_strategy="SPREAD")(_on_node)
+        actors = stack.enter_context(closing(Actors(ray, servers, gpus)))
 
-        actors = servers and stack.enter_context(closing(Actors(ray, servers, gpus)))
-
-        def as_task(job: Job) -> AbstractContextManager[Pending]:
-            pending = task.remote(job)
-            return nullcontext((pending, partial(ray.cancel, pending)))
-
-        def outcome_of(job: Job) -> tuple[Record, list[str]]:
+        def outcomes_of(job: Job) -> list[Outcome]:
             progress.advance()
-            with actors.running(job, progress) if actors else as_task(job) as (pending, cancel):
+            with actors.running(job, progress) as (pending, cancel):
                 while not ray.wait([pending], timeout=0.2)[0]:
                     if progress.cancelled.is_set():
                         cancel()
                         ray.wait([pending], timeout=30)  # it ends its command and frees its model
                         raise Cancelled
-                outcome: tuple[Record, list[str]] = ray.get(pending)
-                return outcome
+                outcomes, warnings = ray.get(pending)
+            for warning in warnings:
+                progress.on_warning(warning)
+            return list(outcomes)
 
         def follow(job: Job) -> None:
+            # The tries are counted here, since Ray would repeat for ever a job that runs out of memory.
             for tries in range(1, _TRIES + 1):
                 try:
-                    record, warnings = outcome_of(job)
+                    outcomes = outcomes_of(job)
                 except Cancelled:
                     return
                 except ray.exceptions.RayError as error:
                     if tries < _TRIES and not isinstance(error, ray.exceptions.RayTaskError):
                         continue
-                    record, warnings = _given_up(job, ray, error, tries), []
-                for warning in warnings:
-                    progress.on_warning(warning)
-                done(job, record)
+                    outcomes = _given_up(job, ray, error, tries)
+                done(job, outcomes)
                 return
 
+        def tended() -> Iterator[Job | None]:
+            for job in jobs:
+                actors.close_if_idle()
+                yield job
+
         with JobThreads(at_once or fitting, progress) as threads:
-            for job in threads.when_there_is_room(jobs):
+            for job in threads.when_there_is_room(tended()):
                 threads.start(partial(follow, job))
 
 
-def _given_up(job: Job, ray: Any, error: Exception, tries: int) -> Record:
+def _given_up(job: Job, ray: Any, error: Exception, tries: int) -> list[Outcome]:
+    """What had finished before stays as it is on disk."""
     out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
     cause = "its node ran out of memory" if out_of_memory else str(error).strip().splitlines()[-1]
-    record = new_record(job)
-    record.status, record.error = "failed", f"Ray gave up on it after try {tries}: {cause}"
-    with suppress(OSError):
-        job.folder.mkdir(exist_ok=True)
-        write_record(job.folder, record)
-    return record
+    failure, outcomes = {"status": "failed", "error": f"Ray gave up on it after try {tries}: {cause}"}, []
+    for evaluation in job.evaluations:
+        outcomes.append(replace(job.new_outcome(evaluation), **failure))
+        with suppress(OSError, MaterializeError):
+            stored = read_outcome(folder := job.folder_of(evaluation).path)
+            if not stored or stored.status == "running":
+                folder.mkdir(parents=True, exist_ok=True)
+                write_outcome(folder, replace(stored or outcomes[-1], **failure))
+    return outcomes

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ...cache.entries import entry_path, remove_entry
-from ...execute import held_in_cache
+from ...execute import execute
 from ...operations.operation import Operation
 from ...storage.publish import MANIFEST
+from ...targets.cache_entry import leased_entry
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,17 @@ class CacheProvider:
 
     @contextmanager
     def prepare(self, operation: Operation) -> Iterator[Prepared]:
-        with held_in_cache(operation) as result:
-            if not result.cached:
+        with leased_entry(operation, loaded_next=True) as entry:
+            if not (result := execute(operation, entry)).cached:
                 self._owned.add(operation.key)
-            yield Prepared(result.manifest, lambda slot: nullcontext({"model": str(result.path)}))
+
+            def in_use(slot: Mapping[str, str]) -> AbstractContextManager[Mapping[str, str]]:
+                # The evaluation before may have edited this folder, or a shard that it shares with its own.
+                if entry.find_existing(operation) is None:
+                    execute(operation, entry)
+                return nullcontext({"model": str(result.path)})
+
+            yield Prepared(result.manifest, in_use)
 
     def will_own(self, key: str) -> bool:
         return key in self._owned or not _is_cached(key)

@@ -48,6 +48,10 @@ class Store:
         self._lock = threading.Lock()
         self._stop_heartbeat = start_heartbeat(lambda: self._folder)
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def _new_place(self) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)
         return self._folder / str(next(self._numbers))
@@ -169,3 +173,10 @@ def _remove(secured: Secured) -> None:
     if secured.path:
         shutil.rmtree(secured.path.parent.parent, ignore_errors=True)
         secured.path = None
+
+
+def left_waiting(results: Path) -> list[Path]:
+    """The checkpoints that their trainer has deleted, and that a sweep which has ended still holds a copy of."""
+    owners = [folder for folder in (results / _SECURED).glob("*") if re.fullmatch(OWNER, folder.name)]
+    places = [place for folder in owners if is_dead(folder.name, folder) for place in folder.glob("*")]
+    return sorted(filter(None, map(_deleted_origin, places)))

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...adapters.record import record_is_coming
 from ...errors import MaterializeError
+from ...findings import finding
 from ...options.recipe import Recipe
 from ...progress import Progress
 from ...storage.files import list_files
@@ -111,7 +113,7 @@ class _RunWatcher:
         return isinstance(total, int) and 0 < total <= self._state["step"]
 
     def left_out(self) -> list[str]:
-        """A warning for each checkpoint that was wanted, and not taken."""
+        """A message for each checkpoint that was wanted, and not taken."""
         untaken = [checkpoint for checkpoint, followed in self._followed.items() if followed.taken_at is None]
         absent = self._selection.absent_from(self._seen) if self._seen else []
         return [f"{checkpoint.path} is still incomplete, and was not evaluated" for checkpoint in untaken] + [
@@ -122,6 +124,9 @@ class _RunWatcher:
         now, followed = time.monotonic(), self._followed.get(checkpoint)
         if followed and followed.taken_at and now - followed.taken_at < _RECHECK_SECONDS:
             return False
+        if record_is_coming(checkpoint.path):
+            self.last_activity = now
+            return True
         has_mark, files = _is_marked(checkpoint), _files(checkpoint)  # in this order: a mark vouches for these files
         if followed is None or not files <= followed.files:  # files that only go missing are being deleted
             if followed and followed.secured and not followed.taken_at:
@@ -173,8 +178,7 @@ def watching(
             waiting = [watcher.poll(timed_out) for watcher in watchers]
             store.make_room()
             if not any(waiting) and (timed_out or all(watcher.has_ended for watcher in watchers)):
-                for warning in (one for watcher in watchers for one in watcher.left_out()):
-                    progress.on_warning(warning)
+                progress.report(finding("checkpoint-missed", one) for watcher in watchers for one in watcher.left_out())
                 return
             stop.wait(_POLL_SECONDS)
 

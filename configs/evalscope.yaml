@@ -1,0 +1,8 @@
+# GSM8K in EvalScope, on one vLLM server. Needs pip install evalscope.
+#   materialize sweep --config configs/evalscope.yaml --base BASE --checkpoints RUN --results OUT
+serve: true
+include-base: true
+evaluations:
+  evalscope: >-
+    evalscope eval --eval-type openai_api --model {model} --model-id model --api-url {url} --api-key EMPTY
+    --datasets gsm8k --work-dir {results}

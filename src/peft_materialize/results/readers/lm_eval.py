@@ -1,0 +1,87 @@
+"""lm-eval's results_<time>.json, and the samples_<task>_<time>.jsonl of --log_samples."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .collector import Collector
+from .files import TIME, json_lines, json_object, leaves, text_of
+
+_SAMPLES = rf"samples_([^/]+)_{TIME}\.jsonl"
+_WITH_SIZE = ("word_perplexity", "byte_perplexity", "bits_per_byte")
+
+
+def _add_groups(collector: Collector, group: str, groups: dict[str, Any], results: dict[str, Any]) -> list[str]:
+    """Returns the tasks below it. A group is a mean over those, or over its subgroups' own means."""
+    tasks = [task for member in groups.get(group) or () for task in _add_groups(collector, member, groups, results)]
+    for own in (name.removeprefix(f"{group}/") for name in results if tasks and name.startswith(f"{group}/")):
+        metric = own.removesuffix(",none")
+        collector.group(f"{group}/{metric}", [f"{task}/{metric}" for task in tasks])
+    return tasks or [group]
+
+
+def read_results(collector: Collector, path: Path) -> None:
+    content = json_object(path)
+    if not isinstance(content.get("results"), dict) or "config_general" in content:  # lighteval's has the same name
+        return
+    results, counts, shots, higher = (
+        leaves(content.get(key)) for key in ("results", "n-samples", "n-shot", "higher_is_better")
+    )
+    for task in content["results"]:
+        collector.task_ran(task, path, shots.get(task))
+    for name, leaf in results.items():
+        (task, _, own), (metric, comma, filtered) = name.rpartition("/"), name.partition(",")
+        is_count = own in ("sample_len", "samples") or "/sample_count/" in name
+        if (comma or type(leaf) in (int, float)) and "_stderr" not in name and not is_count:
+            count = results.get(f"{task}/sample_count/{own}", results.get(f"{task}/sample_len"))
+            # Before 0.4.13, lm-eval says that a higher TER is better. It is a rate of errors.
+            is_higher = False if metric.endswith("/ter") else higher.get(metric)
+            collector.score(
+                name.removesuffix(",none"),
+                leaf,
+                results.get(f"{metric}_stderr{comma}{filtered}"),
+                count or counts.get(f"{task}/effective"),
+                not is_higher if isinstance(is_higher, bool) else None,
+            )
+    groups = content.get("group_subtasks") or {}
+    for group in groups.keys() - {member for members in groups.values() for member in members}:
+        _add_groups(collector, group, groups, results)
+
+
+def _texts(line: dict[str, Any], requests: list[dict[str, Any]]) -> tuple[str, str, str]:
+    """For a multiple choice, the answer is the choice with the highest log-likelihood."""
+    answers = line.get("filtered_resps") or [""]
+    answer, expected = text_of(answers[0]), text_of(line.get("target"))
+    if len(requests) == len(answers) > 1 and isinstance(answers[0], list):
+        choices = [text_of(request.get("arg_1")) for request in requests]
+        answer = max(zip(choices, answers, strict=True), key=lambda pair: float(pair[1][0]))[0]
+        expected = choices[int(expected)] if expected.isdecimal() and int(expected) < len(choices) else expected
+    return text_of(requests[0].get("arg_0")) if requests else "", answer, expected
+
+
+def _likelihood(line: dict[str, Any]) -> float | None:
+    """A request for a likelihood is answered with it and whether it was greedy, both as text."""
+    match line.get("resps"):
+        case [[[likelihood, "True" | "False" | True | False]], *_]:
+            return float(likelihood)
+    return None
+
+
+def read_samples(collector: Collector, path: Path) -> None:
+    """Metrics whose samples are no numbers, such as BLEU, have none."""
+    table = collector.table(task := re.findall(_SAMPLES, path.name)[0])
+    for _, line in json_lines(path):
+        values = {}
+        for metric in line["metrics"]:
+            value = tuple(line[metric]) if metric in _WITH_SIZE else line[metric]
+            if isinstance(value, int | float | tuple):
+                values[f"{task}/{metric},{line['filter']}".removesuffix(",none")] = value
+        requests = list(line.get("arguments", {}).values())
+        # The few-shot examples depend on which samples a run takes, so rows are paired by the document alone.
+        asked = line.get("doc_hash"), line.get("target_hash")
+        table.add(line["doc_id"], values, _texts(line, requests), asked=asked, prompt=requests)
+        if (likelihood := _likelihood(line)) is not None:
+            table.likelihoods[line["doc_id"]] = likelihood
+
+
+FILES = ((rf"results(_[^/]*)?\.json|[^/]*_{TIME}\.json", read_results), (_SAMPLES, read_samples))

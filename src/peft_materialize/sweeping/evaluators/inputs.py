@@ -1,0 +1,137 @@
+"""The files and folders that a command's scores depend on, and their digests."""
+
+# Any word may be tried as a path. os.path answers no for one that is too long, where Path raises.
+# ruff: noqa: PTH100, PTH110, PTH112, PTH113
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...errors import MaterializeError
+from ...storage.cache_folder import cache_root, recall, remember
+from ...storage.digests import NOTES, LocalFile, digest_of, file_version
+from .named_paths import beside_or_here, in_command, in_yaml
+
+_SETTLE_NS = 2 * 10**9  # file times tick coarsely, so a younger file can change again and keep its times
+_NOTE_FROM_FILES, _NOTE_FROM_BYTES = 100, 1 << 20
+
+
+class InputReader:
+    """Reads one command's inputs when a sweep starts. A file is hashed again only if it was touched."""
+
+    def __init__(
+        self, ours: Iterable[Path], runs: Iterable[Path], existed: dict[str, bool], written: Collection[str]
+    ) -> None:
+        """Nothing in `ours` is an input, and neither is one of the `runs` as a whole, or what a command has `written`.
+
+        `existed` tells for each path whether it was there when the command first named it. New ones are added.
+        """
+        wide = [Path.cwd(), Path.home().resolve(), Path(tempfile.gettempdir()).resolve()]
+        inside = [path.resolve() for path in (*ours, cache_root(), Path("/dev"), Path("/proc"), Path("/sys"))]
+        self._inside = [path for path in inside if not Path.cwd().is_relative_to(path)]
+        self._whole = {
+            str(path) for path in (*inside, *map(Path.resolve, runs), *wide, *wide[0].parents, *wide[1].parents)
+        }
+        self.existed, self._written = existed, set(written)
+        self._listings: dict[str, set[str]] = {}
+
+    def _files(self, folder: str, visited: set[str]) -> Iterator[tuple[str, os.stat_result]]:
+        visited.add(os.path.realpath(folder))
+        entries = []
+        with suppress(OSError):
+            entries = list(os.scandir(folder))
+        for entry in entries:
+            if entry.path in self._written:
+                continue
+            if os.path.isfile(entry.path):
+                with suppress(OSError):
+                    yield entry.path, entry.stat()
+            elif os.path.isdir(entry.path) and not _is_hidden(entry.name):
+                real = os.path.realpath(entry.path)
+                if real not in visited and real not in self._whole:
+                    yield from self._files(entry.path, visited)
+
+    def _is_input(self, name: str) -> bool:
+        path = Path(os.path.realpath(name))
+        if os.path.abspath(name) in self._written or any(map(path.is_relative_to, self._inside)):
+            return False
+        if not self.existed.setdefault(name, os.path.exists(path)):
+            return False
+        return os.path.isfile(path) or (
+            os.path.isdir(path) and str(path) not in self._whole and not _is_hidden(path.name)
+        )
+
+    def _digest(self, name: str) -> tuple[str, list[str]]:
+        """Also gives the paths that its YAML files name."""
+        root = os.path.abspath(name)
+        files = dict(self._files(root, set())) if Path(root).is_dir() else {root: Path(root).stat()}
+        self._listings[root] = set(files)
+        note = digest_of([os.uname().nodename, "inputs", root])
+        noted, known = (recall(NOTES, note) or {}).get("files", {}), {}
+        for path, status in files.items():
+            entry = noted.get(path)
+            known[path] = entry if entry and entry[0] == file_version(status) else _read(Path(path), status)
+        is_large = len(files) >= _NOTE_FROM_FILES or sum(one.st_size for one in files.values()) >= _NOTE_FROM_BYTES
+        if is_large and known != noted:
+            remember(NOTES, note, {"files": known})
+        named = [
+            one
+            for path, entry in known.items()
+            for text in entry[2]
+            for one in beside_or_here(text, name + path.removeprefix(root))
+        ]
+        if root in known:
+            return known[root][1], named
+        return digest_of({path.removeprefix(root): entry[1] for path, entry in known.items()}), named
+
+    def read(self, command: Sequence[str], depends: Sequence[str]) -> dict[str, str]:
+        """By the name that the command gives each."""
+        inputs = {}
+        if command and (program := shutil.which(command[0])):
+            inputs[os.path.normpath(command[0])] = self._digest(program)[0]
+        waiting = [name for name in in_command(command[1:]) if self._is_input(name)]
+        waiting += [name for name in depends if Path(name).exists()]
+        while waiting:
+            if (name := waiting.pop()) not in inputs:
+                inputs[name], named = self._digest(name)
+                covered = self._listings[os.path.abspath(name)]
+                waiting += [
+                    one for one in dict.fromkeys(named) if os.path.abspath(one) not in covered and self._is_input(one)
+                ]
+        return dict(sorted(inputs.items()))
+
+    def appeared(self) -> set[str]:
+        """What has come to be since `read`, and so is taken for the command's output."""
+        named = {
+            os.path.abspath(name) for name, existed in self.existed.items() if not existed and os.path.exists(name)
+        }
+        listed = (
+            path
+            for root, before in self._listings.items()
+            for path, _ in self._files(root, set())
+            if path not in before
+        )
+        return {*named, *listed}
+
+
+def _is_hidden(folder: str) -> bool:
+    return folder.startswith(".") or folder == "__pycache__"
+
+
+def _read(path: Path, status: os.stat_result) -> list[Any]:
+    """Its version, its digest, and what it names."""
+    is_settled = time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) > _SETTLE_NS
+    try:
+        digest = LocalFile(path).hash()
+    except (OSError, MaterializeError):
+        return [None, "unreadable", []]
+    return [
+        file_version(status) if is_settled else None,
+        digest,
+        in_yaml(path) if path.suffix in (".yaml", ".yml") else [],
+    ]

@@ -1,0 +1,143 @@
+"""What a command or a function depends on, and how it is told its items. None of this needs a model."""
+
+import functools
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from peft_materialize.errors import MaterializeError
+from peft_materialize.results.memory import Memory
+from peft_materialize.storage.digests import LocalFile
+from peft_materialize.sweeping.evaluators import inputs
+from peft_materialize.sweeping.evaluators.dependencies import Dependencies
+from peft_materialize.sweeping.evaluators.evaluation import Evaluation
+from peft_materialize.sweeping.evaluators.function import function_inputs
+from peft_materialize.sweeping.evaluators.items import Selection, with_selection
+from peft_materialize.sweeping.executors.local_executor import gpu_slots
+
+FILES = {
+    "eval.py": "", "my tasks/a.txt": "", "data/test.jsonl": "", "data/other.jsonl": "", "shared.yaml": "", "test/x": "",
+    "tasks/facts.yaml": "include: ../shared.yaml\ntest_split: test\ndataset_kwargs: {data_files: data/test.jsonl}",
+    "one/task.yaml": "process_docs: !function utils.clean\noutput_path: data/other.jsonl", "one/utils.py": "",
+    "tasks/__pycache__/a.pyc": "", "tasks/.git/index": "", "results/calls": "", "run/checkpoint-1/x": "",
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in FILES.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def dependencies(command, memory=None, depends=()):
+    evaluation, ours = Evaluation(None, tuple(shlex.split(command))), [Path("results"), Path("run/checkpoint-1")]
+    return Dependencies([evaluation], depends, ours, [Path("run")], memory or Memory())
+
+
+def read(*arguments, **more):
+    return dependencies(*arguments, **more).evaluations[0].inputs
+
+
+@pytest.mark.parametrize(
+    "command, edited, counts",
+    [("true eval.py", "eval.py", True), ("true -m eval", "eval.py", True), ("true eval.py@task", "eval.py", True),
+     ("true --args=a=1,data=data/test.jsonl", "data/test.jsonl", True), ("true 'my tasks'", "my tasks/a.txt", True),
+     ("""sh -c 'true "my tasks"&&true'""", "my tasks/a.txt", True),
+     ("sh -c 'cat data/*.jsonl'", "data/new.jsonl", True),
+     ("true --include_path tasks", "tasks/new.yaml", True), ("true tasks", "data/test.jsonl", True),
+     ("true tasks", "shared.yaml", True), ("true one/task.yaml", "one/utils.py", True),
+     ("true one/task.yaml", "data/other.jsonl", False), ("true tasks", "test/x", False),
+     ("true tasks", "tasks/__pycache__/a.pyc", False), ("true tasks", "tasks/.git/index", False),
+     ("true .", "eval.py", False), ("true results/calls", "results/calls", False),
+     ("true run", "run/checkpoint-1/x", False),
+     ("true {results}/eval.py", "eval.py", False), ("sh -c 'true >> eval.py'", "eval.py", False)],
+)  # fmt: skip
+def test_an_edit_counts_if_the_command_names_the_file(command, edited, counts):
+    before = read(command)
+    with Path(edited).open("a") as file:
+        file.write("\n# edited")
+    assert (read(command) != before) == counts
+
+
+def test_the_program_counts():
+    (program := Path("eval.py")).chmod(0o755)
+    before = read("./eval.py")
+    program.write_text("edited")
+    assert read("./eval.py") != before
+
+
+def test_what_the_command_creates_is_no_input():
+    first = dependencies("true log.txt tasks", memory := Memory())
+    first.note_start(memory)
+    Path("log.txt").touch(), Path("tasks/cache.db").touch()
+    first.note_end(memory)
+    assert read("true log.txt tasks", memory) == first.evaluations[0].inputs
+
+
+def test_depends_is_remembered():
+    dependencies("true", memory := Memory(), depends=["eval.py"]).note_start(memory)
+    assert "eval.py" in read("true", memory)
+
+
+def test_a_large_folder_is_hashed_once(monkeypatch):
+    monkeypatch.setattr(inputs, "_SETTLE_NS", 0)
+    for number in range(200):
+        Path(f"data/{number}").touch()
+    before = read("no-such-program data")
+    monkeypatch.setattr(LocalFile, "hash", None)
+    assert read("no-such-program data") == before
+
+
+def scorer(questions, limit=1):
+    def helper():
+        return questions
+
+    def score(job, limit=limit):
+        return helper()
+
+    return score
+
+
+@pytest.mark.parametrize(
+    "first, second, same",
+    [(scorer(["a"]), scorer(["a"]), True), (scorer(["a"]), scorer(["b"]), False), (scorer([]), scorer([], 2), False),
+     (lambda job: 1, lambda job: 2, False), (functools.partial(scorer, 1), functools.partial(scorer, 2), False),
+     (scorer(object()), scorer(object()), True)],
+)  # fmt: skip
+def test_a_function_depends_on_its_code_and_its_plain_data(first, second, same):
+    assert (function_inputs(first) == function_inputs(second)) == same
+
+
+EVERYTHING = {"a": [0, 1, 2], "b": [0, 1], "in_group": [0, 1]}
+SOME = Selection({"a": [0, 2]}, {"in_group": [1]}, EVERYTHING, needs_samples=True)
+
+
+@pytest.mark.parametrize(
+    "command, expected",
+    [("lm_eval --tasks a b,group --limit 5", "lm_eval --tasks a,group --log_samples --samples ./samples.json"),
+     ("python -m lm_eval -s {items} --tasks=a,b", "python -m lm_eval -s --tasks a --samples ./samples.json"),
+     ("sh -c 'cd x && lm_eval -s -t a,b 2>log'", "sh -c 'cd x && lm_eval -s --tasks a --samples ./samples.json 2>log'"),
+     ("inspect eval t.py --limit 5", "inspect eval t.py --sample-id a:0,a:2"), ("mine {items}", "mine {items}")],
+)  # fmt: skip
+def test_a_harness_gets_its_own_flags(command, expected):
+    assert with_selection(shlex.split(command), SOME, Path())[0] == shlex.split(expected.replace("./", ""))
+
+
+def test_lm_eval_is_never_given_an_empty_list_which_would_mean_all():
+    with_selection(["lm_eval", "--tasks", "a,b,group"], SOME, Path())
+    assert json.loads(Path("samples.json").read_text()) == {"a": [0, 2], "in_group": [1]}
+
+
+@pytest.mark.parametrize(
+    "jobs, each, expected",
+    [(2, 4, ["0,1,2,3", "4,5,6,7"]), (1, 2, ["0,1"]), (3, 0.5, ["0", "0", "1"]), (2, None, ["0", "1"]), (1, 0, [""])],
+)
+def test_each_job_gets_its_gpus(monkeypatch, jobs, each, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in gpu_slots(jobs, each=each)] == expected
+    with pytest.raises(MaterializeError, match="needs 12"):
+        gpu_slots(3, each=4)

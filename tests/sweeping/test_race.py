@@ -1,0 +1,105 @@
+"""`--race`, with a function and with a command."""
+
+import json
+import sys
+from collections import Counter
+
+import pytest
+from support.runs import codes
+
+from peft_materialize import MaterializeError, compare, sweep
+
+pytestmark = pytest.mark.slow
+COUNT = 200
+# Arguments: the file of items, the row's name and its folder. Each step answers 15 more of 200 questions rightly.
+COMMAND = """
+import json, pathlib, sys
+items, step = json.loads(open(sys.argv[1]).read()), int(sys.argv[2].partition("-")[2] or 0)
+lines = [json.dumps({"id": item, "acc": item % 200 < 50 + 15 * step}) for item in IDS]
+pathlib.Path(sys.argv[3], "samples.jsonl").write_text("\\n".join(lines))
+"""
+
+
+class Harness:
+    """Later steps are better on the target, and those from `harmful` on are worse on the guard."""
+
+    def __init__(self, run, harmful=99):
+        self.run, self.harmful, self.scored, self.failing = run.save(*range(1, 9)), harmful, Counter(), set()
+
+    def _samples(self, job, task, right):
+        if (job.name, job.results.name) in self.failing:
+            raise RuntimeError("out of memory")
+        items = range(COUNT) if job.items is None else job.items
+        self.scored.update((job.name, task, item) for item in items)
+        return [{"id": item, "acc": item < right} for item in items]
+
+    def sweep(self, **flags):
+        def step(job):
+            return int(job.name.partition("-")[2] or 0)
+
+        evaluations = {
+            "new": lambda job: self._samples(job, "new", 50 + 15 * step(job)),
+            "old": lambda job: self._samples(job, "old", 100 if step(job) >= self.harmful else 150),
+        }
+        return sweep(self.run.case.base, self.run.folder, self.run.results, evaluations, target="new", **flags)
+
+    def rows_scored_on(self, task):
+        return {name for name, scored, _ in self.scored if scored == task}
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+def test_a_race_finds_the_best_on_few_items_and_a_later_sweep_completes_the_rest(run, jobs):
+    harness = Harness(run)
+    result = harness.sweep(race=True, jobs=jobs)
+    assert (result.pick.name, result.pick.beats_base) == ("checkpoint-8", True)
+    assert sum(task == "new" for _, task, _ in harness.scored) < 0.4 * 9 * COUNT
+    assert [(row.status, row.metrics) for row in result.rows[1:8]] == [("dropped", {})] * 7
+    assert list(result.metrics["new/acc"].rows) == ["base", "checkpoint-8"]
+    whole = harness.sweep(include_base=True)
+    assert [row.metrics["new/acc"] for row in whole.rows] == [(50 + 15 * step) / COUNT for step in range(9)]
+    assert set(harness.scored.values()) == {1}
+
+
+def test_guards_are_for_finalists_and_the_next_in_line_gets_its_turn(run):
+    harness = Harness(run, harmful=7)
+    pick = harness.sweep(race=True, guard="old").pick
+    assert (pick.name, [one.name for one in pick.excluded]) == ("checkpoint-6", ["checkpoint-7", "checkpoint-8"])
+    assert harness.rows_scored_on("old") == {"base", "checkpoint-6", "checkpoint-7", "checkpoint-8"}
+
+
+def test_a_race_resumes_and_scores_no_item_twice(run):
+    harness = Harness(run)
+    harness.failing.add(("checkpoint-8", "round-2"))
+    with pytest.raises(MaterializeError, match="out of memory"):
+        harness.sweep(race=True)
+    harness.failing.clear()
+    assert harness.sweep(race=True).pick.name == "checkpoint-8"
+    assert set(harness.scored.values()) == {1}
+
+
+@pytest.mark.parametrize(
+    "ids, exit_code, found",
+    [
+        ("items or range(200)", 0, []),
+        ("range(200)", 0, ["items-ignored"]),
+        ("range(len(items or [0] * 200))", 1, ["wrong-items"]),
+    ],
+)
+def test_a_command_that_does_not_score_its_items_is_noticed(run, command, ids, exit_code, found):
+    run.save(1, 2, 3).command = [
+        sys.executable,
+        "-S",
+        "-c",
+        COMMAND.replace("IDS", ids),
+        "{items}",
+        "{name}",
+        "{results}",
+    ]
+    code, out, _ = command(*run.arguments("--race", "--target", "acc", "--json"))
+    assert (code, codes(json.loads(out)["findings"])) == (exit_code, found)
+    assert exit_code or compare(run.results).pick.name == "checkpoint-3"
+
+
+def test_a_race_without_samples_is_refused_after_the_base(run):
+    with pytest.raises(MaterializeError, match="needs the samples of acc"):
+        sweep(run.case.base, run.save(1, 2).folder, run.results, lambda job: {"acc": 1}, race=True, target="acc")
