@@ -31,7 +31,7 @@ from .operation import Operation
 
 _FOR_ADAPTERS = (
     "adapter", "adapter_name", "combine", "lora_alpha", "lora_r", "target_modules", "allow_partial",
-    "base_quantization", "verify",
+    "base_quantization",
 )  # fmt: skip
 _WRAPPER_CLASS = re.compile(
     r"OptimizedModule|DistributedDataParallel|FullyShardedDataParallel|DeepSpeedEngine|CheckpointWrapper|PeftModel\w*"

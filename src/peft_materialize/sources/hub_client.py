@@ -87,7 +87,10 @@ def _reason(error: Exception) -> str:
     for cause in _causes(error):
         if said := getattr(cause, "server_message", None):
             token = cause.response.request.headers.get("authorization", "").removeprefix("Bearer ")
-            return ": " + " ".join((said.replace(token, "***") if token else said).split())[:400]
+            return (
+                ": "
+                + " ".join((re.sub(rf"(?<!\w){re.escape(token)}(?!\w)", "***", said) if token else said).split())[:400]
+            )
     return ""
 
 

@@ -61,6 +61,7 @@ class TrainerFormat:
     step_names: tuple[str, ...] = ()  # patterns for a checkpoint's name, with the step as their group
     run_folders: tuple[str, ...] = ()  # of a run's folder, which may hold the checkpoints
     end_marks: tuple[str, ...] = ()  # files that it writes last into a checkpoint
+    last_step_file: str | None = None  # beside the checkpoints, with the step of the last one that is complete
     harmless: tuple[str, ...] = ()  # patterns for files and folders/ that say nothing of the model
     fields: tuple[str, ...] = ()  # of adapter_config.json, which it acts on or which change nothing
     # Notes what a folder's files say, and returns the names of those that it has used.

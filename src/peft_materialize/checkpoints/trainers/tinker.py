@@ -1,11 +1,16 @@
 """Tinker. A checkpoint is downloaded into a folder, and is named after its step, as 000100."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
+from ...sources.location import Subfolder
+from ...storage.text import CONFIG_LIMIT
 from ...tensors.sources import Part, Source, Tensors
 from .format import TrainerFormat
 
+_LIST = "checkpoints.jsonl"
 _EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrix>w[123])\.lora_A\.weight")
 
 
@@ -32,6 +37,19 @@ def rewrite_tensors(tensors: Tensors, config: dict[str, Any]) -> Tensors:
 
 def _matrix(stack: Source, index: int) -> Source:
     return Part(stack.shape[1:], stack, index * (stack.numel // stack.shape[0]))
+
+
+def listed_steps(run: Subfolder) -> dict[str, int]:
+    """The names in the run's checkpoints.jsonl. `batch` starts again in each epoch, so `final` comes after the rest."""
+    if _LIST not in run.files:
+        return {}
+    file, steps = run.open(_LIST), dict[str, int]()
+    for line in file.read(0, min(file.size, CONFIG_LIMIT)).splitlines():
+        with suppress(ValueError, KeyError, TypeError):  # the last may still be being written
+            record = json.loads(line)
+            name, after = str(record["name"]), max(steps.values(), default=-1) + 1
+            steps[name] = int(name) if name.isdigit() else max(int(record.get("batch") or 0), after)
+    return steps
 
 
 FORMAT = TrainerFormat(

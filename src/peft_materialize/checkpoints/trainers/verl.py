@@ -24,6 +24,7 @@ FORMAT = TrainerFormat(
     },
     shard_places={"actor": ("actor", "actor/huggingface")},
     step_names=(r"global_step_(\d+)",),
+    last_step_file="latest_checkpointed_iteration.txt",
     rewrite_config=rewrite_config,
     harmless=(
         r"(model|optim|extra_state)_world_size_\d+_rank_\d+\.pt|data(_\d+)?\.pt|dist_ckpt/",

@@ -1,39 +1,129 @@
-"""Finding a training run's checkpoints, and choosing among them."""
+"""Finding a training run's checkpoints, and choosing among them. A name gives the step, and the content the rest."""
 
+import fnmatch
+import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...errors import MaterializeError
+from ...checkpoints.inventory import kind_of
+from ...checkpoints.roles import STEP_NAMES, step_of
+from ...checkpoints.sharded import refuse_megatron
+from ...checkpoints.trainers import TRAINERS, tinker
+from ...errors import Cancelled, EnvironmentFailure, MaterializeError
+from ...options.places import Place
+from ...progress import Progress
+from ...sources.locate import folder_at
+from ...sources.location import Subfolder, natural_order
 
 TRAINER_STATE = "trainer_state.json"
-# A run's checkpoints are those of the first pattern that it has, since an epoch is no step.
-_NAMES = (
-    re.compile(r"(?:checkpoint-|global_step_)([0-9]{1,18})"),  # Trainer, verl
-    re.compile(r"step_([0-9]{1,18})"),  # torchtune
-    re.compile(r"epoch_([0-9]{1,18})"),
-    re.compile(r"([0-9]{1,18})_adapters\.safetensors"),  # MLX-LM
-)
+_RUN_FOLDERS = ("", *(name for trainer in TRAINERS for name in trainer.run_folders))
+_WILDCARD = re.compile(r"[*?\[]")
+_WEIGHTS_FILE = ".safetensors"
 
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
     step: int
-    path: Path  # a folder, or MLX-LM's file
+    name: str
+    path: Place  # a folder, or MLX-LM's file
+    run: Place = field(compare=False)  # as --checkpoints names it
+    inside: str = field(default="", compare=False)  # the end of `path` that a glob names below the step's own folder
 
     @property
-    def name(self) -> str:
-        return self.path.stem
+    def folder(self) -> Place:
+        """The step's own, which its trainer writes and deletes as one."""
+        folder = self.path
+        for _ in filter(None, self.inside.split("/")):
+            folder = folder.parent
+        return folder
 
 
-def find_checkpoints(run: Path) -> list[Checkpoint]:
-    paths = [path for path in run.glob("*") if path.suffix or path.is_dir()]
-    for pattern in _NAMES:
-        if found := [Checkpoint(int(match[1]), path) for path in paths if (match := pattern.fullmatch(path.name))]:
-            return sorted(found)
+def split_glob(run: Place) -> tuple[Place, list[str]]:
+    """The folder before the first wildcard, and the parts from there on. A folder that exists is no glob."""
+    parts: list[str] = []
+    while _WILDCARD.search(str(run)) and run.parent != run and not (isinstance(run, Path) and run.exists()):
+        run, parts = run.parent, [run.name, *parts]
+    return run, parts
+
+
+def _entries(folder: Subfolder) -> list[str]:
+    try:
+        return [*folder.folders, *(name for name in folder.files if name.endswith(_WEIGHTS_FILE))]
+    except (FileNotFoundError, PermissionError):  # it is being deleted, or is not ours
+        return []
+
+
+def _holds_weights(folder: Subfolder) -> bool:
+    """One that cannot be read counts, and its row then names the cause."""
+    try:
+        return folder.name.endswith(_WEIGHTS_FILE) or kind_of(folder.as_location()) is not None
+    except (Cancelled, EnvironmentFailure):
+        raise
+    except (OSError, MaterializeError):
+        return True
+
+
+def checkpoint_at(run: Place, relative: str, step: int | None = None) -> Checkpoint:
+    """`relative` is its path below the run's folder. `step` is for one whose name has no number."""
+    top, patterns = split_glob(run)
+    parts = relative.split("/")
+    chosen = [at for at, pattern in enumerate(patterns) if _WILDCARD.search(pattern)] or [len(parts) - 1]
+    own = [parts[at] for at in chosen]
+    steps = [found for part in own if (found := step_of(part)) is not None]
+    steps = steps or [int(digits) for part in own for digits in re.findall(r"[0-9]{1,18}", part)] or [step or 0]
+    name = "--".join(own).removesuffix(_WEIGHTS_FILE)
+    return Checkpoint(steps[-1], name, top / relative, run, "/".join(parts[chosen[-1] + 1 :]))
+
+
+def _by_name(run: Place, root: Subfolder) -> list[Checkpoint]:
+    """Those of the first pattern that the run has, since an epoch is no step."""
+    listed = tinker.listed_steps(root)
+    for holder in _RUN_FOLDERS:
+        entries = _entries(root / holder)
+        matches = ([name for name in entries if pattern.fullmatch(name)] for pattern in STEP_NAMES)
+        if names := [name for name in entries if name in listed] or next(filter(None, matches), []):
+            return [checkpoint_at(run, f"{holder}/{name}".lstrip("/"), listed.get(name)) for name in names]
     return []
+
+
+def _matches(folder: Subfolder, patterns: list[str]) -> Iterator[Subfolder]:
+    if not patterns:
+        yield folder
+        return
+    for name in sorted(_entries(folder), key=natural_order):
+        if fnmatch.fnmatchcase(name, patterns[0]) and (name[0] != "." or patterns[0][0] == "."):
+            yield from _matches(folder / name, patterns[1:])
+
+
+def _without_links(found: list[Checkpoint]) -> list[Checkpoint]:
+    """Such as LATEST, which stands for another of them."""
+    distinct: dict[str, Checkpoint] = {}
+    for one in sorted(found, key=lambda one: (isinstance(one.folder, Path) and one.folder.is_symlink(), one.step < 0)):
+        distinct.setdefault(os.path.realpath(one.path) if isinstance(one.path, Path) else str(one.path), one)
+    return list(distinct.values())
+
+
+def _by_glob(run: Place, root: Subfolder, patterns: list[str]) -> list[Checkpoint]:
+    """One with no number, such as `final`, comes after the last step."""
+    found = []
+    for match in _matches(root, patterns):
+        one = checkpoint_at(run, match.name, -1)
+        if step_of(one.folder.name) is not None or _holds_weights(match):
+            found.append(one)
+    found = _without_links(found)
+    after = max((one.step for one in found), default=-1) + 1
+    unnumbered = enumerate((one for one in found if one.step < 0), after)
+    return [one for one in found if one.step >= 0] + [replace(one, step=step) for step, one in unnumbered]
+
+
+def find_checkpoints(run: Place, progress: Progress | None = None) -> list[Checkpoint]:
+    """`run` is a run's folder, or a glob that names the checkpoints itself."""
+    top, patterns = split_glob(run)
+    root = Subfolder(folder_at(top, progress or Progress()))
+    return sorted(_by_glob(run, root, patterns) if patterns else _by_name(run, root))
 
 
 def parse_steps(value: Any, flag: str) -> tuple[range, ...]:
@@ -63,14 +153,26 @@ class Selection:
         return [wanted.start for wanted in self.steps if len(wanted) == 1 and wanted.start not in steps]
 
 
-def choose(run: Path, selection: Selection) -> list[Checkpoint]:
-    if not run.is_dir():
-        raise MaterializeError(f"{run}: no such folder", "pass the training run's output folder")
+def _none_found(run: Place) -> MaterializeError:
+    top, patterns = split_glob(run)
+    root = Subfolder(folder_at(top, Progress()))
+    if not (top.is_dir() if isinstance(top, Path) else root.files or root.folders):
+        return MaterializeError(f"{top}: no such folder", "pass the training run's output folder")
+    if patterns:
+        return MaterializeError(f"{run} matches no checkpoint", "check the pattern, and put it in quotes")
+    refuse_megatron(root)
+    if listed := list(tinker.listed_steps(root)):
+        hint = f"download each into a folder of its name there, as {run}/{listed[-1]}, with tinker checkpoint download"
+        return MaterializeError(f"{run} only lists checkpoints that lie with Tinker", hint)
+    return MaterializeError(
+        f"{run} holds no checkpoint-N, global_step_N, step_N, epoch_N or the like",
+        f"pass the folder that holds them, or name them with a glob, such as '{run}/*/policy'",
+    )
+
+
+def choose(run: Place, selection: Selection) -> list[Checkpoint]:
     if not (found := find_checkpoints(run)):
-        raise MaterializeError(
-            f"{run} holds no checkpoint-N, global_step_N, step_N, epoch_N or N_adapters.safetensors",
-            "pass the folder that holds them",
-        )
+        raise _none_found(run)
     steps, absent = [one.step for one in found], selection.absent_from(found)
     if absent or not (chosen := selection.pick(found)):
         raise MaterializeError(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
 
 from ...adapters.files import open_adapter
 from ...checkpoints.full_model import open_full_model
@@ -10,31 +10,38 @@ from ...checkpoints.inventory import find_model, kind_of
 from ...errors import MaterializeError
 from ...execute import Merge
 from ...operations.full_model import FullFineTune
+from ...options.places import Place, Url
 from ...options.recipe import Recipe
 from ...progress import Progress
+from ...sources.bucket import BucketFolder
 from ...sources.excerpt import Excerpt
-from ...sources.location import LocalFolder
-from ...storage.digests import InputFile, LocalFile, digest_of
+from ...sources.locate import folder_at
+from ...storage.digests import InputFile, digest_of
 from ...storage.hashing import digests
 
 
-def _is_full_model(checkpoint: Path, adapter_name: str | None) -> bool:
+def _is_full_model(checkpoint: Place, adapter_name: str | None) -> bool:
     """One that cannot be read counts as an adapter, whose merge then names the cause."""
     try:
-        return kind_of(LocalFolder(checkpoint), adapter_name) == "model"
+        return kind_of(folder_at(checkpoint, Progress()), adapter_name) == "model"
     except (OSError, MaterializeError):
         return False
 
 
-def is_deleted(checkpoint: Path) -> bool:
+def is_deleted(checkpoint: Place) -> bool:
     """verl deletes the models in a checkpoint, and leaves the folder with its data loader's state."""
+    if isinstance(checkpoint, Url):
+        with suppress(MaterializeError):  # no answer is no proof
+            is_file = checkpoint.name in BucketFolder(checkpoint.parent, Progress()).names()
+            return not is_file and BucketFolder(checkpoint, Progress()).entries().keys() <= {"data.pt"}
+        return False
     try:
         return [path.name for path in checkpoint.iterdir()] == ["data.pt"]
     except OSError:
         return not checkpoint.exists()
 
 
-def recipe_for(checkpoint: Path, recipe: Recipe, scale: float) -> Recipe:
+def recipe_for(checkpoint: Place, recipe: Recipe, scale: float) -> Recipe:
     """The recipe's own adapters come first, at full strength."""
     if _is_full_model(checkpoint, recipe.adapter_name):
         return dataclasses.replace(recipe, model=str(checkpoint), scale=(scale,))
@@ -42,15 +49,15 @@ def recipe_for(checkpoint: Path, recipe: Recipe, scale: float) -> Recipe:
     return dataclasses.replace(recipe, adapter=adapters, scale=(*(1.0 for _ in recipe.adapter), scale))
 
 
-def _model_files(checkpoint: Path) -> list[InputFile]:
-    if not (inventory := find_model(LocalFolder(checkpoint))):
+def _model_files(checkpoint: Place) -> list[InputFile]:
+    if not (inventory := find_model(folder_at(checkpoint, Progress()))):
         return []
     model = open_full_model(inventory, trusts_code=False)
     _ = model.state
     return list(model.files.values())
 
 
-def _adapter_files(checkpoint: Path, recipe: Recipe) -> list[InputFile]:
+def _adapter_files(checkpoint: Place, recipe: Recipe) -> list[InputFile]:
     adapter = open_adapter(str(checkpoint), recipe, Progress(), recipe.adapter_name)
     adapter.read()
     if adapter.config:
@@ -65,7 +72,7 @@ def _adapter_files(checkpoint: Path, recipe: Recipe) -> list[InputFile]:
     return [*adapter.files.values(), *run.modules.values(), *filter(None, [run.record]), *beside]
 
 
-def files_read(checkpoint: Path, recipe: Recipe) -> list[Path]:
+def files_read(checkpoint: Place, recipe: Recipe) -> list[InputFile]:
     """The files that its merge reads. Empty while they are not all there and whole."""
     try:
         files = (
@@ -75,8 +82,7 @@ def files_read(checkpoint: Path, recipe: Recipe) -> list[Path]:
         )
     except (OSError, MaterializeError):
         return []
-    whole = (file.whole if isinstance(file, Excerpt) else file for file in files)
-    return [file.path for file in whole if isinstance(file, LocalFile)]
+    return [file.whole if isinstance(file, Excerpt) else file for file in files]
 
 
 def base_identity(merge: Merge) -> str:
