@@ -90,6 +90,7 @@ def optimizer_state(one):
         ("merged.safetensors", lambda one: one.live_model.merge_and_unload().state_dict(), ["unused-files"]),
         ("pytorch_model.bin", lambda one: {"v_head.summary.weight": torch.ones(1, 32)}, ["value-head"]),
         ("ema.pt", lambda one: {k: 2 * v for k, v in one.live_model.state_dict().items()}, ["unused-files"]),
+        ("class_weights.pt", lambda one: torch.ones(4), ["unused-files"]),
         ("eval_logits.pt", lambda one: {"logits": torch.ones(4, 4)}, ["unused-files"]),
     ],
 )

@@ -77,6 +77,13 @@ def test_a_template_that_only_the_runs_folder_has(tuned, kind, mark, found):
     assert codes(result) == found
 
 
+def test_a_template_inside_the_settings_of_the_runs_tokenizer(trained):
+    trained.adapter = put_adapter(trained, put_adapter(trained, trained.root / "run") / "checkpoint-5")
+    save_tokenizer(trained, trained.adapter, None), save_tokenizer(trained, trained.root / "run", None)
+    edit_json(trained.root / "run" / "tokenizer_config.json", chat_template="trained")
+    assert template_of(trained.merge(strict=True).path) == "trained"
+
+
 def test_a_processor_that_only_the_runs_folder_has(trained):
     trained.adapter = put_adapter(trained, put_adapter(trained, trained.root / "run") / "checkpoint-5")
     tf.CLIPImageProcessorPil(size={"shortest_edge": 64}).save_pretrained(trained.root / "run")

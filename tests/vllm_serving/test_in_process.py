@@ -93,7 +93,7 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
         "tying": job(tied, merging(adapter=untied)),
         "its chat template": job(tied, merging(adapter=template)),
         "rope_parameters": job(tied, merging(base=stretched, adapter=first)),
-        "below --min-delta-kept": job(tied, merging(adapter=first, scale=1e-5, min_delta_kept=0.9)),
+        "below --min-delta-kept": job(tied, merging(adapter=first, scale=1e-5, rounding="nearest", min_delta_kept=0.9)),
         "[serving-cast]": job(tied, merging(adapter=first, scale=1e-4, dtype="float32")),
         "use adapter": job(tied, merging(adaptor=first)),
     }

@@ -20,6 +20,7 @@ _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _OPTIMIZERS = re.compile(r"(^|\.)(exp_avg\w*|momentum_buffer|optimizer\w*|rng\w*|state\.\d+)(\.|$)")
 _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head|critic\w*)\.")
 _RESULTS = re.compile(r"result|metric|eval|score|log|predict|loss|cache|stat(s|istics)")
+_PARTS = re.compile(r"embed|prompt|proj|head|router|gate|trainable|param")
 _LEGACY_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c"  # the start of a file that torch wrote before 1.6
 
 
@@ -46,10 +47,6 @@ def read_extra(file: InputFile) -> Tensors:
         raise MaterializeError(f"{file.label} is cut short or damaged", "save or copy it again") from error
 
 
-def is_value_head(key: str) -> bool:
-    return bool(_VALUE_HEAD.search(key))
-
-
 def _is_of_this_step(tensors: Tensors, own: Tensors) -> bool:
     """For a state dict that has a LoRA too: another step's, or an average of steps, has other values in it."""
     ours, theirs = ({normal_key(key, adapter_names(one)): one[key] for key in one} for one in (own, tensors))
@@ -72,12 +69,14 @@ def role_of(file: InputFile, read_adapter: Callable[[], Tensors]) -> Role:
         return "unclear" if _RESULTS.search(name) else "weights"
     if not (floats := [key for key, source in tensors.items() if source.dtype in FLOATS and source.shape]):
         return "training state"
-    if all(map(is_value_head, floats)) or re.match(r"(v|value)_head|critic", name):
+    if all(map(_VALUE_HEAD.search, floats)) or re.match(r"(v|value)_head|critic", name):
         return "value head"
     if any(".lora_" in key for key in floats):
         return "weights" if _is_of_this_step(tensors, read_adapter()) else "unclear"
-    has_parameters = any(re.search(r"(^|\.)(weight|bias)$", key) for key in floats)
-    return "weights" if has_parameters or not _RESULTS.search(name) else "unclear"
+    if any(re.search(r"(^|\.)(weight|bias)$", key) for key in floats):
+        return "weights"
+    may_be_parameters = any("." in key for key in floats) or _PARTS.search(" ".join([name, *floats]))
+    return "weights" if may_be_parameters and not _RESULTS.search(name) else "unclear"
 
 
 def is_copy_of_model(file: InputFile, model_size: Callable[[], int]) -> bool:

@@ -8,6 +8,7 @@ from ..checkpoints.roles import MODEL_COPY, is_harmless
 from ..checkpoints.trainers import TRAINERS
 from ..checkpoints.trainers.format import RunFacts
 from ..checkpoints.trainers.llama_factory import value_head
+from ..checkpoints.trainers.peft import TRAINED_WEIGHTS
 from ..errors import MaterializeError
 from ..findings import finding
 from ..quantization.settings import find_settings
@@ -43,7 +44,8 @@ def _note_weights(folder: Subfolder, name: str, facts: RunFacts, read_adapter: C
         return
     if may_be_copy and not is_whole_weights_file(file):  # it is still being written, or a sweep has kept only its name
         return
-    role = role_of(file, read_adapter)
+    role = "weights" if name == TRAINED_WEIGHTS else role_of(file, read_adapter)
+    facts.judged.append(file)
     if role == "weights":
         facts.extra_weights.append((folder, name))
     elif role == "value head":

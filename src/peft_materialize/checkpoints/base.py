@@ -155,6 +155,11 @@ def code_folder(location: Location) -> Path:
     return folder
 
 
+def is_built_with_lora(config: dict[str, Any]) -> bool:
+    """As Phi-4-multimodal is, whose own weights have PEFT's keys. DeepSeek's `q_lora_rank` is another thing."""
+    return any(key.endswith("_lora") and isinstance(value, dict) for key, value in config.items())
+
+
 def holds_model(location: Location) -> bool:
     names = location.names()
     return CONFIG in names and any(name in names for name in ENTRY_POINTS)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from ..errors import Cancelled, EnvironmentFailure, MaterializeError
 from ..findings import Finding, finding
-from ..sources.location import Location, Subfolder
-from ..sources.side_files import TEMPLATE, adapter_side_files, is_tokenizer_file
+from ..sources.location import Location, MadeFile, Subfolder
+from ..sources.side_files import TEMPLATE, is_tokenizer_file, side_object
 from ..storage.digests import InputFile, sha256_of
+from ..storage.text import INDEX_LIMIT
 from .inventory import ADAPTER_PLACES, MODEL_PLACES, SHARD_PLACES, Inventory
 from .roles import ADAPTER_CONFIG, step_of
 from .tokenizer import SETTINGS, has_template, has_vocabulary
@@ -107,6 +108,14 @@ def _are_same(first: InputFile, second: InputFile | None) -> bool:
     return sha256_of(first) == sha256_of(second)
 
 
+def _inner_template(settings: InputFile, base: Side) -> dict[str, InputFile]:
+    """transformers once kept the template in the tokenizer's settings."""
+    template = settings.read_object(INDEX_LIMIT).get("chat_template")
+    if not isinstance(template, str) or template == side_object(base, SETTINGS).get("chat_template"):
+        return {}
+    return {_JINJA: MadeFile(settings.label, template.encode())}
+
+
 def _borrow_from(near: Nearby, label: str, own: Side, base: Side, borrowed: Borrowed) -> None:
     folder = near.folder
     names = folder.files + [
@@ -123,9 +132,9 @@ def _borrow_from(near: Nearby, label: str, own: Side, base: Side, borrowed: Borr
         borrowed.findings.append(
             finding("tokenizer-above", message, "copy that one in, if the run was trained with it")
         )
-    if not wanted:
-        return
-    files = {name: file for name, file in adapter_side_files(folder.location, folder.name).items() if name in wanted}
+    files = {name: folder.open(name) for name in wanted}
+    if SETTINGS in names and not files.keys() & {SETTINGS, _JINJA} and not has_template({**own, **borrowed.files}):
+        files |= _inner_template(folder.open(SETTINGS), base)
     if all(_are_same(file, base.get(name)) for name, file in files.items()):
         return
     if near.is_taken:

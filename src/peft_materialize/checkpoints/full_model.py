@@ -12,7 +12,7 @@ from ..sources.location import Location
 from ..sources.side_files import base_side_names
 from ..storage.digests import InputFile
 from ..tensors.sources import Tensors
-from .base import CONFIG, Base, code_folder, open_weights
+from .base import CONFIG, Base, code_folder, is_built_with_lora, open_weights
 from .disk_names import as_saved, has_wrappers
 from .inventory import Inventory
 from .roles import is_shard_metadata
@@ -55,17 +55,12 @@ class FullModel(Base):
     def state(self) -> Tensors:
         """By the names that the files have."""
         state: Tensors = self.shards.read() if self.shards else Base.stored_tensors.func(self)  # type: ignore[attr-defined]
-        if is_adapter_state(state) and (self.shards or not self.is_built_with_lora):
+        if is_adapter_state(state) and (self.shards or not is_built_with_lora(self.stored_config)):
             label = self.inventory.folder.label
             raise MaterializeError(
                 f"{label} holds an adapter, not a full model", "it is unmerged: pass it as --adapter"
             )
         return state
-
-    @property
-    def is_built_with_lora(self) -> bool:
-        """As Phi-4-multimodal is, whose own weights have such keys."""
-        return any("lora" in key and value for key, value in self.stored_config.items())
 
     @functools.cached_property
     def stored_tensors(self) -> Tensors:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ..errors import MaterializeError
+from ..errors import Cancelled, EnvironmentFailure, MaterializeError
 from ..sources.location import Location, Subfolder
 from ..storage.text import INDEX_LIMIT
 from ..tensors.files import read_tensors
 from ..tensors.sources import Tensors
-from .base import ENTRY_POINTS, holds_model
+from .base import CONFIG, ENTRY_POINTS, holds_model, is_built_with_lora
 from .named_adapters import is_policy_name, named_adapters, stated_policy
 from .roles import ADAPTER_WEIGHTS, step_of
 from .sharded import GatheredState, Shards, ZeroShards, holds_zero, is_adapter_state, refuse_megatron, shards_in
@@ -116,7 +116,9 @@ def _has_peft_keys(folder: Subfolder) -> bool:
     if not (file := folder.peek(name := _entry_point(folder))):
         return False
     names = file.read_object(INDEX_LIMIT).get("weight_map") if name.endswith(".json") else read_tensors(file)
-    return isinstance(names, dict) and is_adapter_state(names)
+    if not (isinstance(names, dict) and is_adapter_state(names)):
+        return False
+    return not (CONFIG in folder.files and is_built_with_lora(folder.open(CONFIG).read_object()))
 
 
 def _is_ungathered(tensors: Tensors) -> bool:
@@ -137,11 +139,13 @@ def find_adapter(location: Location, name: str | None = None) -> Inventory | Non
             return zero and Inventory(location, found.folder, found.side_folders, None, zero.shards, found.adapter_name)
         return found
     gathered = _find_gathered(location)
-    if gathered and not _has_peft_keys(gathered.folder):
-        return None
-    if (found := _find_shards(location)) and found.shards and found.shards.holds_adapter():
-        return found
-    if gathered:
+    try:
+        if (found := _find_shards(location)) and found.shards and found.shards.holds_adapter():
+            return found
+    except MaterializeError as error:
+        if not gathered or isinstance(error, Cancelled | EnvironmentFailure):  # a gathered copy needs no whole shards
+            raise
+    if gathered and _has_peft_keys(gathered.folder):
         above = [Subfolder(location, gathered.folder.name.rpartition("/")[0])] if gathered.folder.name else []
         return Inventory(location, gathered.folder, above + gathered.side_folders, None, GatheredState(gathered.folder))
     return None

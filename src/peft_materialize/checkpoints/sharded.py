@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..errors import MaterializeError, library_errors
 from ..sources.excerpt import Excerpt
-from ..sources.location import Subfolder, natural_order
+from ..sources.location import MadeFile, Subfolder, natural_order
 from ..sources.ranged import RangedFile
 from ..storage.digests import InputFile
 from ..tensors.files import read_tensors
@@ -83,17 +83,6 @@ class _Safetensors(Shards):
         return read_sharded_safetensors(self.files.values())
 
 
-class _Stated(InputFile):
-    """A fact that the key must hold, in the form of a file."""
-
-    def __init__(self, label: str, fact: object) -> None:
-        self._data = json.dumps(fact).encode()
-        self.label, self.size = label, len(self._data)
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self._data[offset : offset + len(buffer)]
-
-
 class ZeroShards(Shards):
     """Two thirds of its files are the optimizer's, so the headers are read at once to leave those out of the key."""
 
@@ -113,7 +102,9 @@ class ZeroShards(Shards):
         with library_errors(f"the shards in {folder.label} are incomplete or damaged", AGAIN):
             self._zero = read_zero([whole[name] for name in models], [whole[name] for name in optimizers])
         files: dict[str, InputFile] = {name: Excerpt(file, self._zero.stretches[file]) for name, file in whole.items()}
-        super().__init__(folder.label, files | {"arrangement": _Stated(folder.label, self._zero.arrangement)})
+        super().__init__(
+            folder.label, files | {"arrangement": MadeFile(folder.label, json.dumps(self._zero.arrangement).encode())}
+        )
 
     def _read(self) -> Tensors:
         return dict(self._zero.tensors)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,15 @@ def resolve(text: str, hub_only: bool = False) -> Place | HubId:
 def folder_at(place: Place, progress: Progress) -> Location:
     """It need not exist, and then lists nothing."""
     return BucketFolder(place, progress) if isinstance(place, Url) else LocalFolder(place)
+
+
+def exists(place: Place) -> bool:
+    """False too for a bucket that is out of reach."""
+    if isinstance(place, Path):
+        return place.exists()
+    with suppress(MaterializeError):
+        return bool(BucketFolder(place, Progress()).bucket.entry(place))
+    return False
 
 
 def locate(text: str, access: Access, progress: Progress, by_range: bool = False) -> Location:

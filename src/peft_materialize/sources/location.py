@@ -12,6 +12,16 @@ from ..storage.digests import InputFile
 from .hub_blob import local_file
 
 
+class MadeFile(InputFile):
+    """Content that was taken out of other inputs, and is hashed and copied as they are."""
+
+    def __init__(self, label: str, content: bytes) -> None:
+        self.label, self.size, self._content = label, len(content), content
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self._content[offset : offset + len(buffer)]
+
+
 class Location(ABC):
     label: str  # the resolved path, the Hub id or the URL
     commit: str | None = None

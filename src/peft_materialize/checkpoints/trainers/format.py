@@ -44,6 +44,7 @@ class RunFacts:
     architecture: str = ""  # the live model's class, where a record gives it
     prompt: Prompt | None = None
     extra_weights: list[tuple[Subfolder, str]] = field(default_factory=list)  # or copies of the whole model
+    judged: list[InputFile] = field(default_factory=list)  # the files of tensors whose content gave them their role
     unused: list[tuple[str, str]] = field(default_factory=list)  # each one's folder and name
     findings: list[Finding] = field(default_factory=list)
 

@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from ...checkpoints.trainers import TRAINERS, tinker
 from ...errors import Cancelled, EnvironmentFailure, MaterializeError
 from ...options.places import Place
 from ...progress import Progress
+from ...results.names import short_names
 from ...sources.locate import folder_at
 from ...sources.location import Subfolder, natural_order
 
@@ -180,3 +181,26 @@ def choose(run: Place, selection: Selection) -> list[Checkpoint]:
             f"its steps are {', '.join(map(str, steps))}",
         )
     return chosen
+
+
+def local_folders(runs: Iterable[Place]) -> list[Path]:
+    """Of each run on this machine, the folder that holds all its checkpoints."""
+    return [top for run in runs if isinstance(top := split_glob(run)[0], Path)]
+
+
+def belongs_to(path: Place, run: Place) -> bool:
+    """Whether a checkpoint at this path would be one of the run's. It need not exist."""
+    top, patterns = split_glob(run)
+    if not patterns:
+        return any(path.parent == run / holder for holder in _RUN_FOLDERS)
+    parts = str(path).removeprefix(f"{top}/").split("/")
+    return len(parts) == len(patterns) and all(map(fnmatch.fnmatchcase, parts, patterns))
+
+
+def run_names(runs: Sequence[Place]) -> dict[Place, str]:
+    """For the names of rows. A glob is named after the folder that it starts in."""
+    as_paths = {run: Path("/", str(split_glob(run)[0]).rpartition("://")[2]) for run in runs}
+    if len(set(as_paths.values())) < len(as_paths):  # two globs in one folder
+        as_paths = {run: Path("/", _WILDCARD.sub("", str(run)).rpartition("://")[2]) for run in runs}
+    names = short_names(list(as_paths.values()))
+    return {run: names[path] for run, path in as_paths.items()}

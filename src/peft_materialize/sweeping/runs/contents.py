@@ -68,7 +68,7 @@ def _adapter_files(checkpoint: Place, recipe: Recipe) -> list[InputFile]:
     # ReLoRA's own base, and DPO's copy of its starting point, which a first stage is compared with.
     folders = filter(None, [run.moved_base, "ref" if recipe.adapter else None])
     beside = [location.open(name) for folder in folders for name in location.names(folder)] if location else []
-    beside += [folder.open(name) for folder, name in run.extra_weights]
+    beside += run.judged
     return [*adapter.files.values(), *run.modules.values(), *filter(None, [run.record]), *beside]
 
 

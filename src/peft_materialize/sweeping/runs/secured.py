@@ -18,10 +18,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...options.places import Place
 from ...progress import Progress
+from ...sources.side_files import is_usual_model_file
+from ...storage.digests import InputFile, LocalFile
 from ...storage.files import list_files
 from ...storage.owners import OWNER, is_dead, new_owner, start_heartbeat
-from .checkpoints import Checkpoint, find_checkpoints
+from .checkpoints import Checkpoint, belongs_to, checkpoint_at, find_checkpoints, split_glob
 from .contents import is_deleted
 
 _SECURED, _ORIGIN = ".secured", ".origin"
@@ -35,6 +38,7 @@ class Secured:
     path: Path | None = None  # None: the checkpoint itself is all there is
     obstacle: str | None = None  # why so
     is_copy: bool = False
+    place: Path | None = None  # its numbered folder in the store
 
 
 class Store:
@@ -60,34 +64,36 @@ class Store:
         usage = shutil.disk_usage(self._folder)
         return not usage.total or usage.free - size >= self._reserve  # some FUSE mounts report no size at all
 
-    def secure(self, checkpoint: Checkpoint, read: Collection[Path]) -> Secured:
-        secured, run = Secured(checkpoint), checkpoint.path.parent
-        place = None
+    def secure(self, checkpoint: Checkpoint, read: Collection[InputFile]) -> Secured:
+        secured, own = Secured(checkpoint), checkpoint.folder
+        if not isinstance(own, Path):
+            return Secured(checkpoint, obstacle="it lay in a bucket")
+        run, place = own.parent, None
         try:
             place = self._new_place()
             (mirror := place / run.name).mkdir(parents=True)
-            inside = [checkpoint.path / name for name in list_files(checkpoint.path)] or [checkpoint.path]
+            inside = [own / name for name in list_files(own)] or [own]
             sizes = {path: path.stat().st_size for path in inside if path.is_file()}
             self._reserve = max(self._reserve, 2 * sum(sizes.values()))
-            wanted = {path.resolve() for path in read}
+            wanted = {file.path.resolve() for file in read if isinstance(file, LocalFile)}
             for path in inside:
                 (target := mirror / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
                 if path not in sizes:
                     target.symlink_to(path.resolve())
-                elif path.resolve() in wanted or sizes[path] < _SMALL or path.suffix == ".json":
+                elif path.resolve() in wanted or sizes[path] < _SMALL or _is_setting(path):
                     secured.is_copy |= self._link_or_copy(path.resolve(), target)
                 else:
                     target.touch()
-            checkpoints = {checkpoint.path, *(one.path for one in find_checkpoints(run))}
+            checkpoints = {own, *(one.folder for one in find_checkpoints(checkpoint.run))}
             for path in set(run.iterdir()) - checkpoints:
                 (mirror / path.name).symlink_to(path)
-            (place / _ORIGIN).symlink_to(checkpoint.path)
+            (place / _ORIGIN).symlink_to(own / checkpoint.inside)
         except OSError as error:
             if place:
                 shutil.rmtree(place, ignore_errors=True)
             secured.obstacle = NO_ROOM if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
             return secured
-        return self._hold(secured, mirror / checkpoint.path.name)
+        return self._hold(secured, place)
 
     def _link_or_copy(self, source: Path, target: Path) -> bool:
         """True if it was copied."""
@@ -101,13 +107,14 @@ class Store:
             return True
         return False
 
-    def _hold(self, secured: Secured, path: Path) -> Secured:
+    def _hold(self, secured: Secured, place: Path) -> Secured:
+        own = secured.checkpoint.folder
         with self._lock:
-            secured.path = path
+            secured.place, secured.path = place, place / own.parent.name / own.name / secured.checkpoint.inside
             self._waiting.append(secured)
         return secured
 
-    def adopt(self, runs: Collection[Path]) -> list[Secured]:
+    def adopt(self, runs: Collection[Place]) -> list[Secured]:
         """Take over what an interrupted sweep had secured of these runs, and its trainer has deleted since."""
         adopted = []
         for folder in self._folder.parent.glob("*"):
@@ -117,9 +124,9 @@ class Store:
                 with suppress(OSError):  # another sweep was quicker
                     if not (origin := _deleted_origin(place)):
                         shutil.rmtree(place)
-                    elif origin.parent in runs:
-                        for kept in find_checkpoints(place.rename(self._new_place()) / origin.parent.name):
-                            adopted.append(self._hold(Secured(Checkpoint(kept.step, origin)), kept.path))
+                    elif run := next((run for run in runs if belongs_to(origin, run)), None):
+                        checkpoint = checkpoint_at(run, str(origin).removeprefix(f"{split_glob(run)[0]}/"))
+                        adopted.append(self._hold(Secured(checkpoint), place.rename(self._new_place())))
             with suppress(OSError):
                 folder.rmdir()
         return adopted
@@ -135,7 +142,7 @@ class Store:
                     _remove(secured)
                     secured.obstacle = NO_ROOM
 
-    def use(self, secured: Secured) -> Path:
+    def use(self, secured: Secured) -> Place:
         """Where to read it. From now on it stays until it is freed."""
         with self._lock:
             self._waiting = [one for one in self._waiting if one is not secured]
@@ -164,15 +171,19 @@ class Store:
             self._folder.parent.rmdir()
 
 
+def _is_setting(path: Path) -> bool:
+    return path.suffix == ".json" or is_usual_model_file(path.name)
+
+
 def _deleted_origin(place: Path) -> Path | None:
     marker = place / _ORIGIN
     return marker.readlink() if marker.is_symlink() and is_deleted(marker.readlink()) else None
 
 
 def _remove(secured: Secured) -> None:
-    if secured.path:
-        shutil.rmtree(secured.path.parent.parent, ignore_errors=True)
-        secured.path = None
+    if secured.place:
+        shutil.rmtree(secured.place, ignore_errors=True)
+        secured.place = secured.path = None
 
 
 def left_waiting(results: Path) -> list[Path]:

@@ -1,59 +1,77 @@
 """Following runs that are still training. A thread of its own does it, so that it never waits for an evaluation."""
 
 import itertools
+import math
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...adapters.record import record_is_coming
-from ...errors import MaterializeError
+from ...checkpoints.trainers import TRAINERS
+from ...errors import EnvironmentFailure, MaterializeError
 from ...findings import finding
+from ...options.places import Place, Url
 from ...options.recipe import Recipe
 from ...progress import Progress
+from ...sources.bucket_client import Bucket, version_of
+from ...sources.locate import folder_at
 from ...storage.files import list_files
-from ...storage.text import read_object
-from .checkpoints import TRAINER_STATE, Checkpoint, Selection, find_checkpoints
+from ...storage.text import INDEX_LIMIT
+from .checkpoints import TRAINER_STATE, Checkpoint, Selection, checkpoint_at, find_checkpoints, split_glob
 from .contents import files_read, is_deleted
 from .secured import Secured, Store
 
 _POLL_SECONDS = 0.1
 _RECHECK_SECONDS = 2.0  # of a checkpoint that was taken, in case it is saved again
+_BUCKET_POLL_SECONDS, _BUCKET_RECHECK_SECONDS = 2.0, 60.0  # each request is paid for
 # How long a checkpoint must stay unchanged: with its trainer's word that it is complete, and without.
 _QUIET_SECONDS, _QUIET_UNMARKED_SECONDS = 1.0, 15.0
 
-_Files = frozenset[tuple[str, int, int]]  # name, size, mtime
+_END_MARKS = {name for trainer in TRAINERS for name in trainer.end_marks}
+_LAST_STEP_FILES = {trainer.last_step_file for trainer in TRAINERS}
+
+_Files = frozenset[tuple[str, object]]  # each one's name, and what tells its versions apart
 
 
-def _files(checkpoint: Checkpoint) -> _Files:
+def _files(checkpoint: Checkpoint, progress: Progress) -> _Files:
     """Empty once it is gone, or going."""
-    paths = [checkpoint.path / name for name in list_files(checkpoint.path)] or [checkpoint.path]
+    if isinstance(folder := checkpoint.folder, Url):
+        bucket = Bucket(folder, progress)
+        entries = bucket.files_below(folder) or {
+            n: one for n, one in bucket.entries(folder.parent).items() if n == folder.name
+        }
+        return frozenset((name, version_of(entry)) for name, entry in entries.items())
+    paths = [folder / name for name in list_files(folder)] or [folder]
     try:
         stats = {path: path.stat() for path in paths if not path.is_dir()}
     except OSError:
         return frozenset()
-    return frozenset((str(path), status.st_size, status.st_mtime_ns) for path, status in stats.items())
+    return frozenset((str(path), (status.st_size, status.st_mtime_ns)) for path, status in stats.items())
 
 
-def _trainer_state(checkpoint: Path) -> dict[str, Any] | None:
+def _trainer_state(checkpoint: Checkpoint, progress: Progress) -> dict[str, Any] | None:
     """None while the trainer has not written it, or only in part."""
     try:
-        return read_object(checkpoint / TRAINER_STATE)
+        folder = folder_at(checkpoint.folder, progress)
+        return folder.open(TRAINER_STATE).read_object(INDEX_LIMIT) if TRAINER_STATE in folder.names() else None
     except (OSError, MaterializeError):
         return None
 
 
-def _is_marked(checkpoint: Checkpoint) -> bool:
-    """Trainer writes trainer_state.json last, and verl then names the step in a file of the run."""
-    try:
-        return int((checkpoint.path.parent / "latest_checkpointed_iteration.txt").read_text()) >= checkpoint.step
-    except (OSError, ValueError):
-        return _trainer_state(checkpoint.path) is not None
+def _is_marked(checkpoint: Checkpoint, progress: Progress) -> bool:
+    """Trainer writes trainer_state.json last, prime-rl a mark, and verl then names the step in a file of the run."""
+    with suppress(OSError, ValueError, MaterializeError):
+        run = folder_at(checkpoint.folder.parent, progress)
+        for file in (run.open(name) for name in run.names() if name in _LAST_STEP_FILES):
+            return int(file.read(0, file.size)) >= checkpoint.step
+        if _END_MARKS & {*run.child(checkpoint.folder.name).names()}:
+            return True
+    return _trainer_state(checkpoint, progress) is not None
 
 
 @dataclass
@@ -69,9 +87,17 @@ class _Followed:
 
 class _RunWatcher:
     def __init__(
-        self, run: Path, selection: Selection, recipe: Recipe, store: Store, take: Callable[[Secured], None]
+        self,
+        run: Place,
+        selection: Selection,
+        recipe: Recipe,
+        store: Store,
+        take: Callable[[Secured], None],
+        progress: Progress,
     ) -> None:
         self._run, self._selection, self._recipe, self._store, self._take = run, selection, recipe, store, take
+        self._progress, self._is_remote = progress, isinstance(run, Url)
+        self._polled_at, self._is_waiting = -math.inf, True
         self._seen: set[Checkpoint] = set()
         self._followed: dict[Checkpoint, _Followed] = {}
         self._marks = False  # whether this trainer marks complete checkpoints
@@ -81,12 +107,24 @@ class _RunWatcher:
 
     def poll(self, timed_out: bool) -> bool:
         """Whether some checkpoint is still to be taken."""
-        present = find_checkpoints(self._run)
+        if self._is_remote and time.monotonic() - self._polled_at < _BUCKET_POLL_SECONDS:
+            return self._is_waiting or timed_out  # it ends only on a fresh look
+        try:
+            self._is_waiting = self._poll(timed_out)
+        except EnvironmentFailure:  # a bucket that is out of reach for a while must not end a long watch
+            if timed_out:
+                raise
+            self._is_waiting = True
+        self._polled_at = time.monotonic()
+        return self._is_waiting
+
+    def _poll(self, timed_out: bool) -> bool:
+        present = find_checkpoints(self._run, self._progress)
         self._seen |= set(present)
         if present:
-            self._marks = self._marks or any(map(_is_marked, present))
+            self._marks = self._marks or any(_is_marked(one, self._progress) for one in present)
             self._first_step = present[-1].step if self._first_step is None else self._first_step
-            if self._state.get("step") != present[-1].step and (state := _trainer_state(present[-1].path)):
+            if self._state.get("step") != present[-1].step and (state := _trainer_state(present[-1], self._progress)):
                 self._state = {name: state.get(name) for name in ("max_steps", "save_steps")}
                 self._state["step"] = present[-1].step
                 self._seen |= self._missed(present[-1])
@@ -105,7 +143,11 @@ class _RunWatcher:
         start = self._first_step or latest.step
         if stride < 1 or any(step % stride for step in steps[:-1]):
             return set()
-        return {Checkpoint(step, self._run / f"checkpoint-{step}") for step in range(start, latest.step, stride)}
+        relative = str(latest.path).removeprefix(f"{split_glob(self._run)[0]}/")
+        paths = (
+            relative.replace(latest.folder.name, f"checkpoint-{step}") for step in range(start, latest.step, stride)
+        )
+        return {checkpoint_at(self._run, path) for path in paths}
 
     @property
     def has_ended(self) -> bool:
@@ -122,12 +164,14 @@ class _RunWatcher:
 
     def _follow(self, checkpoint: Checkpoint, has_successor: bool, timed_out: bool) -> bool:
         now, followed = time.monotonic(), self._followed.get(checkpoint)
-        if followed and followed.taken_at and now - followed.taken_at < _RECHECK_SECONDS:
+        recheck = _BUCKET_RECHECK_SECONDS if self._is_remote else _RECHECK_SECONDS
+        if followed and followed.taken_at and now - followed.taken_at < recheck:
             return False
-        if record_is_coming(checkpoint.path):
+        if isinstance(checkpoint.path, Path) and record_is_coming(checkpoint.path):
             self.last_activity = now
             return True
-        has_mark, files = _is_marked(checkpoint), _files(checkpoint)  # in this order: a mark vouches for these files
+        has_mark = _is_marked(checkpoint, self._progress)
+        files = _files(checkpoint, self._progress)  # after the mark, which then vouches for these files
         if followed is None or not files <= followed.files:  # files that only go missing are being deleted
             if followed and followed.secured and not followed.taken_at:
                 self._store.free(followed.secured)
@@ -156,7 +200,7 @@ class _RunWatcher:
 
 @contextmanager
 def watching(
-    runs: Sequence[Path],
+    runs: Sequence[Place],
     selection: Selection,
     recipe: Recipe,
     idle_timeout: float | None,
@@ -165,8 +209,9 @@ def watching(
 ) -> Iterator[Iterator[Secured | None]]:
     """Gives each checkpoint once it is complete, again if it is rewritten, and None while there is nothing new."""
     taken: queue.Queue[Secured] = queue.Queue()
-    stop = threading.Event()
-    watchers = [_RunWatcher(run, selection, recipe, store, taken.put) for run in runs]
+    of_polling = Progress()  # cancelling it also ends a request that hangs
+    stop = of_polling.cancelled
+    watchers = [_RunWatcher(run, selection, recipe, store, taken.put, of_polling) for run in runs]
     for secured in sorted(store.adopt(runs), key=lambda one: one.checkpoint):
         if not selection.steps or any(secured.checkpoint.step in steps for steps in selection.steps):
             taken.put(secured)
