@@ -2,16 +2,25 @@
 
 import base64
 import hashlib
+import io
 import json
 import re
+import struct
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 from urllib.parse import unquote, urlsplit
 
 TOKEN, READER = "hf_writerSecret123", "hf_readerSecret456"
 NARROW = "hf_fineGrainedSecret789"  # may write nowhere, which whoami does not show
 ROLES = {TOKEN: "write", READER: "read", NARROW: "fineGrained"}
+# Added to `hub.env`, this uploads by Xet.
+XET_ENV = {
+    "HF_HUB_DISABLE_XET": "0", "HF_XET_TELEMETRY_ENABLED": "0", "HF_XET_XORB_COMPRESSION_POLICY": "none",
+    "HF_XET_CLIENT_RETRY_BASE_DELAY": "10ms", "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "2",
+}  # fmt: skip
 REPO = r"(?P<repo>[\w.-]+/[\w.-]+)"
 
 
@@ -47,6 +56,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.log = {}, {}, []
+        self.xorbs = {}  # Xet's blocks: hash -> chunks
         # Takes "METHOD path". May return a status, "drop", or "drop after" for a request that takes effect unanswered.
         # A pair is a status and its headers.
         self.fault = lambda request: None
@@ -121,6 +131,9 @@ class Handler(BaseHTTPRequestHandler):
             rf"(?:GET|HEAD) /{REPO}/resolve/(?P<revision>\w+)/(?P<name>.+)": self.resolve,
             rf"POST /api/models/{REPO}/preupload/main": self.preupload,
             rf"POST /{REPO}\.git/info/lfs/objects/batch": self.batch,
+            rf"GET /api/models/{REPO}/xet-write-token/main": self.xet_token,
+            r"POST /v1/xorbs/default/(?P<xorb>\w+)": self.store_xorb,
+            "POST /v1/shards": self.assemble,
             r"PUT /blobs/(?P<oid>\w+)": self.store,
             rf"POST /api/models/{REPO}/commit/main": self.commit,
         }
@@ -169,7 +182,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def info(self, repo, revision):
         commit, files = self.readable(repo, revision)
-        return {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return {
+            "id": repo,
+            "sha": commit,
+            "private": self.server.repos[repo].private,
+            "siblings": [{"rfilename": name} for name in files],
+        }
 
     def tree(self, repo, revision):
         return [
@@ -214,6 +232,35 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(400, {})
         self.server.blobs[oid] = self.body
         return {}
+
+    def xet_token(self, repo):
+        self.require_writer()
+        self.readable(repo)
+        url, expiry = self.server.url, int(time.time()) + 3600
+        headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "xet", "X-Xet-Token-Expiration": expiry}
+        return 200, {"casUrl": url, "accessToken": "xet", "exp": expiry}, headers
+
+    def store_xorb(self, xorb):
+        """Each chunk has 8 bytes of header. The client must be set not to compress, as XET_ENV does."""
+        body, chunks = io.BytesIO(self.body), []
+        while header := body.read(8):
+            chunks.append(body.read(int.from_bytes(header[1:4], "little")))
+        self.server.xorbs[xorb] = chunks
+        return {"was_inserted": True}
+
+    def assemble(self):
+        """Xet's "shard" lists each file as ranges of chunks. Its records have 48 bytes, and start with a hash."""
+        records = struct.iter_unpack("<32s4I", self.body[48 : len(self.body) // 48 * 48])
+        for file_hash, flags, count, _, _ in records:
+            if file_hash == b"\xff" * 32:  # the end of the files
+                break
+            data = b""
+            for xorb, _, _, start, stop in list(islice(records, count)):
+                name = "".join(f"{word:016x}" for word in struct.unpack("<4Q", xorb))
+                data += b"".join(self.server.xorbs[name][start:stop])
+            list(islice(records, count * (flags >> 31) + (flags >> 30 & 1)))  # range hashes, and the sha256
+            self.server.blobs[sha256(data)] = data
+        return {"result": 1}
 
     def commit(self, repo):
         self.require_writer()

@@ -48,7 +48,7 @@ def test_an_interrupt_removes_only_an_untouched_repo_of_its_own(hub, warm, meanw
     def fault(request):
         if "create" in request and meanwhile == "another creator":
             (warm.root / "empty").mkdir()
-            hub.add("me/merged", warm.root / "empty")
+            hub.add("me/merged", warm.root / "empty", private=True)
         if request.startswith("PUT"):
             uploading.set()
             over.wait(120)

@@ -21,5 +21,7 @@ def summary(result: Result, seconds: float) -> str:
         parts.append(f"{facts['delta_kept']:.1%} of the change kept")
     if facts["left_out"]:
         parts.append(f"{counted(len(facts['left_out']), 'adapter tensor')} left out")
+    if result.visibility:
+        parts.append(f"in a {result.visibility} repo")
     line = ", ".join([*parts, f"{seconds:.1f} s"])
     return f"{line}; {describe_logits(LogitReport(**facts['logits']))}" if "logits" in facts else line

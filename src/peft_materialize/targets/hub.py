@@ -13,14 +13,15 @@ from ..operations.operation import Operation
 from ..options.recipe import Recipe
 from ..progress import Advance, Progress, cancellable, in_parallel
 from ..storage.cache_folder import cache_folder
+from ..storage.digests import digest_of
 from ..storage.files import require_space
 from ..storage.publish import MANIFEST
-from ..storage.staging import Staging
+from ..storage.staging import Staging, stagings_for
 from ..storage.text import json_bytes
 from .hub_repo import HubRepo
 from .model_card import CARD, model_card
 from .shards import Shard, small_files, split, write_small_file
-from .target import Draft, Target
+from .target import AlreadyThere, Draft, Target
 
 
 class HubTarget(Target):
@@ -31,9 +32,13 @@ class HubTarget(Target):
                 "--verify needs the whole model on disk, and --push-to never has it",
                 "merge locally with --verify first",
             )
-        self._repo = HubRepo(repo_id, recipe.token, recipe.public)
+        self._repo = HubRepo(repo_id, recipe.token, recipe.public, progress)
         self._repo.check_access()
         self.url = self._repo.url
+
+    @property
+    def visibility(self) -> str:
+        return "public" if self._repo.is_public else "private"
 
     def holds(self, operation: Operation) -> bool:
         return self.find_existing(operation) is not None
@@ -45,14 +50,12 @@ class HubTarget(Target):
         if not self._repo.holds_model and operation.recipe.dry_run:
             return None
         operation.hash_inputs()
-        if (existing := self._repo.whole_merge(operation.key)) and not operation.corrects(existing):
+        existing = cancellable(lambda: self._repo.whole_merge(operation.key), operation.progress)
+        if existing and not operation.corrects(existing):
             return existing
-        self._refuse_another_model(operation.recipe)
-        return None
-
-    def _refuse_another_model(self, recipe: Recipe) -> None:
-        if self._repo.holds_model and not recipe.overwrite:
+        if self._repo.holds_model and not operation.recipe.overwrite:
             raise MaterializeError(f"{self._repo.repo} already holds a model", "pass --overwrite to replace it")
+        return None
 
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
@@ -84,20 +87,25 @@ class HubTarget(Target):
                 files[name] = send(name, write_small_file(scratch, content, uncounted), uncounted)
             manifest = replace(manifest, files=dict(sorted(files.items())))
             send(MANIFEST, write_small_file(scratch, json_bytes(manifest.as_dict()), uncounted), uncounted)
-            progress.advance()  # the last moment for Cancel
             progress.on_stage("committing", 0)
             repo.commit(operation.key, f"Merge {operation.labels[1].rpartition('/')[2]} into its base")
             return manifest
 
-        with Staging(cache_folder("uploads-v1") / "upload") as staging, ExitStack() as stack:
+        def has_other_uploads() -> bool:
+            return any(found.path != staging.path and not found.dead for found in stagings_for(staging.target))
+
+        # Named for the repo, so that uploads to one repo see each other, in any process that shares the cache.
+        staging = Staging(cache_folder("uploads-v1") / digest_of(repo.url.lower()))
+        with staging, ExitStack() as stack:
             scratch = staging.path / "file"
             require_space(scratch, max(shard.size for shard in shards))
             progress.on_stage("merging and uploading", sum(shard.size for shard in shards))
             for shard in shards:
                 [(record, measured)] = in_parallel(merge, [shard], 1, progress)  # a kernel limits a worker's threads
                 if shard is shards[0]:  # no repo is made until there is something to put in it
-                    stack.enter_context(repo.opened(progress))
-                    self._refuse_another_model(operation.recipe)  # someone may have made it meanwhile
+                    stack.enter_context(repo.opened(has_other_uploads))
+                    if existing := self.find_existing(operation):  # someone may have filled it meanwhile
+                        raise AlreadyThere(existing)
                 files[shard.name] = send(shard.name, record, progress.advance)
                 measures |= measured
             yield Draft(files, measures, commit)

@@ -1,23 +1,26 @@
 """A model repo as a destination. Files are uploaded one by one, and appear together in one commit."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from ..checks.hashes import stray_weights
-from ..errors import Cancelled, CheckFailed, MaterializeError
+from ..errors import Cancelled, CheckFailed, EnvironmentFailure, MaterializeError
 from ..manifest import FileRecord, Manifest, parse_manifest
-from ..progress import Advance, Progress
+from ..progress import Advance, Progress, cancellable
 from ..sources.hub_client import Token, hub_errors, list_repo, no_write_access, retried, status_of
 from ..sources.hub_file import RemoteFile
 from ..sources.side_files import holds_weights, is_usual_model_file
 from ..storage.publish import MANIFEST
 from ..storage.text import INDEX_LIMIT
+from .hub_requests import Unanswered, awaited, xet_errors
 
 
 class _CountingReader(io.BufferedReader):
@@ -35,8 +38,10 @@ class _CountingReader(io.BufferedReader):
 
 
 class HubRepo:
-    def __init__(self, repo: str, token: Token, public: bool) -> None:
-        self.repo, self._token, self._public = repo, token, public
+    def __init__(self, repo: str, token: Token, public: bool, progress: Progress) -> None:
+        self.repo, self._token, self._progress = repo, token, progress
+        self._wants_public = public
+        self.is_public = public  # of the repo if it exists, and else of the one to create
         self._api = HfApi(token=token)
         self._additions: list[CommitOperationAdd] = []
         self._exists = False
@@ -49,14 +54,18 @@ class HubRepo:
 
     def check_access(self) -> None:
         """As far as that can be known without creating the repo, which a refused merge would leave behind."""
+        self._progress.on_stage(f"looking up {self.repo}", 0)
         with hub_errors(self.repo, writing=True):
-            if "/" not in self.repo:
-                self.repo = f"{retried(self._api.whoami)['name']}/{self.repo}"
-            self._refresh()
-            if self._exists:
-                self._preupload(CommitOperationAdd(MANIFEST, b"{}"))  # stores nothing, and needs write access
-            else:
-                self._check_may_create()
+            cancellable(self._check_access, self._progress)
+
+    def _check_access(self) -> None:
+        if "/" not in self.repo:
+            self.repo = f"{retried(self._api.whoami)['name']}/{self.repo}"
+        self._refresh()
+        if self._exists:
+            self._preupload(CommitOperationAdd(MANIFEST, b"{}"))  # stores nothing, and needs write access
+        else:
+            self._check_may_create()
 
     def _check_may_create(self) -> None:
         """A fine-grained token's rights show only when it is used."""
@@ -74,47 +83,68 @@ class HubRepo:
             raise no_write_access(self.repo, f"the token can write only to {', '.join(owners)}")
 
     @contextmanager
-    def opened(self, progress: Progress) -> Iterator[None]:
+    def opened(self, has_other_uploads: Callable[[], bool]) -> Iterator[None]:
         """Create the repo if need be. Take that back if the merge is called off, but not if it can be resumed."""
-        progress.advance()
-        is_ours = not self._exists and self._create()
-        first_commit = self._head
+        was_public = self.is_public
+        with hub_errors(self.repo, writing=True):
+            cancellable(self._refresh, self._progress)  # another upload may have made or removed it since the check
+            is_ours = not self._exists and self._create()
+        first_commit = None
         try:
+            with hub_errors(self.repo, writing=True):
+                cancellable(self._refresh, self._progress)
+            first_commit = self._head
+            if self.is_public and not was_public:
+                raise MaterializeError(
+                    f"{self.repo} was to be private, and has meanwhile become a public repo",
+                    "make it private on the Hub, or push to another repo",
+                )
             yield
         except (Cancelled, KeyboardInterrupt, CheckFailed):
-            if is_ours and self._remove_if_untouched(first_commit):
-                progress.on_note(f"the new repo {self.repo} was removed again")
+            if not is_ours:
+                self._progress.on_note(f"the repo {self.repo} stays: this merge did not create it")
+            elif why := self._remove_if_untouched(first_commit, has_other_uploads):
+                self._progress.on_warning(f"the repo {self.repo} stays: {why}")
             else:
-                why = "it has changed, or the Hub would not remove it" if is_ours else "this merge did not create it"
-                (progress.on_warning if is_ours else progress.on_note)(f"the repo {self.repo} stays: {why}")
+                self._progress.on_note(f"the new repo {self.repo} was removed again")
             raise
         except MaterializeError:
-            if is_ours:
-                progress.on_warning(f"the new repo {self.repo} stays, so that a rerun sends only what it lacks")
+            if is_ours and self._exists:
+                self._progress.on_warning(f"the new repo {self.repo} stays, for a rerun to finish")
             raise
 
     def _create(self) -> bool:
         """Whether this very request made it. After a lost answer, we cannot know."""
-        with hub_errors(self.repo, writing=True):
-            try:
-                retried(lambda: self._api.create_repo(self.repo, private=not self._public))
-                is_ours = True
-            except HfHubHTTPError as error:
-                if status_of(error) != 409:
-                    raise
-                is_ours = False
-            self._refresh()
-        return is_ours
+        request = partial(self._api.create_repo, self.repo, private=not self._wants_public)
+        try:
+            awaited(lambda: retried(request), self._progress)
+        except (Unanswered, KeyboardInterrupt) as stop:
+            self._progress.on_warning(f"the Hub was asked to create {self.repo}, so that repo may exist, empty")
+            if isinstance(stop, Unanswered):
+                raise Cancelled from None
+            raise
+        except HfHubHTTPError as error:
+            if status_of(error) != 409:
+                raise
+            return False
+        return True
 
-    def _remove_if_untouched(self, first_commit: str | None) -> bool:
-        with suppress(Exception):  # in any doubt it stays, and the caller says so
-            if self._has_other_refs():
-                return False
+    def _remove_if_untouched(self, first_commit: str | None, has_other_uploads: Callable[[], bool]) -> str | None:
+        """Returns why it stays, if it does. `first_commit` is None if Cancel came before that was known."""
+
+        def is_untouched() -> bool:
             head, files = list_repo(self.repo, "main", self._token, max_retries=0)
-            if head == first_commit and files.keys() <= {".gitattributes"}:
-                self._api.delete_repo(self.repo)
-                return True
-        return False
+            return first_commit in (head, None) and files.keys() <= {".gitattributes"} and not self._has_other_refs()
+
+        try:
+            if not awaited(is_untouched, self._progress):
+                return "it has changed"
+            if has_other_uploads():
+                return "another merge is uploading to it"
+            awaited(lambda: self._api.delete_repo(self.repo), self._progress)
+        except Exception:
+            return "the Hub did not confirm its removal"
+        return None
 
     def _has_other_refs(self) -> bool:
         try:
@@ -126,23 +156,25 @@ class HubRepo:
     def _refresh(self) -> None:
         try:
             self._head, self.files = list_repo(self.repo, "main", self._token)
-            self._exists = True
+            info = retried(lambda: self._api.model_info(self.repo, revision="main"))
+            self._exists, self.is_public = True, not info.private
         except Exception as error:
             if status_of(error) not in (401, 404):
                 raise
+            self._exists, self.is_public, self._head, self.files = False, self._wants_public, None, {}
 
     @property
     def holds_model(self) -> bool:
         return any(holds_weights(name) or name in (MANIFEST, "config.json") for name in self.files)
 
-    def manifest(self) -> Manifest | None:
+    def _manifest(self) -> Manifest | None:
         """Cancel does not stop this, since it is also how we learn whether a commit has landed."""
         if (entry := self.files.get(MANIFEST)) is None or entry.size > INDEX_LIMIT:
             return None
         return parse_manifest(RemoteFile(self.repo, self._head, entry, self._token, Progress()).read(0, entry.size))
 
     def whole_merge(self, key: str) -> Manifest | None:
-        manifest = self.manifest()
+        manifest = self._manifest()
         if not manifest or manifest.key != key or not (listed := manifest.files):
             return None
 
@@ -157,12 +189,19 @@ class HubRepo:
         self._api.preupload_lfs_files(self.repo, [addition], gitignore_content="")
 
     def upload(self, name: str, path: Path, record: FileRecord, advance: Advance) -> None:
-        """The file may be deleted afterwards. The Hub skips one that it already has."""
+        """The file may be deleted afterwards. Data that an earlier run has sent is skipped: see docs/hub.md."""
         addition = CommitOperationAdd(name, str(path))
         addition.upload_info.sha256 = bytes.fromhex(record.sha256)  # or the client would read it all once more
-        with _CountingReader(path, advance) as reader, hub_errors(self.repo, writing=True):
+        with _CountingReader(path, advance) as reader, hub_errors(self.repo, writing=True), xet_errors(self.repo):
             addition.path_or_fileobj = reader
-            self._preupload(addition)
+            try:
+                with disable_progress_bars():  # Xet draws its own, into a log file and under --quiet too
+                    self._preupload(addition)
+            except RepositoryNotFoundError as error:
+                if status_of(error) != 404:
+                    raise
+                self._exists = False
+                raise EnvironmentFailure(f"{self.repo} was removed during the upload", "merge again") from None
         advance(record.size - reader.counted)
         if addition.path_or_fileobj:  # not an LFS file: it travels in the commit itself
             addition.path_or_fileobj = path.read_bytes()
@@ -174,18 +213,28 @@ class HubRepo:
         old = {
             *stray_weights(top_level),
             *filter(is_usual_model_file, self.files),
-            *(manifest.files if (manifest := self.manifest()) else ()),
+            *(manifest.files if (manifest := cancellable(self._manifest, self._progress)) else ()),
         }
         stale = (old & self.files.keys()) - {addition.path_in_repo for addition in self._additions}
         operations: list[Any] = [*self._additions, *map(CommitOperationDelete, sorted(stale))]
-        with hub_errors(self.repo, writing=True):
+        request = partial(
+            self._api.create_commit, self.repo, operations, commit_message=message, parent_commit=self._head
+        )
+
+        def send() -> None:
             try:
-                retried(
-                    lambda: self._api.create_commit(
-                        self.repo, operations, commit_message=message, parent_commit=self._head
-                    )
-                )
+                retried(request)
             except Exception:
                 self._refresh()  # the commit may have landed: at a resend, or with only its answer lost
                 if not self.whole_merge(key):
                     raise
+
+        self._progress.advance()  # the last moment for Cancel
+        with hub_errors(self.repo, writing=True):
+            try:
+                awaited(send, self._progress)
+            except Unanswered:
+                raise EnvironmentFailure(
+                    f"the commit to {self.repo} was sent before Cancel, and the Hub has not answered",
+                    "look at the repo: the model may still appear there",
+                ) from None
