@@ -1,6 +1,7 @@
 """The page, in Chromium."""
 
 import os
+import re
 import shlex
 import signal
 import socket
@@ -13,9 +14,9 @@ from support.cases import PROGRAM, cli, edit_tensors, read_json
 from support.hub_server import READER, TOKEN, Repo
 from support.runs import until
 
-from peft_materialize import MaterializeError, verify
+from peft_materialize import verify
 from peft_materialize.storage.staging import Staging
-from peft_materialize.web.form import ADVANCED, FOLDER, HUB, Form
+from peft_materialize.web.form import ADVANCED, FOLDER, HUB
 from peft_materialize.web.server import is_loopback
 
 LAPTOP, PHONE = (1366, 650), (390, 700)
@@ -29,6 +30,21 @@ class Page:
         self.browser.switch_to.new_window("tab")
         self.browser.get(self.url)
         return self.browser.current_window_handle
+
+    def reload(self):
+        """Waits until the form has been filled again."""
+        adapter = self.value("adapter")
+        self.browser.refresh()
+        until(lambda: self.value("adapter") == adapter, 30)
+
+    def value(self, name):
+        return self.field(name).get_attribute("value")
+
+    def contrast(self, selector):
+        """Of that text against white, by WCAG's formula."""
+        colour = re.findall(r"\d+", self.find(selector).value_of_css_property("color"))[:3]
+        red, green, blue = (((int(part) / 255 + 0.055) / 1.055) ** 2.4 for part in colour)
+        return 1.05 / (0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05)
 
     def resize(self, width, height):
         screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
@@ -61,7 +77,7 @@ class Page:
 
     def shows(self, awaited):
         try:
-            until(lambda: awaited in self.status(), 300)
+            until(lambda: awaited in self.status(), 90)
         except AssertionError:
             pytest.fail(f"the page shows {self.status()!r}, not {awaited!r}")
         finally:
@@ -115,6 +131,10 @@ def test_the_form_changes_nothing_silently_and_keeps_its_result_in_view(serve, h
     assert page.field("token").get_attribute("type") == "password" and page.field("scale").get_attribute("value") == "1"
     page.fill(base=warm.base, adapter=warm.adapter, destination="me/merged")
     assert "./me/merged" in page.press("merge", "is me/merged a Hub repo") and not (warm.root / "me").exists()
+    page.reload()
+    assert page.value("destination") == "me/merged"
+    page.shows("is me/merged a Hub repo")
+    assert page.contrast("#adapter .info-text") > 4.5
     page.fill(destination=warm.output, scale="")
     page.press("merge", "the scale is empty")
     page.fill(scale="5")
@@ -131,7 +151,9 @@ def test_the_form_changes_nothing_silently_and_keeps_its_result_in_view(serve, h
 
     edit_tensors(warm.adapter_file, lambda tensors: {k: v for k, v in tensors.items() if "layers.1." not in k})
     page.fill(destination="./partial")
-    assert "--allow-partial" in page.press("merge", "Not merged:")
+    assert '"Allow a partial adapter", under Advanced' in page.press("preview", "Not merged:")
+    assert page.find("#status code").text.endswith(f"--output {warm.root / 'partial'} --dry-run")
+    assert not page.find("#accept").is_displayed()
     page.find("#advanced button").click()
     until(page.field("allow_partial").is_displayed)
     assert {"dtype", "rounding", "allow_partial"} <= {*ADVANCED}
@@ -139,6 +161,8 @@ def test_the_form_changes_nothing_silently_and_keeps_its_result_in_view(serve, h
     page.field("allow_partial").click()
     page.field("dtype").click()
     page.find("[role=option][aria-label=float32]").click()
+    page.reload()
+    until(page.field("allow_partial").is_displayed, 30)
     page.resize(*PHONE)
     assert "--dtype float32" in page.press("merge", "Done:")
     options = read_json(warm.root / "partial" / "merge_manifest.json")["options"]
@@ -150,13 +174,70 @@ def test_the_form_changes_nothing_silently_and_keeps_its_result_in_view(serve, h
 
     page.choose(HUB)
     page.fill(base="", adapter="org/adapter", destination="me/merged", token="hf_unknown")
-    page.press("preview", "no write access to me/merged")
+    assert 'the field "Hub token"' in page.press("preview", "no write access to me/merged")
+    assert "hf_unknown" not in page.browser.execute_script("return JSON.stringify(sessionStorage)")
 
     from gradio_client import Client
 
     released = ["", str(warm.base), "org/adapter", FOLDER, "./by-api", 0.5, False, False]
     assert "Done:" in Client(page.url, analytics_enabled=False).predict(*released, api_name="/merge")
     assert verify(warm.root / "by-api").manifest["options"]["scale"] == [0.5]
+    released = [*released[:4], "./all-by-api", *released[5:], True, "float32", "nearest", "none", ""]
+    assert "Done:" in Client(page.url, analytics_enabled=False).predict(*released, api_name="/merge")
+    expected = {"dtype": "float32", "rounding": "nearest", "base_quantization": "none", "allow_partial": True}
+    assert expected.items() <= verify(warm.root / "all-by-api").manifest["options"].items()
+
+
+@pytest.mark.slow
+def test_a_press_does_what_the_form_shows_and_a_finding_is_accepted_for_one_job(serve, hub, warm, gate):
+    page = serve()
+    page.resize(*LAPTOP)
+    page.choose(HUB)
+    page.fill(adapter="org/adapter", destination="me/merged")
+    switches = [page.field("public"), page.field("overwrite")]
+    for switch in switches:
+        switch.click()
+    assert "in a public repo" in page.press("preview", "Preview:")
+    for switch in switches:
+        switch.click()
+    page.reload()
+    assert not page.field("overwrite").is_selected()
+
+    # A preview that hangs gives way to Merge. A merge that hangs stays, and says so.
+    hub.fault = lambda request: None if not re.search("^PUT|org/slow", request) or gate.wait(300) else 500
+    page.fill(adapter="org/slow")
+    page.press("preview", "looking up org/slow")
+    page.fill(adapter="org/adapter")
+    page.press("merge", "merging and uploading")
+    page.fill(destination="me/other")
+    page.press("merge", "Not started:")
+
+    first = page.browser.current_window_handle
+    page.browser.execute_script("window.open(location.href)")
+    page.browser.switch_to.window(page.browser.window_handles[-1])
+    until(lambda: page.value("destination") == "me/other", 30)
+    page.find("#cancel").click()
+    assert "Not started:" not in page.press("preview", "Preview:")
+    page.browser.switch_to.window(first)
+    gate.set()
+    shown = page.shows("Done:")
+    assert "Not started:" in shown
+    assert "in a private repo" in shown
+    assert hub.repos["me/merged"].private
+    assert "me/other" not in hub.repos
+
+    edit_tensors(warm.adapter_file, lambda tensors: {name: 0 * tensor for name, tensor in tensors.items()})
+    page.choose(FOLDER)
+    page.fill(adapter=warm.adapter, destination=warm.output)
+    assert "[changes-nothing]" in page.press("merge", "Wrong:")
+    assert page.is_in_view("#accept")
+    assert not warm.output.exists()
+    assert "--accept changes-nothing" in page.press("accept", "Wrong, accepted:")
+    assert warm.output.exists()
+    page.reload()
+    page.shows("Wrong, accepted:")
+    assert not page.find("#accept").is_displayed()
+    page.press("merge", "Not merged:")
 
 
 @pytest.mark.slow
@@ -243,12 +324,3 @@ def test_hub_only_with_true_progress_a_prompt_cancel_and_the_visitors_token_alon
 )
 def test_only_loopback_is_trusted_with_local_paths(host, loopback):
     assert is_loopback(host) is loopback
-
-
-def test_a_public_page_takes_no_folder_whatever_the_request_says():
-    with pytest.raises(MaterializeError, match="only to the Hub"):
-        Form(TOKEN, FOLDER, "out", {"adapter": "org/adapter"}).recipe(hub_only=True, preview=False)
-    recipe = Form("", HUB, "", {"adapter": "org/adapter", "trust_remote_code": True}).recipe(
-        hub_only=True, preview=True
-    )
-    assert recipe.token is False and recipe.hub_only and not recipe.trust_remote_code

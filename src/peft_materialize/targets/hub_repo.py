@@ -157,7 +157,9 @@ class HubRepo:
         try:
             self._head, self.files = list_repo(self.repo, "main", self._token)
             info = retried(lambda: self._api.model_info(self.repo, revision="main"))
-            self._exists, self.is_public = True, not info.private
+            self._exists = True
+            if info.private is not None:  # a mirror may not say
+                self.is_public = not info.private
         except Exception as error:
             if status_of(error) not in (401, 404):
                 raise

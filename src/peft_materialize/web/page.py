@@ -1,48 +1,26 @@
 """The Gradio page: its layout, and what its buttons do."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
+import json
+from collections.abc import AsyncIterator, Callable
+from typing import Any, get_args
 
 import gradio
 
-from ..errors import MaterializeError
 from ..options.declaration import flag_of
 from ..options.parsers import OneOf, parse_switch
+from .browser import WITH_SAVED_FORM, WITH_TAB, WITH_TAB_IN_VIEW, save_form
 from .form import ADVANCED, FIELDS, FOLDER, HUB, Form, shown_default
-from .jobs import Job, Jobs
-from .status import Watched, failure_html
+from .jobs import Button, Job, Jobs
 
 # API clients pass these by position, so new ones go at the end.
 _INPUTS = ("token", "base", "adapter", "kind", "destination", "scale", "public", "overwrite", *ADVANCED)
+_SAVED = [name for name in _INPUTS if name != "token"]
 _SHORT_HELP = {
     "adapter": "A checkpoint's folder or Hub id",
     "base": "Empty: the one that the adapter names",
     "scale": "1 is the model as trained, and 0 the base",
 }
-
-CSS = """
-.gradio-container .app { padding: 8px 16px !important; }
-#outcome { position: sticky; top: 8px; align-self: flex-start; max-width: 100%; scroll-margin-top: 8px; }
-#status .html-container { padding: 0; }
-#status p, #status summary, #status code { overflow-wrap: anywhere; white-space: pre-wrap; }
-#status h2 { font-size: 1rem; }
-#status pre { overflow-x: auto; }
-#status progress { width: 100%; }
-#status .notice { border-left: 4px solid; padding: .4rem .8rem; }
-@media (max-width: 720px) { #outcome { min-height: 95vh; } }
-"""
-# Gradio's session ends with a reload. This name lasts as long as the tab, and replaces the last input.
-_NAME_THE_TAB = """
-sessionStorage.materializeTab ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
-return [...values.slice(0, -1), sessionStorage.materializeTab];
-"""
-_WITH_TAB = f"(...values) => {{ {_NAME_THE_TAB} }}"
-_SCROLL = """
-const outcome = document.querySelector("#outcome");
-if (outcome.getBoundingClientRect().top > innerHeight / 4) outcome.scrollIntoView();
-"""
-_WITH_TAB_IN_VIEW = f"(...values) => {{ {_SCROLL} {_NAME_THE_TAB} }}"
 
 
 def _control(name: str) -> Any:
@@ -71,52 +49,52 @@ def _lay_out_form(hub_only: bool) -> dict[str, Any]:
         controls["scale"] = _control("scale")
     with gradio.Row():
         controls |= {name: _control(name) for name in ("public", "overwrite")}
-    with gradio.Accordion("Advanced", open=False, elem_id="advanced"):
+    with gradio.Accordion("Advanced", open=False, elem_id="advanced") as controls["advanced"]:
         controls |= {name: _control(name) for name in ADVANCED}
     return controls
 
 
-async def _watch(job: Job) -> AsyncIterator[str]:
-    while not job.done:
+async def _watch(current: Callable[[], Job | None]) -> AsyncIterator[str]:
+    while (job := current()) and not job.done:
         yield job.as_html()
         await asyncio.sleep(0.25)
-    yield job.as_html()
+    yield job.as_html() if job else ""
+
+
+def _handler(jobs: Jobs, button: Button) -> Callable[..., AsyncIterator[str]]:
+    async def press(request: gradio.Request, *values: Any) -> AsyncIterator[str]:
+        given, tab = dict(zip(_INPUTS, values[:-1], strict=True)), values[-1]
+        form = Form(given.pop("token"), given["kind"], given["destination"], given)
+        job = jobs.press(tab or request.session_hash, form, button)
+        # All presses of a tab write to one place, so all show its latest job. An API call gets its own.
+        async for page in _watch(lambda: jobs.of(tab) if tab else job):
+            yield page
+
+    return press
+
+
+def _restored(saved: str, controls: dict[str, Any]) -> dict[Any, Any]:
+    """The form as it was before a reload. Advanced opens if a value in it is in force."""
+    values = {name: value for name, value in json.loads(saved).items() if name in _SAVED}
+    if not controls["kind"].visible:  # the server may have been started again, with --hub-only
+        values.pop("kind", None)
+    is_open = any(values[name] != shown_default(FIELDS[name]) for name in ADVANCED if name in values)
+    fields = {controls[name]: value for name, value in values.items()}
+    return fields | {controls["advanced"]: gradio.Accordion(open=True) if is_open else gradio.skip()}
 
 
 def build_page(jobs: Jobs) -> Any:
     """Each handler's last input is the tab's name. An API client has none, and its session stands in."""
 
-    async def run(request: gradio.Request, values: tuple[Any, ...], preview: bool) -> AsyncIterator[str]:
-        given = dict(zip(_INPUTS, values[:-1], strict=True))
-        form = Form(given.pop("token"), given["kind"], given["destination"], given)
-        try:
-            job = jobs.start(values[-1] or request.session_hash, form, preview)
-        except MaterializeError as error:
-            yield form.hide_token(failure_html(error, Watched()))
-            return
-        async for page in _watch(job):
-            yield page
-
-    async def preview(request: gradio.Request, *values: Any) -> AsyncIterator[str]:
-        async for page in run(request, values, preview=True):
-            yield page
-
-    async def merge(request: gradio.Request, *values: Any) -> AsyncIterator[str]:
-        async for page in run(request, values, preview=False):
-            yield page
-
     def cancel(request: gradio.Request, tab: str) -> None:
         if job := jobs.of(tab or request.session_hash):
             job.cancel()
 
-    def fill_again(tab: str) -> Any:
-        return [job.values[name] for name in _INPUTS[1:]] if (job := jobs.of(tab)) else gradio.skip()
+    def fill_again(saved: str) -> dict[Any, Any]:
+        return _restored(saved, controls)
 
     async def show_again(tab: str) -> AsyncIterator[str]:
-        if not (job := jobs.of(tab)):
-            yield ""
-            return
-        async for page in _watch(job):
+        async for page in _watch(lambda: jobs.of(tab)):
             yield page
 
     with gradio.Blocks(title="materialize", analytics_enabled=False, fill_width=True) as page:
@@ -127,17 +105,22 @@ def build_page(jobs: Jobs) -> Any:
             with gradio.Column(min_width=320, elem_id="outcome"):
                 with gradio.Row():
                     buttons = {
-                        name: gradio.Button(name.capitalize(), elem_id=name, variant=variant, min_width=80)
-                        for name, variant in (("preview", "secondary"), ("merge", "primary"), ("cancel", "stop"))
+                        name: gradio.Button(name, elem_id=name.lower(), variant=variant, min_width=80)
+                        for name, variant in (("Preview", "secondary"), ("Merge", "primary"), ("Cancel", "stop"))
                     }
                 status = gradio.HTML(elem_id="status")
-        tab = gradio.Textbox("", visible=False)
-        fields = [controls[name] for name in _INPUTS]
+                buttons["Accept"] = gradio.Button("Accept what is wrong, and run this job again", elem_id="accept")
+        tab, saved_form = gradio.Textbox("", visible=False), gradio.Textbox("{}", visible=False)
+        inputs, saved = [*(controls[name] for name in _INPUTS), tab], [controls[name] for name in _SAVED]
         # `jobs` does the queueing, since Gradio's queue neither says that a job waits nor lets Cancel reach it.
         at_once = {"show_progress": "hidden", "concurrency_limit": None}
-        buttons["preview"].click(preview, [*fields, tab], status, js=_WITH_TAB_IN_VIEW, **at_once)
-        buttons["merge"].click(merge, [*fields, tab], status, js=_WITH_TAB_IN_VIEW, **at_once)
-        buttons["cancel"].click(cancel, tab, js=_WITH_TAB, queue=False)
-        page.load(fill_again, tab, fields[1:], js=_WITH_TAB, api_visibility="undocumented", **at_once)
-        page.load(show_again, tab, status, js=_WITH_TAB, api_visibility="undocumented", **at_once)
+        for button in get_args(Button):
+            each_press = {"api_name": button.lower(), "trigger_mode": "multiple", **at_once}
+            buttons[button].click(_handler(jobs, button), inputs, status, js=WITH_TAB_IN_VIEW, **each_press)
+        buttons["Cancel"].click(cancel, tab, js=WITH_TAB, queue=False)
+        unlisted = {"api_visibility": "undocumented", **at_once}
+        changes = [field.change for field in saved]
+        gradio.on(changes, None, saved, js=save_form(_SAVED), trigger_mode="multiple", **unlisted)
+        page.load(fill_again, saved_form, [*saved, controls["advanced"]], js=WITH_SAVED_FORM, **unlisted)
+        page.load(show_again, tab, status, js=WITH_TAB, **unlisted)
     return page

@@ -22,13 +22,15 @@ def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], N
         raise MaterializeError(f"--port: {port} is not valid", "give a number up to 65535")
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     gradio = require("gradio", "web")
+    from .browser import CSS
     from .jobs import Jobs
-    from .page import CSS, build_page
+    from .page import build_page
 
     hub_only = hub_only or not is_loopback(host)
     jobs = Jobs(hub_only)
     page = build_page(jobs)
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # no fonts are fetched
+    theme.set(block_info_text_color="*neutral_600", block_info_text_color_dark="*neutral_300")  # legible help
     address = f"[{host}]" if ":" in host and "[" not in host else host
     try:
         page.launch(

@@ -1,15 +1,20 @@
 """A job's progress and outcome, as HTML."""
 
+from collections.abc import Iterable
 from html import escape
 
 from ..errors import Cancelled, MaterializeError
 from ..execute import Result
+from ..findings import Finding, Refused
 from ..progress import Progress
 from ..reports.pages import heat_maps_html
 from ..reports.words import summary
 from ..units import format_size
+from .form import Form
+from .hints import hint_for_page
 
 _BLUE, _AMBER, _RED, _GREY = "#2563eb", "#d97706", "#b91c1c", "#6b7280"
+_COLOURS = {"wrong": _RED, "doubt": _AMBER, "note": _GREY}
 
 
 class Watched(Progress):
@@ -31,6 +36,9 @@ class Watched(Progress):
     def on_warning(self, message: str) -> None:
         self.warnings.append(message)
 
+    def on_finding(self, finding: Finding) -> None:
+        """Findings are reported when the job ends, and the page takes them from its result."""
+
 
 def _notice(title: str, text: str, colour: str) -> str:
     return f'<p class="notice" style="border-color:{colour}"><b>{title}</b> {escape(text)}</p>'
@@ -38,6 +46,24 @@ def _notice(title: str, text: str, colour: str) -> str:
 
 def _warnings(progress: Watched) -> str:
     return "".join(_notice("Warning:", warning, _AMBER) for warning in progress.warnings)
+
+
+def _findings(findings: Iterable[Finding], form: Form) -> str:
+    parts = []
+    for one in findings:
+        title = one.severity.capitalize() + (", accepted:" if one.accepted else ":")
+        hint = "" if one.accepted or one.severity == "note" else f"\nWhat to do: {hint_for_page(one.hint, form)}"
+        parts.append(_notice(title, f"{one.message} [{one.code}]{hint}", _COLOURS[one.severity]))
+    return "".join(parts)
+
+
+def _command(command: str) -> str:
+    return f"<p>The same from a terminal: <code>{escape(command)}</code></p>" if command else ""
+
+
+def not_started_html(button: str) -> str:
+    text = f"{button} was pressed while this tab's merge was running, and did nothing. Below is that earlier merge."
+    return _notice("Not started:", text, _AMBER)
 
 
 def progress_html(progress: Watched, waiting: str | None) -> str:
@@ -50,23 +76,33 @@ def progress_html(progress: Watched, waiting: str | None) -> str:
     return f'<p>{stage}: {amount}</p><progress max="{total}" value="{done}"></progress>{_warnings(progress)}'
 
 
-def failure_html(error: MaterializeError, progress: Watched) -> str:
+def cancelled_html(progress: Watched) -> str:
+    note = _notice("Note:", progress.note, _GREY) if progress.note else ""
+    return _notice("Cancelled.", "No model was published.", _GREY) + note + _warnings(progress)
+
+
+def failure_html(error: MaterializeError, form: Form, command: str, progress: Watched) -> str:
     if isinstance(error, Cancelled):
-        note = _notice("Note:", progress.note, _GREY) if progress.note else ""
-        return _notice("Cancelled.", "No model was published.", _GREY) + note + _warnings(progress)
-    hint = _notice("What to do:", error.hint, _RED) if error.hint else ""
-    return _notice("Not merged:", error.message, _RED) + hint + _warnings(progress)
+        return cancelled_html(progress)
+    if isinstance(error, Refused):
+        text = "the result would not be the model that was trained. Mend what is wrong, or accept it below."
+        # The page's CSS shows the Accept button while an element has this class.
+        why = f'<div class="refused">{_notice("Not merged:", text, _RED)}{_findings(error.findings, form)}</div>'
+    else:
+        hint = _notice("What to do:", hint_for_page(error.hint, form), _RED) if error.hint else ""
+        why = _notice("Not merged:", error.message, _RED) + hint
+    return why + _warnings(progress) + _command(command)
 
 
-def result_html(result: Result, command: str, progress: Watched, seconds: float) -> str:
+def result_html(result: Result, form: Form, command: str, progress: Watched, seconds: float) -> str:
     parts = [_notice("Preview:" if result.plan else "Done:", summary(result, seconds), _BLUE)]
     if progress.cancelled.is_set() and not result.plan:
         parts.append(_notice("Warning:", "Cancel came too late: the model was already being published.", _AMBER))
-    if result.url:
+    if result.url and result.url.startswith(("http://", "https://")):
         parts.append(f'<p><a href="{escape(result.url)}" target="_blank">{escape(result.url)}</a></p>')
     elif not result.plan:
-        parts.append(f"<p>The model is in <code>{escape(str(result.path))}</code></p>")
-    parts += [_warnings(progress), f"<p>The same from a terminal: <code>{escape(command)}</code></p>"]
+        parts.append(f"<p>The model is in <code>{escape(str(result.url or result.path))}</code></p>")
+    parts += [_findings(result.findings, form), _warnings(progress), _command(command)]
     if not result.plan:
         return "".join([*parts, heat_maps_html(result.manifest)])
     merged = [name for name, tensor in result.plan["tensors"].items() if tensor["merged"]]
