@@ -58,7 +58,7 @@ def train(name, stage, precision, is_lora, trained_only):
             model.save_pretrained(folder, save_embedding_layers=False)
         converted = get_fp32_state_dict_from_zero_checkpoint(folder)
         save_file({key: value.clone() for key, value in converted.items()}, folder.parent / "converted.safetensors")
-        for litter in ("zero_to_fp32.py", "README.md"):
+        for litter in ("zero_to_fp32.py", "zero_to_torch.py", "README.md"):
             (folder / litter).unlink(missing_ok=True)
     torch.distributed.barrier()
 
