@@ -126,7 +126,7 @@ def _weighted_sum(parts: list[tuple[float, Measurement]]) -> Measurement:
         return whole
     questions, question = np.unique(np.concatenate([one.questions for _, one in pairs]), return_inverse=True)
     shares = [weight * one.values * (len(questions) / len(one.questions)) for weight, one in pairs]
-    values = np.bincount(question, np.concatenate(shares))
+    values: Floats = np.asarray(np.bincount(question, np.concatenate(shares)), float)
     known = values[~np.isnan(values)]
     stderr = math.hypot(*errors) if len(question) == len(questions) else None  # no question is shared
     if stderr is None or len(errors) < len(parts):

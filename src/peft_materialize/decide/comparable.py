@@ -1,6 +1,6 @@
 """Rows of earlier sweeps stay in the table, where they could be taken for comparable with the rest, or for current."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -9,11 +9,14 @@ from ..checkpoints.inventory import find_adapter_file
 from ..errors import MaterializeError
 from ..findings import Finding, finding
 from ..manifest import read_manifest
+from ..options.places import Place
+from ..progress import Progress
 from ..results.outcome import Outcome
 from ..results.rows import Row
-from ..sources.location import LocalFolder
+from ..sources.bucket import BucketFile
+from ..sources.locate import folder_at
 from ..sources.side_files import holds_weights
-from ..storage.digests import was_edited
+from ..storage.digests import InputFile, LocalFile, sha256_of
 
 
 def _has_inputs(row: Row, outcome: Outcome) -> bool:
@@ -27,7 +30,7 @@ def mixtures(rows: Sequence[Row]) -> list[Finding]:
     trained = [(row, outcome) for row, outcome in scored if not row.is_base]
     # Each trait gives the rows that should agree, and the value in which they should.
     traits: list[tuple[str, str, Sequence[tuple[Row, Outcome]], Callable[[Row, Outcome], tuple[object, object]]]] = [
-        ("mixed-runs", "training runs", trained, lambda row, one: ((row.results, one.run), one.path.parent)),
+        ("mixed-runs", "training runs", trained, lambda row, one: ((row.results, one.run), one.run_place)),
         ("mixed-rows", "commands", scored, lambda _, one: (one.evaluation, one.command)),
         ("mixed-rows", "versions of the command's files", [pair for pair in scored if _has_inputs(*pair)],
          lambda _, one: ((one.evaluation, *one.command, *sorted(one.inputs)), one.inputs)),
@@ -51,22 +54,25 @@ def is_base_of(base: Row, trained: Row) -> bool:
     return not (ours and theirs) or bool(ours & theirs)
 
 
-def _evaluated_weights(checkpoint: Path, folder: Path) -> dict[Path, str]:
+def _evaluated_weights(checkpoint: Place, folder: Path) -> Iterator[tuple[InputFile, str]]:
     """The checkpoint's files of weights, with the digests that they had."""
     contents = manifest.contents if (manifest := read_manifest(folder)) else {}
     files = contents.get("model") or (contents.get("adapters") or [{}])[-1]
-    weights = {checkpoint / name: digest for name, digest in files.items() if holds_weights(name)}
-    if "weights" in files and checkpoint.is_file():
-        weights[checkpoint] = files["weights"]
-    elif "weights" in files and (found := find_adapter_file(LocalFolder(checkpoint))):
-        weights[checkpoint / found.folder.name / str(found.adapter_file)] = files["weights"]
-    return weights
+    location = folder_at(checkpoint, Progress())
+    yield from ((location.open(name), digest) for name, digest in files.items() if holds_weights(name))
+    if "weights" in files and isinstance(checkpoint, Path) and checkpoint.is_file():
+        yield LocalFile(checkpoint), files["weights"]
+    elif "weights" in files and (found := find_adapter_file(location)):
+        yield found.folder.open(str(found.adapter_file)), files["weights"]
 
 
 def was_saved_again(outcome: Outcome, folder: Path) -> bool:
     """Whether its checkpoint now holds other weights. Only files that were written since are read."""
+    since_ns = datetime.fromisoformat(outcome.started).timestamp() * 1e9
     with suppress(OSError, MaterializeError):  # it is gone, or on another machine
-        for path, digest in _evaluated_weights(outcome.path, folder).items():
-            if was_edited(path, digest, since_ns=int(datetime.fromisoformat(outcome.started).timestamp() * 1e9)):
-                return True
+        for file, digest in _evaluated_weights(outcome.path, folder):
+            if isinstance(file, LocalFile | BucketFile) and file.modified_ns > since_ns:
+                file.recall_digest()
+                if sha256_of(file) != digest:
+                    return True
     return False

@@ -15,6 +15,7 @@ from ..results.names import listed, short_names
 from ..results.outcome import Outcome
 from ..results.rows import Row, read_rows
 from ..results.scores import is_about_noise
+from ..sources.locate import exists
 from .columns import Column, Columns
 from .comparable import is_base_of, mixtures, was_saved_again
 from .comparison import Comparison
@@ -170,7 +171,7 @@ def _pick_findings(pick: Pick, guards: Sequence[str]) -> Iterator[Finding]:
     for result, guard in zip(pick.guards, map(split_guard, guards), strict=True):
         if guard.margin is None and result.largest_drop is None:
             yield finding("guard-untested", f"the noise of {result.metric} is unknown")
-    if not pick.checkpoint.exists():
+    if not exists(pick.checkpoint):
         yield finding("pick-gone", f"{pick.checkpoint} is gone, or on another machine")
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
+from ..options.places import Place
 from ..results.names import listed
 from .columns import Column
 from .significance import LEVEL, difference
@@ -25,7 +25,7 @@ class GuardResult:
 @dataclass(frozen=True)
 class Pick:
     name: str
-    checkpoint: Path
+    checkpoint: Place
     beats_base: bool | None
     tied_with: list[str]
     excluded: list[GuardResult]

@@ -103,10 +103,7 @@ class Operation(ABC):
         """Whether it is what an older release made of this very command, and we now make something else."""
         if existing.contents != self.contents:
             return is_of_same_command(existing, self.contents)
-        return self.would_keep_lost_change(existing)
-
-    def would_keep_lost_change(self, existing: Manifest) -> bool:
-        """Whether an older release's rounding lost what ours keeps. Scores of that merge are then stale too."""
+        # Its rounding may have lost what ours keeps.
         return is_older(existing) and self.recipe.rounding == "auto" and share_if_lost(existing) is not None
 
     @property

@@ -35,6 +35,9 @@ class Url:
         """A bucket is its own parent, as the root folder is."""
         return Url(self.text.rpartition("/")[0]) if self.text.count("/") > 2 else self
 
+    def is_relative_to(self, other: "Url") -> bool:
+        return f"{self.text}/".startswith(f"{other.text}/") and ".." not in self.text.split("/")
+
 
 Place = Path | Url
 
@@ -42,6 +45,11 @@ Place = Path | Url
 def is_url(text: str) -> bool:
     """A file:// URL is a path."""
     return bool(_URL.fullmatch(text.strip())) and not text.startswith("file://")
+
+
+def as_place(text: str) -> Place:
+    """For a name that we stored, which is a whole path or a URL."""
+    return Url(text) if is_url(text) else Path(text)
 
 
 def as_url(text: str) -> Url:

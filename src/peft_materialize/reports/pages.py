@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import msgspec
 
 from ..audit.results import stored_findings
 from ..decide.compare import WhatToCompare, compare_folders
 from ..errors import MaterializeError, library_errors
 from ..findings import Finding, Policy
-from ..manifest import BlendManifest, Manifest, MergeManifest, read_manifest
+from ..manifest import read_manifest
 from ..results.directions import Directions
 from ..results.rows import stored_evaluations
 from ..storage.publish import new_file
 from ..units import format_size
 from .heat_maps import heat_maps
+from .merge_page import merge_page
 from .sweep_page import sweep_page
 
 _MARK = b'<meta name="generator" content="peft-materialize">'
@@ -31,36 +31,6 @@ def heat_maps_html(manifest: dict[str, Any]) -> str:
     return _TEMPLATES.get_template("heat_maps.html").render(maps=heat_maps(manifest.get("tensors", {})))
 
 
-def _merge_page(manifest: Manifest) -> str:
-    def listed(values: dict[str, Any]) -> str:
-        return ", ".join(f"{name} {value}" for name, value in values.items() if value not in (None, [], False))
-
-    facts: dict[str, Any] = {}
-    if isinstance(manifest, BlendManifest):
-        facts = {"Base": manifest.a, "Blended with": manifest.b}
-    elif isinstance(manifest, MergeManifest):
-        facts = {
-            "Base": manifest.base_model,
-            "Base commit": manifest.base_commit,
-            "Adapter": ", ".join(one.path for one in manifest.adapters) or manifest.adapter,
-            "Adapter sha256": manifest.adapter_sha256,
-        }
-    facts |= {
-        "Change kept": None if manifest.delta_kept is None else f"{manifest.delta_kept:.1%}",
-        "Model": f"{manifest.param_count:,} parameters, {manifest.dtype}",
-        "Options": listed(manifest.contents.get("options", {})),
-        "Built": manifest.created and f"{manifest.created}, {manifest.engine} engine",
-        "Versions": listed(manifest.versions),
-        "Key": manifest.key,
-    }
-    return _TEMPLATES.get_template("merge.html").render(
-        facts={name: value for name, value in facts.items() if value},
-        warnings=manifest.warnings,
-        maps=heat_maps(msgspec.to_builtins(manifest.tensors)),
-        files=manifest.files,
-    )
-
-
 def _is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         return _MARK in file.read(1024)
@@ -73,7 +43,8 @@ def write_report(
     with library_errors(f"the records in {', '.join(map(str, folders))} are damaged", "merge or sweep it again"):
         manifest = read_manifest(folders[0]) if len(folders) == 1 else None
         if manifest:
-            page, findings = _merge_page(manifest), policy.judge(stored_findings(manifest))
+            page = _TEMPLATES.get_template("merge.html").render(merge_page(manifest))
+            findings = policy.judge(stored_findings(manifest))
         elif len(folders) == 1 and folders[0].is_dir() and not stored_evaluations(folders[0]):
             raise MaterializeError(
                 f"{folders[0]} is neither a merge nor a sweep's results",

@@ -13,6 +13,7 @@ from ..errors import MaterializeError, library_errors
 from ..findings import Finding, Policy, warnings_in
 from ..manifest import read_manifest
 from ..migrations.results import is_older, upgraded
+from ..options.places import Place, as_place
 from ..storage.files import replace_file
 from ..storage.text import json_bytes, read_object
 
@@ -31,6 +32,7 @@ class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     evaluation: str | UnsetType = UNSET  # with --evaluation
     checkpoint: str
     moved_to: str | UnsetType = UNSET  # where a later sweep found the same checkpoint
+    found_by: str | UnsetType = UNSET  # the run or the glob, if that is not the checkpoint's parent
     command: list[str]
     status: Status = "running"
     key: str | None = None
@@ -65,9 +67,14 @@ class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     resumed: bool | UnsetType = UNSET
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Place:
         """Where its checkpoint was last seen."""
-        return Path(self.moved_to or self.checkpoint)
+        return as_place(self.moved_to or self.checkpoint)
+
+    @property
+    def run_place(self) -> Place:
+        """The --checkpoints that it was found by."""
+        return as_place(self.found_by) if self.found_by else self.path.parent
 
     @property
     def series(self) -> str:

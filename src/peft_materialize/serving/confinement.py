@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import MaterializeError
 from ..options.declaration import option_name, parse_options
 from ..options.parsers import parse_switch
+from ..options.places import Place, Url, as_url, is_url
 from ..options.recipe import OPTIONS
 from ..storage.digests import INPUT_GUARD
 from ..storage.text import read_object
@@ -51,14 +52,16 @@ def request_for(options: Options, named: Callable[[str], str] = absolute) -> dic
 class Confinement:
     """`roots` are the folders of --allow-adapters. `started` are the options that the server started with."""
 
-    def __init__(self, roots: Sequence[Path], started: Options, open_to: str | None = None) -> None:
+    def __init__(self, roots: Sequence[Place], started: Options, open_to: str | None = None) -> None:
         """`open_to` is the server's address, if other machines can reach it without an API key."""
-        self._roots, self._open_to = roots, open_to
+        self._roots = [root for root in roots if isinstance(root, Path)]
+        self._buckets = [root for root in roots if isinstance(root, Url)]
+        self._open_to = open_to
         self._lasting = {name: value for name, value in started.items() if name not in _NOT_INHERITED}
         self.base = Path(started["base"]) if "base" in started else None
 
     def refuse_if_off(self) -> None:
-        if not self._roots:
+        if not self._roots and not self._buckets:
             raise Forbidden("swapping is off on this server", "start it with --allow-adapters DIR")
         if self._open_to is not None:
             raise swapping_needs_a_key(self._open_to)
@@ -73,6 +76,10 @@ class Confinement:
 
     def _allowed(self, text: str) -> str:
         """An absolute path is never taken for a Hub id. What lies outside gets one answer, whether or not it exists."""
+        if is_url(text) and any(map(as_url(text).is_relative_to, self._buckets)):
+            return text
+        if is_url(text) or not self._roots:
+            raise _outside(text)
         paths = [root / text for root in self._roots]
         path = next((path for path in paths if self._is_below(path) and os.path.lexists(path)), paths[0])
         if not self._is_below(path):

@@ -27,6 +27,10 @@ class BucketFile(RangedFile):
         # Stands for these very bytes. None where the storage cannot tell one version from the next.
         self.version_id = self._version and digest_of([self.label, self._version])
 
+    @property
+    def modified_ns(self) -> int:
+        return self._bucket.modified_ns(self._url)
+
     def fetch(self, offset: int, count: int) -> bytes:
         is_small_text = self.size < _KEPT_WHOLE and self.label.endswith((".json", ".jinja"))
         return self._content[offset : offset + count] if is_small_text else self._download(offset, count)

@@ -92,7 +92,7 @@ class LocalFile(InputFile):
             os.close(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise MaterializeError(f"{path} is not a regular file", "check the path")
-        self.size = status.st_size
+        self.size, self.modified_ns = status.st_size, status.st_mtime_ns
         self._version = file_version(status)
         self._ctime_and_links = status.st_ctime_ns, status.st_nlink
         self._note = digest_of([os.uname().nodename, status.st_dev, status.st_ino])
@@ -129,12 +129,3 @@ class LocalFile(InputFile):
         if settled and self.size >= REMEMBER_FROM:
             remember(NOTES, self._note, {"version": self._version, "sha256": digest, "path": self.label})
         return digest
-
-
-def was_edited(path: Path, sha256: str, since_ns: int) -> bool:
-    """Whether a file that had this digest then has another now. It is read only if it was written since."""
-    if path.stat().st_mtime_ns <= since_ns:
-        return False
-    file = LocalFile(path)
-    file.recall_digest()
-    return sha256_of(file) != sha256

@@ -20,6 +20,7 @@ from ..progress import Progress
 from ..results.losses import keep_losses
 from ..results.outcome import BASE, LOG, Outcome, read_outcome, write_outcome
 from ..results.store import attempted_items, read_items, without, write_items
+from ..sources.locate import folder_at
 from ..storage.files import list_files, replace_file, sync_folder
 from ..storage.publish import MANIFEST
 from ..storage.text import json_bytes
@@ -83,7 +84,7 @@ class EvaluationRun:
     def _resume(self, earlier: Outcome, merge: Merge) -> None:
         """The scores stand, and pass the gate again with what is known of the merge today."""
         wanted, self.outcome, self.is_due = self.outcome, refreshed(earlier, self.path), False
-        self.update(inputs=wanted.inputs, some_inputs=UNSET, base_id=wanted.base_id)
+        self.update(inputs=wanted.inputs, some_inputs=UNSET, base_id=wanted.base_id, found_by=wanted.found_by)
         self.update(moved_to=UNSET if wanted.checkpoint == earlier.checkpoint else wanted.checkpoint)
         if (stored := read_manifest(self.path)) and stored.key:
             try:
@@ -126,7 +127,7 @@ class EvaluationRun:
         if manifest := parse_manifest(data):
             self.update(delta_kept=manifest.delta_kept, weights_id=weights_id(manifest))
         if self._job.name != BASE:
-            keep_losses(self._job.source, self.path)
+            keep_losses(folder_at(self._job.source, self._progress), self.path)
 
     def fail(self, error: MaterializeError, is_lost: bool) -> None:
         """Its model could not be prepared."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import UNSET
 
+from ..options.places import Place
 from ..options.recipe import Recipe
 from ..results.folders import EvaluationFolder
 from ..results.outcome import BASE, Outcome
@@ -18,7 +19,7 @@ from .runs.checkpoints import Checkpoint
 class Job:
     name: str
     checkpoint: Checkpoint
-    source: Path  # what is read: the checkpoint, or the copy that --watch secured
+    source: Place  # what is read: the checkpoint, or the copy that --watch secured
     recipe: Recipe  # of its merge
     evaluations: tuple[Evaluation, ...]
     folder: Path  # the row's
@@ -41,6 +42,7 @@ class Job:
             scale=UNSET if self.scale is None else self.scale,
             evaluation=evaluation.name or UNSET,
             checkpoint=str(self.checkpoint.path),
+            found_by=UNSET if self.checkpoint.run == self.checkpoint.path.parent else str(self.checkpoint.run),
             command=list(evaluation.command),
             inputs=evaluation.inputs,
             host=os.uname().nodename,

@@ -14,6 +14,7 @@ from ..vllm.launcher.server import Launch
 from .evaluators.command import check_command
 from .executors.local_executor import gpu_slots, visible_gpus
 from .models.request_cache import refuse_shared_cache
+from .runs.checkpoints import local_folders
 from .settings import Sweep
 
 
@@ -26,7 +27,8 @@ def check_flags(sweep: Sweep) -> None:
     budget()
     read_prompts(sweep.recipe.prompts)
     refuse_foreign_table(sweep.results)
-    if any(sweep.results == run or run.is_relative_to(sweep.results / BASE) for run in sweep.checkpoints):
+    runs = local_folders(sweep.checkpoints)
+    if any(sweep.results == run or run.is_relative_to(sweep.results / BASE) for run in runs):
         raise MaterializeError("--results would write into the checkpoints' own folders", "choose another folder")
     if sweep.serve:
         Launch(sweep.vllm_args)

@@ -1,7 +1,6 @@
 """What a sweep says before it starts: what has changed or was lost since the last one, and what it would run."""
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from ..errors import Cancelled, MaterializeError, os_errors
 from ..execute import open_merge
 from ..findings import Finding, finding
+from ..options.places import Place
 from ..progress import Progress
 from ..results.folders import EvaluationFolder
 from ..results.memory import changed_inputs
@@ -23,7 +23,7 @@ from ..units import counted
 from .evaluation_run import RowProgress
 from .evaluators.evaluation import Evaluation
 from .job import Job
-from .runs.checkpoints import Selection, find_checkpoints
+from .runs.checkpoints import Selection, belongs_to, checkpoint_of, find_checkpoints
 from .runs.contents import is_deleted
 from .runs.secured import left_waiting
 from .staleness import identify, why_due
@@ -73,11 +73,11 @@ def likely_done(stored: Sequence[Evaluated], evaluations: Sequence[Evaluation]) 
     return {name for name, count in done.items() if count == len(evaluations)}
 
 
-def _lost_steps(run: Path, stored: Sequence[Evaluated], waiting: Sequence[Path]) -> list[int]:
+def _lost_steps(run: Place, stored: Sequence[Evaluated], waiting: Sequence[Path]) -> list[int]:
     """Those that came and went after the last row, going by the run's even stride."""
-    swept = {one.outcome.step for one in stored if one.outcome.name != BASE and one.outcome.path.parent == run}
+    swept = {one.outcome.step for one in stored if one.outcome.name != BASE and one.outcome.run_place == run}
     present = {one.step for one in find_checkpoints(run)}
-    kept = {int(digits) for path in waiting if path.parent == run for digits in re.findall(r"\d+", path.name)[-1:]}
+    kept = {checkpoint_of(run, path).step for path in waiting if belongs_to(path, run)}
     known = sorted(swept | present | kept)
     if not swept or not present or min(present) <= max(swept):  # a trainer deletes its oldest first
         return []
@@ -89,15 +89,15 @@ def _lost_steps(run: Path, stored: Sequence[Evaluated], waiting: Sequence[Path])
 
 
 def losses(
-    results: Path, runs: Sequence[Path], selection: Selection, stored: Sequence[Evaluated], is_watching: bool
+    results: Path, runs: Sequence[Place], selection: Selection, stored: Sequence[Evaluated], is_watching: bool
 ) -> Iterator[Finding]:
-    waiting = [path for path in left_waiting(results) if path.parent in runs]
+    waiting = [path for path in left_waiting(results) if any(belongs_to(path, run) for run in runs)]
     if waiting and not is_watching:
         names = listed([path.name for path in waiting])
         yield finding("checkpoint-waiting", f"{names}: deleted by the trainer, and waiting in {results / '.secured'}")
     unfinished = [one.outcome for one in stored if one.outcome.status in ("running", "interrupted")]
     if gone := [
-        one.name for one in unfinished if one.path.parent in runs and one.path not in waiting and is_deleted(one.path)
+        one.name for one in unfinished if one.run_place in runs and one.path not in waiting and is_deleted(one.path)
     ]:
         yield finding(
             "checkpoint-missed", f"{listed(list(dict.fromkeys(gone)))} was deleted while the sweep was stopped"

@@ -11,7 +11,17 @@ from typing import Any
 from ..decide.goals import WhatToPick
 from ..errors import MaterializeError
 from ..options.declaration import declared, option, option_name, parse_options, switch
-from ..options.parsers import OneOf, Several, parse_amount, parse_count, parse_number, parse_path, parse_text
+from ..options.parsers import (
+    OneOf,
+    Several,
+    parse_amount,
+    parse_count,
+    parse_number,
+    parse_path,
+    parse_place,
+    parse_text,
+)
+from ..options.places import Place
 from ..options.recipe import OPTIONS, Recipe, make_recipe
 from ..results.directions import Directions
 from ..serving.client import parse_url
@@ -74,8 +84,8 @@ def parse_share(value: Any, flag: str) -> float | None:
 
 @dataclass(frozen=True)
 class WhatToSweep:
-    checkpoints: tuple[Path, ...] = option(
-        (), Several(parse_path), "a training run's folder; repeat it for several runs in one table", "DIR"
+    checkpoints: tuple[Place, ...] = option(
+        (), Several(parse_place), "a run's folder or URL, or a glob of its checkpoints; repeat it for several", "DIR"
     )
     results: Path = option(None, parse_path, "gets a folder for each checkpoint, and the table", "DIR")
     steps: tuple[range, ...] = option((), parse_steps, "only these steps, such as 100,200,500-900 or 0-9000:1000")

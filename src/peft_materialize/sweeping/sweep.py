@@ -1,7 +1,6 @@
 """`sweep`: scheduler -> job -> executor -> reader -> store, and at the end the verdict."""
 
 import dataclasses
-import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from ..decide.compare import WhatToCompare, compare
 from ..decide.comparison import Comparison
 from ..errors import CheckFailed, MaterializeError, os_errors
 from ..findings import Finding, Policy
+from ..options.places import as_place
 from ..options.recipe import Recipe
 from ..progress import Progress
 from ..results.directions import store_directions
@@ -24,7 +24,8 @@ from ..results.names import listed
 from ..results.outcome import Outcome, read_outcome, write_outcome
 from ..results.rows import stored_evaluations
 from ..serving.client import Client
-from ..sources.locate import locate
+from ..serving.merges import absolute
+from ..sources.locate import exists, locate
 from ..sources.location import LocalFolder, pinned
 from . import recap
 from .claims import Claims
@@ -37,7 +38,7 @@ from .models.provider import CacheProvider, Provider
 from .models.served import ServerPlan, ServerProvider, UrlProvider
 from .monitor import Monitor
 from .preflight import check_flags
-from .runs.checkpoints import Checkpoint, choose, find_checkpoints
+from .runs.checkpoints import Checkpoint, choose, find_checkpoints, local_folders, split_glob
 from .runs.secured import Secured, Store
 from .runs.watch import watching
 from .schedulers.in_order import InOrder, RowMaker, Scheduler, Watching
@@ -72,8 +73,9 @@ def _server_plan(sweep: Sweep) -> ServerPlan | None:
     """--watch keeps its copies below the results. A linked checkpoint and a first stage lie in runs of their own."""
     if not sweep.serve:
         return None
-    adapters = [*map(Path, sweep.recipe.adapter), *(() if sweep.watch else (one.path for one in _chosen(sweep)))]
-    runs = {*sweep.checkpoints, *(path.resolve().parent for path in adapters if path.exists())}
+    adapters = [*map(as_place, sweep.recipe.adapter), *(() if sweep.watch else (one.path for one in _chosen(sweep)))]
+    runs = {split_glob(run)[0] for run in sweep.checkpoints}
+    runs |= {(one.resolve() if isinstance(one, Path) else one).parent for one in adapters if exists(one)}
     return ServerPlan(sweep.vllm_args, (*runs, sweep.results), sweep.results)
 
 
@@ -91,9 +93,7 @@ def _pinned_recipe(sweep: Sweep, progress: Progress) -> Recipe:
         recipe = dataclasses.replace(recipe, base=recipe.base or served.base)
     stages = {text: open_adapter(text, recipe, progress) for text in recipe.adapter}
     adapters = [
-        pinned(stages[text].label, commit)
-        if (commit := stages[text].commit)
-        else os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+        pinned(stages[text].label, commit) if (commit := stages[text].commit) else absolute(text)
         for text in recipe.adapter
     ]
     recipe = dataclasses.replace(recipe, adapter=tuple(adapters))
@@ -111,9 +111,10 @@ def _chosen(sweep: Sweep) -> list[Checkpoint]:
 
 def _dependencies(sweep: Sweep) -> Dependencies:
     models = [Path(text) for text in (sweep.recipe.base, *sweep.recipe.adapter) if text]
-    checkpoints = [one.path for run in sweep.checkpoints for one in find_checkpoints(run)]
-    ours = [sweep.results, *models, *checkpoints]
-    return Dependencies(sweep.to_run, sweep.depends, ours, sweep.checkpoints, read_memory(sweep.results))
+    found = (one.folder for run in sweep.checkpoints for one in find_checkpoints(run))
+    ours = [sweep.results, *models, *(folder for folder in found if isinstance(folder, Path))]
+    runs = local_folders(sweep.checkpoints)
+    return Dependencies(sweep.to_run, sweep.depends, ours, runs, read_memory(sweep.results))
 
 
 def _jobs(rows: RowMaker, checkpoints: Iterable[Checkpoint]) -> list[Job]:
@@ -200,7 +201,7 @@ def run_sweep(sweep: Sweep, progress: Progress) -> SweepResult:
         if sweep.watch:  # it starts before the base is downloaded
             store = stack.enter_context(closing(Store(sweep.results, progress)))
             for run in runs:
-                progress.on_note(f"watching {run}" + ("" if os.path.lexists(run) else ", which is not there yet"))
+                progress.on_note(f"watching {run}" + ("" if exists(split_glob(run)[0]) else ", which is not there yet"))
             coming = stack.enter_context(watching(runs, sweep.selection, sweep.recipe, sweep.idle_timeout, store, own))
         else:
             chosen = _chosen(sweep)

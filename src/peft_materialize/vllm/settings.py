@@ -6,7 +6,8 @@ from typing import Any
 
 from ..errors import MaterializeError
 from ..options.declaration import declared, option, option_name, parse_options
-from ..options.parsers import Several, parse_path, parse_text
+from ..options.parsers import Several, parse_path, parse_place, parse_text
+from ..options.places import Place, Url
 from ..serving.merges import Options
 from ..sources.location import pinned
 
@@ -17,10 +18,14 @@ def parse_folder(value: Any, flag: str) -> Path:
     return path
 
 
+def parse_root(value: Any, flag: str) -> Place:
+    return place if isinstance(place := parse_place(value, flag), Url) else parse_folder(value, flag)
+
+
 @dataclass(frozen=True)
 class ServerSettings:
-    allow_adapters: tuple[Path, ...] = option(
-        (), Several(parse_folder), "turn swapping on, for checkpoints below this folder; can be repeated", "DIR"
+    allow_adapters: tuple[Place, ...] = option(
+        (), Several(parse_root), "turn swapping on, for checkpoints below this folder or URL; can be repeated", "DIR"
     )
     base_label: str | None = option(None, parse_text, None)  # what the user called a base that is given as a folder
     names_folder: Path | None = option(None, parse_folder, None)  # where the merges' served names are made

@@ -12,6 +12,7 @@ from ...findings import Finding, finding
 from ...operations.adapter_merge import AdapterMerge
 from ...operations.operation import Operation
 from ...options.declaration import flag_of
+from ...options.places import Place
 from ...progress import cancellable
 from ...serving.client import Client, Status
 from ...serving.confinement import request_for
@@ -22,6 +23,7 @@ from ...vllm.audit import ServingFacts
 from ...vllm.launcher.dry_run import check_before_start
 from ...vllm.launcher.installation import check_vllm
 from ...vllm.launcher.server import Launch, Server
+from ..runs.secured import original_of
 from .provider import CacheProvider, Prepared
 
 Slot = Mapping[str, str]
@@ -68,7 +70,7 @@ class UrlProvider(_Swapping):
         try:
             status = _swap(self._client, operation)
         except Forbidden:  # --watch reads a copy below the results, where the server need not be allowed
-            status = _swap(self._client, operation, named=_original)
+            status = _swap(self._client, operation, named=original_of)
         return self._confirmed(self._client, status, operation)
 
 
@@ -77,7 +79,7 @@ class ServerPlan:
     """What --serve needs on whichever machine runs the servers."""
 
     vllm_args: tuple[str, ...]
-    readable: tuple[Path, ...]  # the folders that hold the checkpoints
+    readable: tuple[Place, ...]  # the folders that hold the checkpoints
     results: Path
 
     def log(self, number: int) -> Path:
@@ -141,7 +143,8 @@ class ServerProvider(_Swapping):
         _stop(pooled)
         # A checkpoint's files may be links to anywhere, and a first stage lies outside the runs.
         folders = {*self._plan.readable, *(path.parent for path in operation.paths)}
-        launch = Launch(self._plan.vllm_args, allow_adapters=sorted(filter(Path.is_dir, folders)), env=pooled.slot)
+        allowed = sorted((one for one in folders if not isinstance(one, Path) or one.is_dir()), key=str)
+        launch = Launch(self._plan.vllm_args, allow_adapters=allowed, env=pooled.slot)
         log = self._plan.log(pooled.number)
         operation.progress.on_note(f"starting vLLM; its output is in {log}")
         with os_errors(log), log.open("ab") as output:
@@ -229,9 +232,3 @@ def _findings_of_use(before: Status, after: Status, label: str) -> list[Finding]
             "no-requests", f"the command sent the server no request about {label}, so its scores come from elsewhere"
         )
     ]
-
-
-def _original(text: str) -> str:
-    """The checkpoint that a secured copy stands for. `secured.py` has the layout."""
-    link = Path(text).parent.parent / ".origin"
-    return str(link.readlink()) if link.is_symlink() else text

@@ -197,6 +197,11 @@ def belongs_to(path: Place, run: Place) -> bool:
     return len(parts) == len(patterns) and all(map(fnmatch.fnmatchcase, parts, patterns))
 
 
+def checkpoint_of(run: Place, path: Place) -> Checkpoint:
+    """The one at a path that `belongs_to` the run."""
+    return checkpoint_at(run, str(path).removeprefix(f"{split_glob(run)[0]}/"))
+
+
 def run_names(runs: Sequence[Place]) -> dict[Place, str]:
     """For the names of rows. A glob is named after the folder that it starts in."""
     as_paths = {run: Path("/", str(split_glob(run)[0]).rpartition("://")[2]) for run in runs}

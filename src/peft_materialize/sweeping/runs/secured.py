@@ -24,7 +24,7 @@ from ...sources.side_files import is_usual_model_file
 from ...storage.digests import InputFile, LocalFile
 from ...storage.files import list_files
 from ...storage.owners import OWNER, is_dead, new_owner, start_heartbeat
-from .checkpoints import Checkpoint, belongs_to, checkpoint_at, find_checkpoints, split_glob
+from .checkpoints import Checkpoint, belongs_to, checkpoint_of, find_checkpoints
 from .contents import is_deleted
 
 _SECURED, _ORIGIN = ".secured", ".origin"
@@ -125,7 +125,7 @@ class Store:
                     if not (origin := _deleted_origin(place)):
                         shutil.rmtree(place)
                     elif run := next((run for run in runs if belongs_to(origin, run)), None):
-                        checkpoint = checkpoint_at(run, str(origin).removeprefix(f"{split_glob(run)[0]}/"))
+                        checkpoint = checkpoint_of(run, origin)
                         adopted.append(self._hold(Secured(checkpoint), place.rename(self._new_place())))
             with suppress(OSError):
                 folder.rmdir()
@@ -184,6 +184,12 @@ def _remove(secured: Secured) -> None:
     if secured.place:
         shutil.rmtree(secured.place, ignore_errors=True)
         secured.place = secured.path = None
+
+
+def original_of(text: str) -> str:
+    """The checkpoint that a secured copy stands for. Any other name stays as it is."""
+    places = (folder for folder in Path(text).parents if folder.parent.parent.name == _SECURED)
+    return next((str((place / _ORIGIN).readlink()) for place in places), text)
 
 
 def left_waiting(results: Path) -> list[Path]:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from ...results.names import short_names
+from ...options.places import Place
 from ...results.outcome import BASE, Outcome
 from ..evaluators.evaluation import Evaluation
 from ..job import Job
+from ..runs.checkpoints import run_names
 from ..runs.contents import files_read, recipe_for
 from ..runs.secured import Secured, Store
 from ..settings import Sweep
@@ -31,10 +32,10 @@ class RowMaker:
 
     def __init__(self, sweep: Sweep, evaluations: Sequence[Evaluation]) -> None:
         self._sweep, self._evaluations = sweep, tuple(evaluations)
-        self._runs = short_names(sweep.checkpoints)
+        self._runs = run_names(sweep.checkpoints)
         self._base_is_due = sweep.include_base
 
-    def jobs_of(self, secured: Secured, source: Path) -> Iterator[Job]:
+    def jobs_of(self, secured: Secured, source: Place) -> Iterator[Job]:
         sweep, checkpoint = self._sweep, secured.checkpoint
         cause = f", and could not be kept: {secured.obstacle}" if secured.obstacle else " before it was evaluated"
 
@@ -48,7 +49,7 @@ class RowMaker:
         if self._base_is_due and files_read(source, sweep.recipe):
             self._base_is_due = False
             yield job(BASE, 0.0)  # the base's weights, with the checkpoint's tokenizer and template
-        run = self._runs[checkpoint.path.parent] if len(self._runs) > 1 else None
+        run = self._runs[checkpoint.run] if len(self._runs) > 1 else None
         name = f"{run}--{checkpoint.name}" if run else checkpoint.name
         for scale in sweep.scales:
             yield job(f"{name}@{scale:.15g}", scale, run, scale)
@@ -77,8 +78,8 @@ class Watching:
 
     def __init__(self, checkpoints: Iterable[Secured | None], rows: RowMaker, store: Store, scales: int) -> None:
         self._checkpoints, self._rows, self._store, self._scales = checkpoints, rows, store, scales
-        self._secured: dict[Path, Secured] = {}
-        self._unfinished: Counter[Path] = Counter()
+        self._secured: dict[Place, Secured] = {}
+        self._unfinished: Counter[Place] = Counter()
         self._lock = threading.Lock()
 
     def jobs(self) -> Iterator[Job | None]:

@@ -10,12 +10,12 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO, Any
 
 from ...checkpoints.base import CONFIG
 from ...errors import EnvironmentFailure, MaterializeError, os_errors
 from ...operations.operation import Operation
+from ...options.places import Place
 from ...plan.plan import Plan
 from ...processes.process_tree import ProcessTree
 from ...progress import Progress
@@ -45,7 +45,7 @@ class Launch:
     vllm_args: Sequence[str] = ()
     host: str = "127.0.0.1"
     port: int = 0  # 0: any free one
-    allow_adapters: Sequence[Path] = ()
+    allow_adapters: Sequence[Place] = ()
     env: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
