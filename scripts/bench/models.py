@@ -1,13 +1,15 @@
 """Random checkpoints of real shapes, and adapters for them, written in little memory.
 
-python models.py FOLDER KIND   makes FOLDER/base and FOLDER/lora, and for "3b" also dora and rank256
+python models.py FOLDER KIND   makes FOLDER/base and FOLDER/lora, and for "3b" also other adapters
 """
 
 import itertools
 import json
 import math
+import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
@@ -143,6 +145,23 @@ def write_tokenizer(folder, size):
     (folder / "tokenizer.json").write_text(json.dumps(definition, indent=2))
 
 
+def write_record(folder, base, config):
+    """With the callback's own fingerprints of the base. A merge reads none of the log-probabilities."""
+    import msgspec
+    from safetensors import safe_open
+    from transformers import AutoTokenizer
+
+    from peft_materialize.adapters.record import RECORD, Sample, TrainerRecord, encode
+    from peft_materialize.trainer.weights import _fingerprint
+
+    model = SimpleNamespace(added_tokens=[], vocabulary_size=config["vocab_size"])
+    files = [safe_open(path, "pt") for path in base.glob("*.safetensors")]
+    prints = {name: _fingerprint(name, file.get_tensor(name), model) for file in files for name in file.offset_keys()}
+    tokens = encode(AutoTokenizer.from_pretrained(folder), "abcd" * 8, config["vocab_size"])
+    record = TrainerRecord(config, None, "bfloat16", [Sample("abcd" * 8, tokens, [], [], [])], fingerprints=prints)
+    (folder / RECORD).write_bytes(msgspec.json.encode(record))
+
+
 def write_other_methods(folder):
     import peft
     import transformers
@@ -184,6 +203,9 @@ def main(folder, kind):
         write_other_methods(folder)
     for path in folder.iterdir():
         write_tokenizer(path, config["vocab_size"])
+    if kind == "3b":
+        shutil.copy(folder / "base" / "tokenizer_config.json", shutil.copytree(folder / "lora", folder / "recorded"))
+        write_record(folder / "recorded", folder / "base", config)
 
 
 if __name__ == "__main__":

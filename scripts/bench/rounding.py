@@ -11,12 +11,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 
 from peft_materialize import materialize, verify
 from peft_materialize.checks.prompts import PROMPTS
+from peft_materialize.kernels.gains import Trial, solve_gains
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.quantizers import compress
@@ -139,6 +142,40 @@ def floats_table(experiment):
             print(f"| {measure} | {rounding} | {' | '.join(cells)} |")
 
 
+def fp8_with_gains(weight, change):
+    """For a base in FP8 by channel, whose own values stay exact. The merge does not take this way."""
+    scales = 2 * weight.abs().amax(1, keepdim=True) / 448
+
+    def rounded(gains):
+        exact = (weight + torch.from_numpy(gains) * change) / scales
+        return exact.clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales
+
+    def try_gains(gains):
+        pairs = [(rounded(gains) - weight, change), (change, change), (weight, weight)]
+        return Trial(*((first * second).sum(0, keepdim=True).numpy() for first, second in pairs))
+
+    ones = numpy.ones((1, weight.shape[1]), numpy.float32)
+    nearest = try_gains(ones).measure()
+    solution = solve_gains(try_gains, ones.shape, nearest.kept / nearest.delta)
+    return rounded(solution.gains if solution and solution.gains is not None else ones)
+
+
+@torch.no_grad()
+def gains_row(experiment, live):
+    trained = experiment.look_at(live)
+    layers = [module for module in live.modules() if isinstance(module, LoraLayer)]
+    with live.disable_adapter():
+        before, kept, whole = experiment.look_at(live), 0, 0
+        for layer in layers:
+            weight, change = layer.get_base_layer().weight, layer.get_delta_weight("default")
+            written = fp8_with_gains(weight, change)
+            kept, whole = kept + float(((written - weight) * change).sum()), whole + float(change.square().sum())
+            weight.copy_(written)
+        merged = experiment.look_at(live)
+    ratios = (kl(trained[kind], merged[kind]) / kl(trained[kind], before[kind]) for kind in ("held-out", "unrelated"))
+    return [f"{kept / whole:.1%}", *(f"{ratio:.2g}" for ratio in ratios)]
+
+
 def fp8_table(experiment):
     """Each adapter is trained on its own base, as compressed-tensors decodes that."""
     print("\n| Base | Rounding to FP8 | `delta_kept` | KL ratio, held-out text | KL ratio, unrelated text |")
@@ -147,7 +184,7 @@ def fp8_table(experiment):
     for label, scheme in FP8_BASES.items():
         base, model = shutil.copytree(smol_folder(), experiment.folder / label), load(MODEL)
         model.load_state_dict(compress(base, scheme) if scheme else {}, strict=False)
-        experiment.train(model, RATES[-1])
+        live = experiment.train(model, RATES[-1])
         for rounding in ("nearest", "stochastic"):
             places = experiment.folder / "adapter", experiment.folder / "merged"
             result = materialize(base, *places, overwrite=True, quantize="fp8", rounding=rounding)
@@ -157,6 +194,8 @@ def fp8_table(experiment):
                     f"{verify(result.path, logits=True, prompts=prompts, tolerance=1e9).logits['kl_ratio']:.2g}"
                 )
             print(f"| {label} | {rounding} | {' | '.join(cells)} |", flush=True)
+        if scheme == "FP8_DYNAMIC":
+            print(f"| {label} | gains | {' | '.join(gains_row(experiment, live))} |", flush=True)
 
 
 if __name__ == "__main__":

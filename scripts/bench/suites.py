@@ -103,6 +103,7 @@ def main_suite(bench):
         "first merge, into the cache": lambda: bench.unseen(flags[:-2]),
         "first merge": lambda: bench.unseen(flags),
         "later merge": [*OURS, *flags],
+        "later merge, with a record": [*OURS, *bench.flags("3b", "recorded")],
         "later merge, faint change": [*OURS, *flags, "--scale", "0.0005"],
         "later merge, torch kernel": [sys.executable, "-c", WITHOUT_LLVMLITE, *flags],
         DIRECT: peer("copy_floor", "--direct", *flags),
@@ -118,6 +119,24 @@ def main_suite(bench):
     bench.see("3b")
     hits = [bench.time([*OURS, *flags], keep_output=True).seconds for _ in range(9)]
     print(f"A hit takes {median(hits):.2f} s.")
+
+
+def threads_suite(bench):
+    """What more cores cannot speed up: the time that holds the GIL, and the shard that takes longest."""
+    flags, samples, rate = bench.flags("3b"), bench.folder / "samples.txt", 250
+    spy = [Path(os.environ["PYTHONPATH"], "bin", "py-spy"), "record", "--gil", "--nonblocking", "--format=raw"]
+    bench.see("3b")
+    rounds = []
+    for _ in range(bench.repeats):
+        # With one worker, a thread that holds the GIL is not kept waiting for a core.
+        bench.time([*spy, f"--rate={rate}", f"--output={samples}", "--", *OURS, *flags, "--workers=1"])
+        gil = sum(int(line.rpartition(" ")[2]) for line in samples.read_text().splitlines()) / rate
+        cpu = bench.time(peer("timed_shards", str(samples), *flags)).cpu
+        rounds.append((cpu, gil, float(samples.read_text())))
+    cpu, gil, shard = map(median, zip(*rounds, strict=True))
+    print(f"\nOf {cpu:.1f} CPU s, {gil:.2f} hold the GIL ({gil / cpu:.1%}), and the longest shard takes {shard:.2f}.")
+    for cores in (16, 64):
+        print(f"On {cores} cores, at most {cpu / (gil + max(shard, (cpu - gil) / cores)):.0f} times one core's speed.")
 
 
 def peers_suite(bench):
@@ -255,10 +274,9 @@ def device_suite(bench):
 
 
 SUITES = {
-    "main": main_suite, "peers": peers_suite, "variants": variants_suite, "verify": verify_suite, "pissa": pissa_suite,
-    "run": run_suite, "methods": methods_suite, "many": many_suite,
-    "hard": hard_suite, "scale": scale_suite, "blend": blend_suite, "sweep": sweep_suite,
-    "cuda": device_suite,
+    "main": main_suite, "threads": threads_suite, "peers": peers_suite, "variants": variants_suite,
+    "verify": verify_suite, "pissa": pissa_suite, "run": run_suite, "methods": methods_suite, "many": many_suite,
+    "hard": hard_suite, "scale": scale_suite, "blend": blend_suite, "sweep": sweep_suite, "cuda": device_suite,
 }  # fmt: skip
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def test_transformers_internals_place_every_stored_tensor(bases, family):
     base = open_base(LocalFolder(bases(family)))
     fresh, remembered = (BaseLayouts(base, False).of(base.config) for _ in range(2))
     assert fresh.placements.keys() == base.tensors.keys()
-    assert not fresh.opaque
+    assert not fresh.rearranged_on_load
     assert remembered == fresh
 
 

@@ -34,6 +34,11 @@ def vllm_bin():
     return Path(subprocess.check_output([ROOT / "scripts" / "vllm-env"], text=True).strip(), "bin")
 
 
+def inspect_bin():
+    need((KEPT / "inspect" / "stamp").exists(), "Inspect (run scripts/inspect-env)")
+    return KEPT / "inspect" / "bin"
+
+
 @functools.cache
 def _entry_points():
     """A folder with the metadata that pip would write. Nothing is installed, as all checkouts share the environment."""

@@ -12,11 +12,12 @@ import psutil
 import pytest
 import transformers as tf
 from support.cases import PROGRAM, edit_tensors, lora
+from support.lm_eval_tasks import write_tasks
 from support.runs import until
 from support.serving import SIZES, asking, beside_vllm, have_ended, log_probabilities, seen
 from support.smol import load, smol_folder
 from support.tiny_models import save_adapter, save_base
-from support.vllm_env import SMALL, as_flags, vllm_bin, vllm_environ
+from support.vllm_env import SMALL, as_flags, inspect_bin, vllm_bin, vllm_environ
 
 pytestmark = pytest.mark.slow
 SERVE = ["--serve", "--vllm-args", shlex.join(as_flags(SMALL))]
@@ -114,6 +115,53 @@ def test_lm_eval_scores_a_served_sweep_as_it_scores_folders(tmp_path):
     assert folders[0]["lower_is_better"] == list(folders[0]["metrics"]) == ["colours/perplexity"]
     for name in ("key", "delta_kept", "metrics"):
         assert [row[name] for row in served] == [row[name] for row in folders]
+
+
+INSPECT_TASK = """
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.scorer import Score, mean, scorer, stderr
+
+@scorer(metrics=[mean(), stderr()])
+def score():
+    async def of_reply(state, target):
+        return Score(value=sum(state.output.completion.encode()) % 97)
+    return of_reply
+
+@task
+def talk():
+    return Task([Sample(f"Question {number}", id=number + 1) for number in range(24)], scorer=score())
+"""
+
+
+def test_lm_eval_and_inspect_race_on_one_server_and_inspects_cache_mixes_no_rows(tmp_path):
+    base = save_base("llama", tmp_path / "base", vocab_size=49152, **SIZES)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(Path(smol_folder(), name), base)
+    save_run(tmp_path, (4, 10))
+    (tmp_path / "talk.py").write_text(INSPECT_TASK)
+    write_tasks(tmp_path / "tasks")
+    evaluations = {
+        "lm": f"{vllm_bin()}/lm_eval --model local-completions --include_path tasks --tasks plain --batch_size 4"
+        " --model_args base_url={url}/completions,model={model} --output_path {results}",
+        "chat": f"{inspect_bin()}/inspect eval talk.py --model vllm/{{model}} --model-base-url {{url}} --cache 1D"
+        " --temperature 0 --max-tokens 2 --log-dir {results}",
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"evaluations": evaluations}))
+    flags = [*sweep_flags(tmp_path), *SERVE, "--config=recipe.yaml", "--race", "--target=plain", "--target=talk"]
+    env = vllm_environ(HF_DATASETS_CACHE=tmp_path / "datasets", INSPECT_CACHE_DIR=tmp_path / "answers")
+    done = subprocess.run(beside_vllm(*flags), cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr + "".join(log.read_text()[-4000:] for log in tmp_path.rglob("*.log"))
+    assert "warning" not in done.stderr
+    result = json.loads(done.stdout)
+    base_row, *rows = result["checkpoints"]
+    dropped, winner = sorted(rows, key=lambda row: row["status"])
+    assert (dropped["status"], winner["status"], winner["name"]) == ("dropped", "ok", result["pick"]["name"])
+    assert winner["n"] == base_row["n"] == {"lm/plain/acc": 24, "chat/talk/score/mean": 24}
+    assert winner["metrics"]["chat/talk/score/mean"] != base_row["metrics"]["chat/talk/score/mean"]
+    assert result["target"]["paired"]
+    logs = (tmp_path / "results" / winner["name"]).rglob("samples_plain_*")
+    assert sum(len(log.read_text().splitlines()) for log in logs) == 24  # no item twice
 
 
 def test_the_server_restarts_only_for_a_new_vocabulary_and_after_its_death(tmp_path):

@@ -163,7 +163,7 @@ def bind_sizes(binding: Binding, before: Layout) -> None:
         for parameter, shape in layout.shapes.items():
             stored = [name for name in layout.tied_with(parameter) if name in layout.stored_as]
             old = before.shapes.get(parameter) if same_class else previous.get(stored[0], shape) if stored else None
-            if old != shape and parameter not in layout.opaque:
+            if old != shape and parameter not in layout.rearranged_on_load:
                 keeps_rows = old and parameter in vocabulary_parameters(layout)
                 binding.resized[parameter] = min(old[0], shape[0]) if old and keeps_rows else 0
                 if old and ends_with(parameter, ["final_logits_bias"]):  # (1, vocabulary), and padded with zeros

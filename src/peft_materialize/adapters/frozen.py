@@ -14,7 +14,7 @@ def drop_frozen(adapter: Adapter, base: Tensors, layout: Layout) -> None:
         if parameter in base and same_values(source, base[parameter]):
             return True
         names = [name for tied in layout.tied_with(parameter) for name in layout.stored_as.get(tied, [])]
-        if not names or parameter in layout.opaque or source.shape != layout.shapes.get(parameter):
+        if not names or parameter in layout.rearranged_on_load or source.shape != layout.shapes.get(parameter):
             return False
         return all(same_values(part_of(source, layout.placements[one], base[one].shape), base[one]) for one in names)
 

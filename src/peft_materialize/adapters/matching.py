@@ -117,7 +117,7 @@ def _with_head(
 def _fills_head(before: Layout, layout: Layout, keys: _Sorted) -> bool:
     """Whether the adapter has each parameter of this model that the base lacks."""
     new = (name for name in layout.shapes if not any(tied in layout.stored_as for tied in layout.tied_with(name)))
-    return set(new) - {*layout.optional, *layout.opaque} <= {*keys.whole.values(), *before.shapes}
+    return set(new) - {*layout.optional, *layout.rearranged_on_load} <= {*keys.whole.values(), *before.shapes}
 
 
 def _check_head_is_saved(

@@ -28,7 +28,11 @@ class Names:
                 (module, _, leaf), (target, _, target_leaf) = name.rpartition("."), placement.parameter.rpartition(".")
                 if placement.whole or (leaf == target_leaf != "weight"):
                     tables[-1][module] = target
-                elif leaf == "weight" and placement.parameter not in layout.opaque and not placement.transposed:
+                elif (
+                    leaf == "weight"
+                    and placement.parameter not in layout.rearranged_on_load
+                    and not placement.transposed
+                ):
                     self.pieces[module] = placement
                     self._piece_rows.setdefault(placement.parameter, set()).add(placement.row)
         backbone, tower = f"{layout.prefix}.", f"{layout.text_tower}."

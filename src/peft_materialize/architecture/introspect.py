@@ -94,9 +94,9 @@ def inspect_model(
         if (model := _empty_model(config, task, remote_code)) is None:
             return None
         state = model.state_dict()
-        placements, opaque = _place(model, state, stored)
+        placements, rearranged_on_load = _place(model, state, stored)
         ties = _ties(model)
-        opaque |= _under_shared_modules(model)
+        rearranged_on_load |= _under_shared_modules(model)
         saved = {name: tuple(tensor.shape) for name, tensor in to_disk_names(model, state).items()}
         published = {name: place for name, place in _place(model, state, saved)[0].items() if name not in stored}
         names = {module: name for name, module in reversed(list(model.named_modules()))}
@@ -107,7 +107,7 @@ def inspect_model(
             placements=placements,
             published=published,
             published_shapes={name: saved[name] for name in published},
-            opaque=sorted(opaque),
+            rearranged_on_load=sorted(rearranged_on_load),
             ties=ties,
             unties_by_config=bool(ties) and _unties_by_config(model, config, task, remote_code),
             states_tying=any(part.to_dict().get(_TIED) for part in (model.config, model.config.get_text_config())),
@@ -222,17 +222,17 @@ def _place(model: Any, state: dict[str, Any], stored: dict[str, Shape]) -> tuple
             placements[name] = Placement(parameter)
         elif parameter in state:
             converted[parameter][pattern].append(name)
-    opaque = set()
+    rearranged_on_load = set()
     for parameter, by_source in converted.items():
         converter = by_pattern[next(iter(by_source))]
         parts = [by_source[pattern] for pattern in converter.source_patterns if pattern in by_source]
         found = _follow(converter, parameter, tuple(state[parameter].shape), parts, stored)
         if found is None:
             targets = converter.target_patterns
-            opaque |= {parameter.replace(targets[0], target) for target in targets} & state.keys()
+            rearranged_on_load |= {parameter.replace(targets[0], target) for target in targets} & state.keys()
             found = {name: Placement(parameter, whole=False) for part in parts for name in part}
         placements |= found
-    return placements, opaque
+    return placements, rearranged_on_load
 
 
 def _follow(

@@ -27,7 +27,7 @@ class Layout:
     # The names that `save_pretrained` would write, where the checkpoint has others or none. Adapters may use them.
     published: dict[str, Placement] = field(default_factory=dict)
     published_shapes: dict[str, Shape] = field(default_factory=dict)
-    opaque: list[str] = field(default_factory=list)  # parameters that are converted on loading in some other way
+    rearranged_on_load: list[str] = field(default_factory=list)  # by more than stacking, joining or transposing
     ties: list[list[str]] = field(default_factory=list)
     unties_by_config: bool = False
     states_tying: bool = False  # the config has the flag that PEFT goes by

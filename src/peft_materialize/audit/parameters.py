@@ -35,7 +35,7 @@ def reshaping_settings(changes: Config, base: Layout, changed: Layout | None) ->
 
 def parameters_without_weights(base_label: str, bindings: Sequence[Binding]) -> Iterator[Finding]:
     layout = bindings[-1].layout
-    given = {*layout.stored_as, *layout.opaque, *(name for binding in bindings for name in binding.saved)}
+    given = {*layout.stored_as, *layout.rearranged_on_load, *(name for binding in bindings for name in binding.saved)}
     given |= {name for binding in bindings for name in binding.resized}
     if lacking := lacking_parameters(layout, bindings[-1].config, given):
         yield finding(

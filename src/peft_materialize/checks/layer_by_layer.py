@@ -21,7 +21,7 @@ _HEAD_VALUES = 1 << 23  # read at a time
 
 def can_read_by_layer(config: dict[str, Any], layout: Layout) -> bool:
     is_decoder = (layout.architecture or "").endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
-    is_plain = not (layout.opaque or config.get("is_encoder_decoder") or "auto_map" in config)
+    is_plain = not (layout.rearranged_on_load or config.get("is_encoder_decoder") or "auto_map" in config)
     return is_decoder and is_plain
 
 

@@ -32,7 +32,7 @@ class ModuleMerger:
             raise NotStreamable(f"what {method} does to one module depends on the others")
         self._modules = [*binding.peft_modules, *(name.rpartition(".")[0] for name in binding.loras)]
         self._before: dict[str, PlannedTensor] = {}  # by parameter, as earlier adapters have left it
-        entangled = {*binding.rows, *binding.resized, *layout.opaque}
+        entangled = {*binding.rows, *binding.resized, *layout.rearranged_on_load}
         if moves_base(binding.adapter.config):  # it moves a weight for all who share it, and before any is replaced
             entangled |= {*binding.saved, *(name for group in layout.ties for name in group)}
         for module in self._modules:

@@ -30,7 +30,7 @@ class Template:
             return {self._added[parameter]: Placement(parameter)}
         places = {name: self.layout.placements[name] for name in self.layout.stored_as.get(parameter, [])}
         others = self.layout.tied_with(parameter)
-        if parameter not in self.layout.opaque and not any(
+        if parameter not in self.layout.rearranged_on_load and not any(
             o in self.layout.stored_as or o in self._added for o in others
         ):
             raise MaterializeError(

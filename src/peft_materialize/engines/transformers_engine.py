@@ -64,7 +64,7 @@ def _merge(model: Any, binding: Binding, strength: float) -> None:
 def _on_disk(model: Any, template: Template, changed: set[str]) -> dict[str, Source]:
     state, layout = model.state_dict(), template.layout
     values: dict[str, Source] = {}
-    for parameter in sorted(changed - set(layout.opaque)):
+    for parameter in sorted(changed - set(layout.rearranged_on_load)):
         if parameter not in layout.shapes:
             if state[parameter].any():
                 raise MaterializeError(f"merging adds {parameter}, which the base's model has no place for", UNMERGED)
@@ -72,10 +72,10 @@ def _on_disk(model: Any, template: Template, changed: set[str]) -> dict[str, Sou
         merged = InMemory(state[layout.tied_with(parameter)[0]])
         for name, placement in template.places(parameter).items():
             values[name] = part_of(merged, placement, template.tensors[name].shape)
-    if rearranged := changed & set(layout.opaque):
-        stored = to_disk_names(model, {name: state[name] for name in layout.opaque})
+    if rearranged := changed & set(layout.rearranged_on_load):
+        stored = to_disk_names(model, {name: state[name] for name in layout.rearranged_on_load})
         for name, placement in layout.placements.items():
-            if placement.parameter in layout.opaque:
+            if placement.parameter in layout.rearranged_on_load:
                 if name not in stored or tuple(stored[name].shape) != template.tensors[name].shape:
                     raise MaterializeError(f"cannot write {min(rearranged)} back in the form of {name}", UNMERGED)
                 values[name] = InMemory(stored[name])

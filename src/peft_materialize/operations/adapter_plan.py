@@ -164,7 +164,7 @@ def _stream(template: Template, binding: Binding, strength: float) -> None:
     by_peft = ModuleMerger(binding, template).results() if needs_peft(binding.adapter.config) else {}
     engine = StreamEngine(binding, strength, by_peft)
     for parameter in sorted(binding.touched | by_peft.keys()):
-        if parameter in binding.layout.opaque:
+        if parameter in binding.layout.rearranged_on_load:
             raise NotStreamable(f"transformers rearranges {parameter} when it loads the base")
         for name, placement in template.places(parameter).items():
             tensor = template.tensors[name]

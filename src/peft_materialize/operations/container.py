@@ -74,7 +74,7 @@ def _trained_parameters(model: FullModel, container: Layout, container_type: obj
     hint = "leave --base out to write the model as it is, or pass the container that it was taken from"
     places = _places_in(container, list(layout.stored_as))
     strays = [name for name in state if name not in layout.placements] + [name for name in places if not places[name]]
-    if strays or (strays := [name for name in layout.opaque if name in places]):
+    if strays or (strays := [name for name in layout.rearranged_on_load if name in places]):
         raise MaterializeError(f"{model.label} is a part of the base, but its {strays[0]} has no place there", hint)
     lacking = [name for name in layout.shapes if not {*layout.tied_with(name)} & {*places, *layout.optional}]
     if has_containers_config and layout.text_tower:
@@ -95,7 +95,7 @@ def put_into(model: FullModel, base: Base) -> FullModel:
     for name, placement in layout.placements.items():
         own = (trained[one] for one in (placement.parameter, *layout.tied_with(placement.parameter)) if one in trained)
         if values := next(own, None):
-            if placement.parameter in layout.opaque:
+            if placement.parameter in layout.rearranged_on_load:
                 raise MaterializeError(
                     f"transformers rearranges {placement.parameter} when it loads {base.label}",
                     "put the trained part into the container with transformers, and save that",

@@ -79,12 +79,14 @@ def _refuse_misfits(model: FullModel, layout: Layout) -> None:
                 if all(shape)
                 else "it was saved without gathering: keep DeepSpeed's global_stepN folder beside it",
             )
-        if model.shards and not placement.whole and placement.parameter in layout.opaque:
+        if model.shards and not placement.whole and placement.parameter in layout.rearranged_on_load:
             raise MaterializeError(
                 f"transformers rearranges {placement.parameter} when it saves it, which cannot be done on shards",
                 "gather the model and call save_pretrained, then pass that folder",
             )
-    if lacking := lacking_parameters(layout, model.config, {*layout.stored_as, *layout.opaque, *layout.optional}):
+    if lacking := lacking_parameters(
+        layout, model.config, {*layout.stored_as, *layout.rearranged_on_load, *layout.optional}
+    ):
         others = [name for name in model.tensors if name not in layout.placements]
         raise MaterializeError(
             f"{model.label} has no weights for {counted(len(lacking), 'parameter')} of the {layout.architecture} "

@@ -56,7 +56,11 @@ def _is_suited(tensor: PlannedTensor, layout: Layout) -> bool:
         return isinstance(tensor.source, Dequantized)
     parameter = placement.parameter
     is_linear = placement.expert is not None or layout.modules.get(module_of(parameter)) == "linear"
-    is_plain = not placement.transposed and parameter not in layout.opaque and len(layout.tied_with(parameter)) == 1
+    is_plain = (
+        not placement.transposed
+        and parameter not in layout.rearranged_on_load
+        and len(layout.tied_with(parameter)) == 1
+    )
     return is_linear and is_plain and parameter.startswith(layout.text_tower)
 
 

@@ -67,7 +67,9 @@ def _changed(plan: Plan, base: Base, layout: Layout) -> set[str]:
     for name, source in base.tensors.items():
         if name not in plan.tensors or plan.tensors[name].changes or plan.tensors[name].source is not source:
             changed.add(name)
-    rearranged = {name for name, placement in layout.placements.items() if placement.parameter in layout.opaque}
+    rearranged = {
+        name for name, placement in layout.placements.items() if placement.parameter in layout.rearranged_on_load
+    }
     return changed | rearranged if changed & rearranged else changed  # the engine writes those back together
 
 

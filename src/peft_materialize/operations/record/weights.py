@@ -103,7 +103,10 @@ def _unknowable(binding: Binding, names: Names) -> set[str]:
     left_out = (names.module(module_name(key)) for key in binding.adapter.left_out)
     moved = binding.touched if needs_peft(binding.adapter.config) else {*binding.rows}
     own = {*moved, *(f"{module}.weight" for module in left_out)}
-    return {tied for name in own for tied in binding.layout.tied_with(name)} | {*binding.saved, *binding.layout.opaque}
+    return {tied for name in own for tied in binding.layout.tied_with(name)} | {
+        *binding.saved,
+        *binding.layout.rearranged_on_load,
+    }
 
 
 def _places(parameter: str, starts: list[int], layout: Layout, tensors: Tensors) -> dict[int, tuple[str, int]]:
