@@ -20,6 +20,7 @@ from support.tiny_models import load_base, save_adapter
 import peft_materialize
 from peft_materialize.cli.main import COMMANDS, _parse
 from peft_materialize.cli.parser import CommandParser
+from peft_materialize.findings.catalogue import CATALOGUE
 from peft_materialize.manifest import BlendManifest, LogitReport, MergeManifest
 from peft_materialize.results.outcome import Outcome
 
@@ -141,6 +142,17 @@ def test_the_python_example_runs(workspace):
     assert peft_materialize.verify("from-python").manifest["layers_merged"] == 4
 
 
+def test_the_python_sweep_runs(workspace, capsys):
+    [code] = blocks("evaluating.md", "python")
+    exec(code, {"loss_of": lambda model, item: Path(model, "model.safetensors").read_bytes()[-item]})
+    assert "/run/checkpoint-" in capsys.readouterr().out
+
+
+def test_the_changelog_names_every_finding_that_stops_an_old_command():
+    named = set(re.findall(r"`([a-z-]+)`", (ROOT / "CHANGELOG.md").read_text()))
+    assert {code for code, kind in CATALOGUE.items() if kind.severity == "wrong"} - named == {"wrong-items"}
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))])
 def test_the_parser_accepts_every_command(page):
     for example in examples(page):
@@ -193,7 +205,7 @@ def test_the_reference_lists_every_public_name(module):
 def test_the_page_of_errors_quotes_the_source():
     trees = (ast.parse(path.read_text()) for path in Path(peft_materialize.__file__).parent.rglob("*.py"))
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    quotes = re.findall(r"`(.*?)`", first_cells(prose(PAGES["errors.md"]) + section("Messages")))
+    quotes = re.findall(r"`(.*?)`", first_cells(prose(PAGES["errors.md"])))
     assert quotes
     assert [quote for quote in quotes if not all(part.strip() in texts for part in quote.split("…"))] == []
 

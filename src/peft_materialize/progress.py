@@ -54,11 +54,8 @@ class Progress:
                 self.on_bytes(count)
 
 
-def cancellable(call: Callable[[], Value], progress: Progress) -> Value:
-    """For a request that may hang. It cannot be stopped, so Cancel and Ctrl-C leave it behind."""
-    progress.advance()
-    if threading.current_thread() is threading.main_thread():  # which Ctrl-C interrupts anywhere
-        return call()
+def in_thread(call: Callable[[], Value]) -> Future[Value]:
+    """A pool's threads are joined at exit. This one is not, so a call that hangs can be left behind."""
     outcome: Future[Value] = Future()
 
     def work() -> None:
@@ -67,10 +64,20 @@ def cancellable(call: Callable[[], Value], progress: Progress) -> Value:
         except BaseException as error:
             outcome.set_exception(error)
 
+    threading.Thread(target=work, daemon=True).start()
+    return outcome
+
+
+def cancellable(call: Callable[[], Value], progress: Progress) -> Value:
+    """For a request that may hang. It cannot be stopped, so Cancel and Ctrl-C leave it behind."""
+    progress.advance()
+    if threading.current_thread() is threading.main_thread():  # which Ctrl-C interrupts anywhere
+        return call()
+
     def is_stopped() -> bool:
         return progress.cancelled.is_set() or INTERRUPTED.is_set()
 
-    threading.Thread(target=work, daemon=True).start()
+    outcome = in_thread(call)
     while wait([outcome], 0.1).not_done and not is_stopped():
         pass
     if is_stopped():

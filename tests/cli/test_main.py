@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 from support.cases import PROGRAM, lora, read_json, snapshot
 
+from peft_materialize.cli.main import _parse
+from peft_materialize.sweeping.evaluators.command import unfilled
+from peft_materialize.sweeping.settings import make_sweep
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -23,6 +27,7 @@ def test_stdout_is_the_absolute_path_alone(trained, command, monkeypatch):
     assert json.loads(command(*trained.flags, "--output", "output", "--json")[1]) == {
         "path": str(trained.output),
         "cached": True,
+        "findings": [],
         "base": str(trained.base),
         "adapters": [str(trained.adapter)],
         "manifest": read_json(trained.output / "merge_manifest.json"),
@@ -91,7 +96,21 @@ def test_a_bad_recipe_is_named(trained, command, text, words):
     assert code == 2 and "recipe.yaml" in err and words in err
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+RECIPES = sorted((ROOT / "configs").glob("*.yaml"))
+OF_SWEEPS = [path for path in RECIPES if "evaluations:" in path.read_text()]
+
+
+@pytest.mark.parametrize("recipe", OF_SWEEPS, ids=lambda path: path.name)
+def test_a_harnesss_recipe_is_a_sweep_on_a_server(recipe):
+    """scripts/harness_logs runs each one's command with the real harness."""
+    _, options = _parse(["sweep", "--config", str(recipe), "--base=b", "--checkpoints=c", "--results=r"])
+    sweep = make_sweep({name: options[name] for name in options.keys() - {"command", "json", "quiet"}}, None)
+    [evaluation] = sweep.to_run
+    assert (sweep.serve, evaluation.name) == (True, recipe.stem)
+    assert unfilled(evaluation.command, {"tokenizer": ""}) == ["{model}", "{results}", "{url}"]
+
+
+@pytest.mark.parametrize("recipe", [path for path in RECIPES if path not in OF_SWEEPS], ids=lambda path: path.name)
 def test_example_recipes(case, command, recipe):
     trained = case().train(lora(lora_alpha=32))
     if "bare" in recipe.name:

@@ -129,12 +129,17 @@ def test_a_quantized_tensor_keeps_its_own_scales(blend):
     assert "w.weight_scale_inv belongs to a quantized tensor" in err
 
 
-def test_a_change_that_rounding_loses_is_named_and_can_be_kept(blend, trained, command):
+def test_a_change_of_under_a_step_is_kept_and_its_loss_under_nearest_is_named(blend, trained, command):
     a = torch.randn(64, 64).bfloat16()
     b = torch.nextafter(a, torch.tensor(torch.inf).bfloat16())
     result, err = blend({"w": a}, {"w": b}, "--alpha", "0.2")
-    assert result["w"].equal(a) and "only 0.0% of it is kept (delta_kept)" in err
-    assert blend({"w": a}, {"w": b}, "--alpha", "0.2", "--min-delta-kept", "0.5")[0] == 1
+    assert float(result["w"].eq(b).float().mean()) == pytest.approx(0.2, abs=0.03)
+    assert "warning" not in err
+    nearest = ["--alpha", "0.2", "--rounding", "nearest"]
+    result, err = blend({"w": a}, {"w": b}, *nearest)
+    assert result["w"].equal(a)
+    assert "[rounding-loss]" in err
+    assert blend({"w": a}, {"w": b}, *nearest, "--min-delta-kept", "0.5")[0] == 1
     result, err = blend({"w": a}, {"w": b}, "--alpha", "0.2", "--dtype", "float32")
     torch.testing.assert_close(result["w"], a.float().lerp(b.float(), 0.2))
     assert "warning" not in err
@@ -142,8 +147,9 @@ def test_a_change_that_rounding_loses_is_named_and_can_be_kept(blend, trained, c
     other = shutil.copytree(trained.base, trained.root / "other")
     edit_tensors(other / "model.safetensors", lambda t: {k: torch.nextafter(v, v + 1) for k, v in t.items()})
     for cached in (False, True):
-        _, out, err = command("blend", trained.base, other, trained.output, "--alpha", "0.2", "--json")
-        assert (json.loads(out)["cached"], json.loads(out)["delta_kept"]) == (cached, 0) and "lost most" in err
+        _, out, err = command("blend", trained.base, other, trained.output, *nearest, "--json")
+        assert (json.loads(out)["cached"], json.loads(out)["delta_kept"]) == (cached, 0)
+        assert "[rounding-loss]" in err
 
 
 def test_models_in_which_every_shape_differs_are_refused(blend):

@@ -125,7 +125,7 @@ def test_what_is_no_whole_model_is_refused(tuned):
     assert "pass it as --adapter" in refusal(base, model=tuned.train().adapter)
     assert "pass it as --model" in refusal(base, adapter=model)
     assert "--adapter is for adapters" in refusal(base, model=model, adapter=tuned.adapter)
-    assert "materialize_record.json" in refusal(base, model=model, verify=True)
+    assert "RecordCallback" in refusal(base, model=model, verify=True)
     assert "only against its base" in refusal(None, model=model, scale=0.5)
     edit_json(model / "config.json", num_hidden_layers=3)
     assert "no weights for 9 parameters" in refusal(base, model=model)

@@ -59,9 +59,9 @@ def test_a_crash_while_filling_a_bucket_leaves_no_manifest_and_is_cleared(bucket
     def crash(*_):
         raise SystemExit
 
-    move = publish._move_file
+    move = publish.move_file
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(publish, "_move_file", lambda a, b: (crash if b.name == publish.MANIFEST else move)(a, b))
+        patch.setattr(publish, "move_file", lambda a, b: (crash if b.name == publish.MANIFEST else move)(a, b))
         patch.setattr(publish, "_settle", lambda staged, _: (staged / "arriving.json").exists() and crash())
         warm.merge(max_shard_size="30kB")
     assert list(warm.output.glob("*.safetensors")) and not (warm.output / publish.MANIFEST).exists()

@@ -122,7 +122,7 @@ def test_offline_a_copy_is_trusted_only_if_it_is_known_to_be_whole(hub, warm):
 def test_a_folders_name_stays_text_in_the_model_card(hub, warm):
     names = ["a`<img src=x>`b", "``<b>\n\n<hr>"]
     adapters = [word for name in names for word in ("--adapter", shutil.copytree(warm.adapter, warm.root / name))]
-    done = cli(*adapters, *PUSH[2:], "--json", env=hub.env)
+    done = cli(*adapters, "--scale=0.5", *PUSH[2:], "--json", env=hub.env)
     assert not json.loads(done.stdout)["cached"]
     page = MarkdownIt().render(hub.repos["me/merged"].files["README.md"].decode().split("---\n", 2)[2])
     assert "<code>a`&lt;img src=x&gt;`b</code>" in page and "<code>``&lt;b&gt;  &lt;hr&gt;</code>" in page

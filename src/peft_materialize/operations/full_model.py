@@ -29,10 +29,6 @@ from ..storage.hashing import digests
 from .container import is_part_of, put_into
 from .operation import Operation
 
-_FOR_ADAPTERS = (
-    "adapter", "adapter_name", "combine", "lora_alpha", "lora_r", "target_modules", "allow_partial",
-    "base_quantization",
-)  # fmt: skip
 _WRAPPER_CLASS = re.compile(
     r"OptimizedModule|DistributedDataParallel|FullyShardedDataParallel|DeepSpeedEngine|CheckpointWrapper|PeftModel\w*"
 )
@@ -78,7 +74,7 @@ class FullFineTune(Operation):
     """The base gives the side files that the model lacks, and the rest of a container of which it is a part."""
 
     def __init__(self, recipe: Recipe, progress: Progress) -> None:
-        given = [name for name in _FOR_ADAPTERS if getattr(recipe, name) != OPTIONS[name].default]
+        given = [name for name, one in OPTIONS.items() if one.for_adapters and getattr(recipe, name) != one.default]
         if given or recipe.engine == "transformers":
             flag = flag_of(given[0]) if given else "--engine transformers"
             raise MaterializeError(f"{flag} is for adapters, and {recipe.model} is taken as a full model", "drop it")

@@ -25,6 +25,8 @@ class Option:
     label: str | None = None  # puts it on the web form, which strangers may reach
     # Lets a request to the vLLM swap route set it. Never for one that runs code, writes, or takes a regex.
     in_swap: bool = False
+    of_one_merge: bool = False  # it means nothing for the base alone, and a server's does not hold for its swaps
+    for_adapters: bool = False  # it means nothing for a full model
 
 
 def option(default: Any, parse: Parser, help: str | None, metavar: str | None = None, **more: Any) -> Any:

@@ -49,9 +49,17 @@ class WhatToMerge:
         "a checkpoint's folder, a bare weights file, a Hub id or a URL; repeat it to apply several in order",
         label="Adapter",
         in_swap=True,
+        of_one_merge=True,
+        for_adapters=True,
     )
     adapter_name: str | None = option(
-        None, parse_text, "which of a checkpoint's named adapters, where the files do not say", "NAME", in_swap=True
+        None,
+        parse_text,
+        "which of a checkpoint's named adapters, where the files do not say",
+        "NAME",
+        in_swap=True,
+        of_one_merge=True,
+        for_adapters=True,
     )
     model: str | None = option(
         None,
@@ -59,6 +67,7 @@ class WhatToMerge:
         "in place of --adapter: a full fine-tune, as a transformers folder or as FSDP's or DeepSpeed's shards",
         "CHECKPOINT",
         in_swap=True,
+        of_one_merge=True,
     )
     combine: str | None = option(
         None,
@@ -66,9 +75,17 @@ class WhatToMerge:
         "join the adapters' changes, each taken against the base, with --scale as their weights",
         key="if set",
         in_swap=True,
+        of_one_merge=True,
+        for_adapters=True,
     )
     density: float | None = option(
-        None, parse_amount, "the share of each change that ties and dare keep (0.5)", "D", key="if set", in_swap=True
+        None,
+        parse_amount,
+        "the share of each change that ties and dare keep (0.5)",
+        "D",
+        key="if set",
+        in_swap=True,
+        of_one_merge=True,
     )
     scale: tuple[float, ...] = option(
         (1.0,),
@@ -78,6 +95,7 @@ class WhatToMerge:
         key="always",
         label="Scale",
         in_swap=True,
+        of_one_merge=True,
     )
     dtype: str = option(
         "auto",
@@ -103,7 +121,16 @@ class WhatToMerge:
     max_shard_size: int | None = option(
         None, parse_shard_size, "such as 5GB; default: 1/32 of the model, from 128MB to 5GB", "SIZE", key="always"
     )
-    lora_alpha: float | None = option(None, parse_number, "required for a bare file", "A", key="always", in_swap=True)
+    lora_alpha: float | None = option(
+        None,
+        parse_number,
+        "required for a bare file",
+        "A",
+        key="always",
+        in_swap=True,
+        of_one_merge=True,
+        for_adapters=True,
+    )
     target_modules: tuple[str, ...] = option(
         (),
         Several(parse_text, commas=True, as_set=True),
@@ -111,6 +138,8 @@ class WhatToMerge:
         "NAMES",
         key="always",
         in_swap=True,
+        of_one_merge=True,
+        for_adapters=True,
     )
     ignore_keys: tuple[str, ...] = option(
         (), Several(parse_regex, as_set=True), "skip the adapter tensors that match", "REGEX", key="always"
@@ -122,6 +151,7 @@ class WhatToMerge:
         key="if set",
         label="Base quantization",
         in_swap=True,
+        for_adapters=True,
     )
 
 
@@ -140,9 +170,15 @@ class WhereToWrite:
 
 @dataclass(frozen=True)
 class WhatToCheck:
-    lora_r: int | None = option(None, parse_count, "checked against the shapes", "R", in_swap=True)
+    lora_r: int | None = option(
+        None, parse_count, "checked against the shapes", "R", in_swap=True, of_one_merge=True, for_adapters=True
+    )
     allow_partial: bool = switch(
-        "accept an adapter that lacks targeted layers", label="Allow a partial adapter", recorded=True, in_swap=True
+        "accept an adapter that lacks targeted layers",
+        label="Allow a partial adapter",
+        recorded=True,
+        in_swap=True,
+        for_adapters=True,
     )
     min_delta_kept: float | None = option(
         None, parse_amount, "exit 1 if rounding keeps less of the change", "X", in_swap=True
@@ -171,9 +207,11 @@ class WhatToCheck:
 class HowToRun:
     engine: str = option("auto", OneOf(("auto", "stream", "transformers")), "auto streams whatever can be streamed")
     device: str = option("cpu", parse_device, "where the stream engine computes", "cpu|cuda|mps|npu", recorded=True)
-    device_map: str | None = option(None, parse_device_map, "accelerate's; implies --engine transformers", "MAP")
+    device_map: str | None = option(
+        None, parse_device_map, "accelerate's; implies --engine transformers", "MAP", for_adapters=True
+    )
     max_memory: Mapping[str | int, int] | None = option(
-        None, parse_max_memory, "accelerate's, such as cpu=4GB,0=20GB", "LIMITS"
+        None, parse_max_memory, "accelerate's, such as cpu=4GB,0=20GB", "LIMITS", for_adapters=True
     )
     trust_remote_code: bool = switch("run the base's own model code", recorded=True)
     workers: int | None = option(None, parse_count, "threads; default: two for each core, up to 16", "N", recorded=True)

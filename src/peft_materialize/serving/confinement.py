@@ -19,7 +19,7 @@ from .refusals import Forbidden, RestartNeeded
 IN_SWAP = {name: one for name, one in OPTIONS.items() if one.in_swap}
 _MOST_ADAPTERS = 64
 _NOT_INHERITED = (*OF_ONE_MERGE, "accept", IN_SWEEP)  # by a swap, from the options that the server started with
-_FOR_ADAPTERS = ("allow_partial", "base_quantization", "engine", "device_map", "max_memory")  # not for a full model
+_FOR_ADAPTERS = ["engine", *(name for name, one in OPTIONS.items() if one.for_adapters)]
 
 
 def read_request(body: dict[str, Any]) -> Options:

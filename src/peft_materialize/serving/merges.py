@@ -31,18 +31,7 @@ from ..storage.hashing import digests
 from ..storage.text import json_bytes
 
 Options = dict[str, Any]
-# They describe one merge, and mean nothing for the base alone.
-OF_ONE_MERGE = (
-    "adapter",
-    "model",
-    "scale",
-    "combine",
-    "density",
-    "adapter_name",
-    "lora_alpha",
-    "lora_r",
-    "target_modules",
-)
+OF_ONE_MERGE = [name for name, one in OPTIONS.items() if one.of_one_merge]
 IN_SWEEP = "in_sweep"  # no flag sets it, but a sweep must pass it on: its step 0 may equal the base
 _LOGIT_CHECK = ("verify", "tolerance", "prompts")
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..adapters.record import Sample
-from ..checks.sampling import listed_kl
+from ..checks.sampling import NOISE, listed_kl
 from ..errors import MaterializeError, library_errors
 from ..manifest import LogitReport
 from .client import Client
 
 _LISTED = 20  # the most log-probabilities that vLLM gives for a position, unless it is told otherwise
-_FP32_NOISE = 1e-10
 # The server and the trainer are each noisy in their own way, and a few positions make up most of the KL.
 _NOISE_MARGIN = 5
 
@@ -29,7 +28,7 @@ class Comparison:
 
     def is_within(self, noise: float) -> bool:
         """`noise` is the KL that computing in 16 bits causes in this model."""
-        return self.report.kl <= self.report.tolerance * self.report.base_kl + _NOISE_MARGIN * noise + _FP32_NOISE
+        return self.report.kl <= self.report.tolerance * self.report.base_kl + _NOISE_MARGIN * noise + NOISE
 
 
 def compare_server(
@@ -49,8 +48,8 @@ def compare_server(
         sum(_best(row) == _best(ours) for row, ours in zip(rows, on, strict=True)) / len(on) for rows in (served, off)
     )
     report = LogitReport(
-        kl, base_kl, kl / base_kl if base_kl > _FP32_NOISE else None, top1, base_top1, len(on), tolerance,
-        conclusive=base_kl > _FP32_NOISE and kl <= tolerance * base_kl, reference=reference,
+        kl, base_kl, kl / base_kl if base_kl > NOISE else None, top1, base_top1, len(on), tolerance,
+        conclusive=base_kl > NOISE and kl <= tolerance * base_kl, reference=reference,
     )  # fmt: skip
     return Comparison(report, samples)
 

@@ -8,6 +8,7 @@ from msgspec import UNSET
 from ..execute import Merge
 from ..findings import Policy
 from ..findings.catalogue.scores import KINDS
+from ..kernels.thresholds import FP32_NOISE
 from ..manifest import Manifest, MergeManifest, read_manifest
 from ..results.memory import changed_inputs
 from ..results.outcome import BASE, Outcome
@@ -16,8 +17,6 @@ from ..storage.digests import digest_of
 from .evaluators.evaluation import Evaluation
 from .job import Job
 from .runs.contents import base_identity, origin_of, setup_of
-
-_FP32_NOISE = 3e-7  # an untrained DoRA changes the weights by this much
 
 
 def identify(job: Job, merge: Merge) -> dict[str, Any]:
@@ -38,7 +37,7 @@ def weights_id(manifest: Manifest) -> str:
     changed = {
         name: [tensor.relative_change, tensor.delta_kept]
         for name, tensor in manifest.tensors.items()
-        if (tensor.relative_change or 0) > _FP32_NOISE and (tensor.delta_kept or 0) > 0.01
+        if (tensor.relative_change or 0) > FP32_NOISE and (tensor.delta_kept or 0) > 0.01
     }
     return digest_of(changed)
 

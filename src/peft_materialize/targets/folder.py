@@ -93,8 +93,9 @@ class Folder(Target):
 
         with Staging(self.path) as staging:
             staging.wait_for_earlier_builders(operation.progress)
-            if (self.path / MANIFEST).exists():
-                operation.hash_inputs()  # before others have to wait for it
+            # Before others have to wait for it. With the base's digests, unchanged shards need no hashing either.
+            if (self.path / MANIFEST).exists() or not operation.is_slow_to_hash():
+                operation.hash_inputs()
             with exclusive(staging):
                 existing()
             (folder := staging.path / "new").mkdir()

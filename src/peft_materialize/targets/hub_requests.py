@@ -1,14 +1,13 @@
 """Requests that write to the Hub: how long Cancel waits for them, and what Xet's errors mean."""
 
 import re
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from typing import TypeVar
 
 from ..errors import EnvironmentFailure
-from ..progress import INTERRUPTED, Progress
+from ..progress import INTERRUPTED, Progress, in_thread
 from ..sources.hub_client import no_write_access
 
 Value = TypeVar("Value")
@@ -22,15 +21,7 @@ class Unanswered(Exception):
 
 def awaited(call: Callable[[], Value], progress: Progress) -> Value:
     """For a request that changes a repo. Its answer matters after Cancel too, so it gets a few seconds more."""
-    outcome: Future[Value] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
+    outcome = in_thread(call)
     while not (outcome.done() or progress.cancelled.is_set() or INTERRUPTED.is_set()):
         wait([outcome], 0.1)
     if wait([outcome], _SECONDS_AFTER_CANCEL).not_done:

@@ -17,7 +17,7 @@ def is_worth_keeping(changed: Path) -> bool:
         return False
     try:
         return changed.suffix != ".safetensors" or bool(read_tensors(LocalFile(changed)))
-    except MaterializeError:
+    except (MaterializeError, FileNotFoundError):  # or another process is replacing the folder
         return False
 
 

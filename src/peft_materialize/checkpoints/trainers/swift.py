@@ -88,7 +88,7 @@ def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
     if (tokens := _tokens(stated := arguments.get("new_special_tokens") or [], folder)) is not None:
         facts.added_tokens = tokens
     else:
-        message = f"{label}: new_special_tokens is {stated!r:.80}, which cannot be read, and was not added"
+        message = f"{label}: new_special_tokens is {stated!r:.300}, which cannot be read, and was not added"
         facts.findings.append(finding("arguments-lost", message, "copy that file into the checkpoint"))
     if (stated := arguments.get("rope_scaling")) and (rope := _rope(stated, length)):
         facts.text_changes["rope_scaling"] = rope

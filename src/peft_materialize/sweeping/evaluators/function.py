@@ -3,18 +3,17 @@
 import functools
 import json
 import subprocess
-import threading
 import time
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from ...errors import MaterializeError
-from ...progress import Progress
+from ...progress import Progress, in_thread
 from ...results.readers.own import METRICS, SAMPLES
 from ...results.scores import Id
 from ...storage.digests import digest_of
@@ -54,16 +53,12 @@ def _save(returned: Any, folder: Path) -> None:
 
 def call(function: Function, job: EvaluationJob, log: IO[bytes], timeout: float | None, progress: Progress) -> None:
     """Python cannot stop a thread. After the timeout or Ctrl-C the function runs on, and what it returns is ignored."""
-    returned: Future[Any] = Future()
 
-    def work() -> None:
-        try:
-            result = function(job)
-            returned.set_result(list(result) if isinstance(result, Iterator) else result)
-        except BaseException as error:
-            returned.set_exception(error)
+    def work() -> Any:
+        result = function(job)
+        return list(result) if isinstance(result, Iterator) else result
 
-    threading.Thread(target=work, daemon=True).start()
+    returned = in_thread(work)
     began = time.monotonic()
     while not wait([returned], 0.1).done:
         progress.advance()
