@@ -124,7 +124,7 @@ def main_suite(bench):
 def threads_suite(bench):
     """What more cores cannot speed up: the time that holds the GIL, and the shard that takes longest."""
     flags, samples, rate = bench.flags("3b"), bench.folder / "samples.txt", 250
-    spy = [Path(os.environ["PYTHONPATH"], "bin", "py-spy"), "record", "--gil", "--nonblocking", "--format=raw"]
+    spy = [Path(sys.prefix, "peers", "bin", "py-spy"), "record", "--gil", "--nonblocking", "--format=raw"]
     bench.see("3b")
     rounds = []
     for _ in range(bench.repeats):
