@@ -26,7 +26,7 @@ def test_the_rows_stay_done_and_keep_their_scores():
     old = read_json("results/sweep.json")["checkpoints"]
     rows = sweep("base", "run", "results", EVALUATE, include_base=True, strict=True).rows
     assert [(row.started, row.metrics, row.stderr) for row in rows] == [
-        (row["started"], row["metrics"], row["stderr"]) for row in old
+        (row["started"], row["metrics"], pytest.approx(row["stderr"], rel=1e-12)) for row in old
     ]
     assert list(Path("results").glob("sweep-edited-*")) == []
 

@@ -54,7 +54,7 @@ def test_a_plain_lora_starts_from_the_librarys_own_values(case, scheme):
     one = case(**SIZES).train(lora(target_modules="all-linear"))
     edit_tensors(one.adapter / "adapter_model.safetensors", lambda tensors: {n: 1e-20 * t for n, t in tensors.items()})
     decoded = compress(one.base, SCHEMES[scheme])
-    output = merged(one.base, one.adapter, dtype="bfloat16")
+    output = merged(one.base, one.adapter, dtype="bfloat16", accept="changes-nothing")
     for name, values in decoded.items():
         torch.testing.assert_close(output[name], values.bfloat16(), rtol=0, atol=1e-30)
 

@@ -64,7 +64,7 @@ def test_the_config_is_compressed_tensors_own_fp8_dynamic(trained):
     config = QuantizationConfig.model_validate(read_json(trained.output / "config.json")["quantization_config"])
     [ours], theirs = config.config_groups.values(), preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
     assert (ours.weights, ours.input_activations) == (theirs.weights, theirs.input_activations)
-    assert config.ignore == ["lm_head"] and manifest["options"]["rounding"] == "nearest"
+    assert config.ignore == ["lm_head"] and manifest["options"]["rounding"] == "auto"
     assert manifest["param_count"] == trained.load().num_parameters() and manifest["tensors_merged"] == 4
 
 
@@ -110,7 +110,7 @@ def test_rounding_to_nearest_on_request_loses_it_and_says_so(case, caplog):
     one = faintly_trained(case, "FP8_DYNAMIC")
     manifest = one.merge(quantize="fp8", rounding="nearest").manifest
     assert manifest["delta_kept"] == pytest.approx(share_kept(one, values(one.base), values(one.output)), abs=1e-3)
-    assert manifest["delta_kept"] < 0.2 and "rounding to FP8 lost most of the change" in caplog.text
+    assert manifest["delta_kept"] < 0.2 and "[rounding-loss]" in caplog.text
     with pytest.raises(CheckFailed, match="rounding to FP8 keeps"):
         one.merge(quantize="fp8", rounding="nearest", min_delta_kept=0.5)
     with pytest.raises(CheckFailed, match="FP8's own error"):
@@ -124,7 +124,8 @@ def test_on_a_float_base_both_checks_compare_with_that_base_in_fp8(case):
     assert manifest["delta_kept"] == pytest.approx(share_kept(one, values(untrained), values(one.output)), abs=1e-3)
     # An output that holds none of the training is then exactly as far from the live model as the base is.
     one.train(lora(target_modules="all-linear"), std=1e-12)
-    assert one.merge(quantize="fp8", verify=True, tolerance=2).manifest["logits"]["kl_ratio"] == pytest.approx(1, 0.01)
+    manifest = one.merge(quantize="fp8", verify=True, tolerance=2, accept="changes-nothing").manifest
+    assert manifest["logits"]["kl_ratio"] == pytest.approx(1, 0.01)
     assert logits(load_compressed("llama", one.output)).equal(logits(load_compressed("llama", untrained)))
 
 

@@ -34,10 +34,10 @@ def open_report(browser, command, folder, page, *more):
 def test_a_merges_page(case, command, browser):
     one = case("qwen3_moe").train(lora(target_modules=["q_proj", "lm_head"], target_parameters=["experts.down_proj"]))
     one.adapter = one.adapter.rename(one.root / HOSTILE)
-    manifest = one.merge(scale=1e-4).manifest
+    manifest = one.merge(scale=1e-4, rounding="nearest").manifest
     open_report(browser, command, one.output, one.root / "merge.html")
     assert {str(one.adapter), manifest["key"]} <= set(texts(browser, ".facts td"))
-    assert "lost most of the change" in texts(browser, ".warning")[0]
+    assert "[rounding-loss]" in texts(browser, ".warning")[0]
     assert texts(browser, ".heat th[scope=row]") == ["lm_head", "mlp.experts.*.down_proj", "self_attn.q_proj"] * 2
     kept = manifest["tensors"]["model.layers.1.self_attn.q_proj.weight"]["delta_kept"]
     assert texts(browser, ".heat td")[-1] == f"{100 * kept:.0f}"
@@ -84,7 +84,7 @@ def test_a_page_of_several_sweeps_shows_noise_gaps_losses_and_changed_answers(wa
     command(*run.arguments("--include-base"))
     first, run.results = run.results, warm.root / "tiny"
     run.leaving({f"checkpoint-{step}": scores(range(450 + step // 10), 0.12346) for step in rights})
-    command(*run.arguments("--scale", "1e-4", "--steps", "100,200,400"))
+    command(*run.arguments("--scale", "1e-4", "--rounding", "nearest", "--steps", "100,200,400"))
     shutil.rmtree(run.folder)
     open_report(browser, command, first, warm.root / "sweep.html", run.results)
     verdicts = texts(browser, ".metric .verdict")
@@ -101,7 +101,7 @@ def test_a_page_of_several_sweeps_shows_noise_gaps_losses_and_changed_answers(wa
     assert texts(browser, "text.base")[0] == "results--base"
     assert texts(browser, ".worse dd")[:5] == ["0", HOSTILE + "x" * 200, "yes", "yes 1", "no 0"]
     assert texts(browser, ".loss h2") == ["The trainer's loss", "The trainer's eval_loss"]
-    assert any("tiny--checkpoint-100" in one and "lost most of the change" in one for one in texts(browser, ".warning"))
+    assert any("tiny--checkpoint-100" in one and "[rounding-loss]" in one for one in texts(browser, ".warning"))
     assert {"0.123451", "0.123452", "0.123454"} <= set(texts(browser, ".scores td"))
 
 

@@ -141,7 +141,7 @@ def serving(folder, *flags, options=None, api_key=""):
 # An evaluation for `sweep --serve`. It is told what to do by files in the folder of its first argument.
 ASK = """
 import json, os, pathlib, sys, time, urllib.request
-hooks, url, model, name, results = pathlib.Path(sys.argv[1]), *sys.argv[2:]
+hooks, url, model, name, results = pathlib.Path(sys.argv[1]).parent, *sys.argv[2:]
 def call(path, body=None):
     headers = {"Content-Type": "application/json", "Authorization": "Bearer " + os.environ.get("VLLM_API_KEY", "")}
     request = urllib.request.Request(url + path, body and json.dumps(body).encode(), headers)
@@ -161,7 +161,8 @@ while (hooks / f"hold-{name}").exists():
 
 
 def asking(hooks):
-    return [sys.executable, "-c", ASK, hooks, "{url}", "{model}", "{name}", "{results}"]
+    """It names the log and not its folder, whose every change would make the scores stale."""
+    return [sys.executable, "-c", ASK, hooks / "log", "{url}", "{model}", "{name}", "{results}"]
 
 
 def seen(hooks):

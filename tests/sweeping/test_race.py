@@ -103,3 +103,11 @@ def test_a_command_that_does_not_score_its_items_is_noticed(run, command, ids, e
 def test_a_race_without_samples_is_refused_after_the_base(run):
     with pytest.raises(MaterializeError, match="needs the samples of acc"):
         sweep(run.case.base, run.save(1, 2).folder, run.results, lambda job: {"acc": 1}, race=True, target="acc")
+
+
+def test_a_race_stops_if_one_of_the_bases_evaluations_fails(run):
+    harness = Harness(run)
+    harness.failing.add(("base", "new"))
+    with pytest.raises(MaterializeError, match="the base lacks scores"):
+        harness.sweep(race=True)
+    assert {name for name, _, _ in harness.scored} == {"base"}

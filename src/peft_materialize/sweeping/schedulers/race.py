@@ -84,9 +84,11 @@ class Race:
     def jobs(self) -> Iterator[Job | None]:
         sweep, field = self._sweep, [name for name in self._jobs if name != BASE]
         yield from self._round([BASE] if BASE in self._jobs else [], None, work=0)
-        if not (base := self._rows().get(BASE)) or not base.scores():
+        base, ours = self._rows().get(BASE), {one.name for one in sweep.to_run}
+        statuses = {one.outcome.evaluation or None: one.outcome.status for one in base.current} if base else {}
+        if not base or not base.scores() or any(statuses.get(name) != "ok" for name in ours):
             raise CheckFailed(
-                "the base has no scores, and a race takes its items from them", "mend that, and sweep again"
+                "the base lacks scores, and a race takes its items from them", "mend that, and sweep again"
             )
         columns = columns_of([base], sweep.directions)
         for guard in sweep.guard:
@@ -98,7 +100,7 @@ class Race:
             evaluation_of |= dict.fromkeys(
                 goal.weights.keys() & evaluated.scores.metrics.keys(), evaluated.outcome.evaluation or None
             )
-        if foreign := set(evaluation_of.values()) - {one.name for one in sweep.to_run}:
+        if foreign := set(evaluation_of.values()) - ours:
             raise MaterializeError(
                 f"--target is of the evaluation {foreign.pop() or 'with no name'}, which this sweep does not run",
                 "race on a metric of this command",
