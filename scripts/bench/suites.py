@@ -99,11 +99,17 @@ class Bench:
 
 def main_suite(bench):
     flags, cores = bench.flags("3b"), len(os.sched_getaffinity(0))
+
+    def with_its_tokens_remembered():
+        """As for each checkpoint of a run but the first, which loads the tokenizer to check it."""
+        bench.time([*OURS, *bench.flags("3b", "recorded"), "--dry-run"])
+        return [*OURS, *bench.flags("3b", "recorded")]
+
     commands = {
         "first merge, into the cache": lambda: bench.unseen(flags[:-2]),
         "first merge": lambda: bench.unseen(flags),
         "later merge": [*OURS, *flags],
-        "later merge, with a record": [*OURS, *bench.flags("3b", "recorded")],
+        "later merge, with a record": with_its_tokens_remembered,
         "later merge, faint change": [*OURS, *flags, "--scale", "0.0005"],
         "later merge, torch kernel": [sys.executable, "-c", WITHOUT_LLVMLITE, *flags],
         DIRECT: peer("copy_floor", "--direct", *flags),

@@ -14,6 +14,7 @@ from typing import Any
 from ..errors import EnvironmentFailure, MaterializeError
 from ..progress import Advance
 from .cache_folder import recall, remember
+from .memory import new_buffer
 from .text import CONFIG_LIMIT, parse_object, refuse_oversize
 
 NOTES = "digests-v1"
@@ -53,7 +54,8 @@ class InputFile(ABC):
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         """Each chunk reuses the buffer of the one before."""
         stop = self.size if stop is None else stop
-        buffer = memoryview(bytearray(max(1, min(stop - start, 1 << 22))))
+        # A bytearray starts 16 bytes into a page. AMD's CPUs copy whole pages to such a place five times slower.
+        buffer = new_buffer(max(1, min(stop - start, 1 << 22)))
         for offset in range(start, stop, len(buffer)):
             chunk = buffer[: stop - offset]
             self.read_into(offset, chunk)
