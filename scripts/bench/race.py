@@ -1,10 +1,12 @@
 """The race's figures of docs/choosing.md: race.py [simulated] [vllm]"""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import norm
 
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT / "tests"))
@@ -16,30 +18,37 @@ PROGRESS = np.arange(CHECKPOINTS + 1) / CHECKPOINTS
 CURVES = {
     "levels off": 0.35 + 0.15 * (1 - np.exp(-5 * PROGRESS)),
     "peaks, and falls": 0.35 + 0.15 * np.sin(2.4 * PROGRESS),
-    "still rises": 0.35 + 0.15 * PROGRESS,
     "is flat": np.full(CHECKPOINTS + 1, 0.35),
 }
 
 
-def answers(curve, draw):
-    """Each checkpoint changes FLIPPING of the answers of the one before."""
+def by_difficulty(curve, draw):
+    """Each item has a lasting difficulty. Each checkpoint adds noise of its own, which flips about 7% of the answers."""
+    noise = 0.16
+    lasting = draw.normal(0, np.sqrt(1 - noise**2), ITEMS)
+    return np.array([lasting + draw.normal(0, noise, ITEMS) < norm.ppf(share) for share in curve], float)
+
+
+def by_random_walk(curve, draw):
+    """Each checkpoint flips 7% of the answers of the one before, so the luck of the items adds up over the run."""
     rows = [draw.random(ITEMS) < curve[0]]
-    for before, after in zip(curve, curve[1:], strict=False):  # noqa: RUF007
+    for before, after in itertools.pairwise(curve):
         fixed, broken = (FLIPPING + after - before) / 2 / (1 - before), (FLIPPING - after + before) / 2 / before
         rows.append(rows[-1] ^ (draw.random(ITEMS) < np.where(rows[-1], broken, fixed)))
     return np.array(rows, float)
 
 
 def simulated():
-    print("| The run's accuracy | Pick within a point of the best | Items | Said to beat the base |\n|---|---|---|---|")
-    for name, curve in CURVES.items():
-        draw, near, shares, claims = np.random.default_rng(0), [], [], []
+    print("| Answers | Accuracy | Flipping | Pick within a point of the best | Items | Said to beat the base |")
+    print("|---" * 6 + "|")
+    for answers, (name, curve) in itertools.product([by_difficulty, by_random_walk], CURVES.items()):
+        draw, runs = np.random.default_rng(0), []
         for _ in range(RUNS):
             raced = simulate_race(right := answers(curve, draw))
-            near.append(right[1:].mean(axis=1).max() - right[raced.winner].mean() <= 0.01)
-            shares.append(raced.share)
-            claims.append(raced.beats_base)
-        print(f"| {name} | {np.mean(near):.1%} | {max(shares):.1%} | {np.mean(claims):.1%} |", flush=True)
+            is_near = right[1:].mean(axis=1).max() - right[raced.winner].mean() <= 0.01
+            runs.append([np.mean(right[1:] != right[:-1]), is_near, raced.share, raced.beats_base])
+        cells = " | ".join(f"{share:.1%}" for share in np.mean(runs, axis=0))
+        print(f"| {answers.__name__} | {name} | {cells} |", flush=True)
 
 
 def in_vllm():
