@@ -104,6 +104,7 @@ def test_refusals_failures_and_connectors(tied, tmp_path):
         connector("ForgettingConnector", kv_connector_module_path="support.vllm_connector"),
         connector("ExampleConnector"),
         *refusals.values(),
+        VLLM_RELOAD_MODE="layerwise",  # newer releases have a second way, which these faults do not reach
     )
     assert "holds the last model again" in failed["error"] and without_error(failed) == base != fresh
     assert held[0]["error"] is None and all(without_error(result) == fresh for result in held)
