@@ -26,6 +26,7 @@ from peft_materialize.results.outcome import Outcome
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+WALKTHROUGH = ROOT / "scripts" / "walkthrough" / "example"
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
@@ -142,6 +143,11 @@ def test_the_python_example_runs(workspace):
     assert peft_materialize.verify("from-python").manifest["layers_merged"] == 4
 
 
+def test_the_walkthrough_shows_its_own_recipe():
+    [shown] = blocks("walkthrough.md", "yaml")
+    assert shown in (WALKTHROUGH / "sweep.yaml").read_text()
+
+
 def test_the_python_sweep_runs(workspace, capsys):
     [code] = blocks("evaluating.md", "python")
     exec(code, {"loss_of": lambda model, item: Path(model, "model.safetensors").read_bytes()[-item]})
@@ -154,7 +160,8 @@ def test_the_changelog_names_every_finding_that_stops_an_old_command():
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))])
-def test_the_parser_accepts_every_command(page):
+def test_the_parser_accepts_every_command(page, monkeypatch):
+    monkeypatch.chdir(WALKTHROUGH if any("sweep.yaml" in example.words for example in examples(page)) else ROOT)
     for example in examples(page):
         module, _ = _parse(example.words)
         name = example.words[0] if example.words[0] in COMMANDS else "merge"

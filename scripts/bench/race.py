@@ -53,7 +53,9 @@ def simulated():
 
 def in_vllm():
     """The walkthrough's race, and then the same sweep in full."""
-    full = "materialize sweep --config sweep.yaml --checkpoints run --results full --target letters --guard sums"
+    full = (
+        "materialize sweep --serve --config sweep.yaml --checkpoints run --results full --target letters --guard sums"
+    )
     subprocess.run([sys.executable, ROOT / "scripts" / "walkthrough", "--also", full], check=True)
 
 

@@ -55,6 +55,7 @@ def test_a_named_adapter_has_its_checkpoints_tokenizer_and_end_token(named):
     assert materialize(named.base, named.adapter / "sft", named.output).cached
 
 
+@pytest.mark.slow
 def test_a_named_adapter_on_the_hub(hub, trained):
     folder = trained.root / "repo"
     shutil.copytree(trained.adapter, folder / "sft")

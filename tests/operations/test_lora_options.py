@@ -328,7 +328,7 @@ def draw(rng):
     return family, options
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(40)])
 def test_drawn_families_and_options(case, seed):
     family, options = draw(random.Random(seed))
     one = case(family).train(lora(**options))

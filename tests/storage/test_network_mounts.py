@@ -79,6 +79,7 @@ def test_on_a_bucket_others_see_that_a_commit_is_under_way(bucket, warm):
         assert [found.committing for found in stagings_for(warm.output)] == [False]
 
 
+@pytest.mark.slow
 def test_a_merge_that_is_being_served_from_nfs_is_replaced(warm, monkeypatch):
     """Deleting an open file leaves it as .nfsXXXX, which can be neither deleted nor renamed until it is closed."""
     warm.merge(scale=0.5)

@@ -173,7 +173,17 @@ def test_the_folder_remembers_its_target_and_directions_and_ties_can_be_averaged
         f"checkpoint-{step}": {"samples.jsonl": [{"id": n, "wins": n < 10 + step} for n in range(30)]}
         for step in (1, 2)
     }
-    command(*run.save(1, 2).leaving(files).arguments("--target", "wins", "--higher-is-better", "wins"))
+    flags = ["--target", "wins", "--higher-is-better", "wins", "--target-modules", "v_proj"]
+    command(*run.save(1, 2).leaving(files).arguments(*flags))
     words = compare(run.results).pick.average.split()
     assert command(*words[1:-1], run.case.root / "averaged")[0] == 0
     assert words.count("--adapter") == 2
+    assert read_json(run.case.root / "averaged" / "merge_manifest.json")["options"]["target_modules"] == ["v_proj"]
+
+
+def test_a_pick_at_another_scale_is_a_doubt(run):
+    def evaluate(job):
+        return {"acc": float(job.name.endswith("@0.5"))}
+
+    result = sweep(run.case.base, run.save(1).folder, run.results, evaluate, scales=[0.5, 1], target="acc")
+    assert (result.pick.scale, codes(result.findings)) == (0.5, ["pick-scaled"])

@@ -4,13 +4,15 @@
 import json
 import shutil
 import threading
+import time
 
 import pytest
 import torch
 from support.buckets import s3, s3_server  # noqa: F401
 from support.cases import edit_tensors, read_json
 
-from peft_materialize import MaterializeError
+from peft_materialize import MaterializeError, compare
+from peft_materialize.options.places import Url
 from peft_materialize.sweeping.runs.checkpoints import Selection, choose, find_checkpoints
 
 KEEP = ["sh", "-c", """cp -RL "$0" "$1/model"; echo '{"acc": 1}' > "$1/metrics.json" """, "{model}", "{results}"]
@@ -109,6 +111,11 @@ def test_a_sweep_over_a_bucket_and_its_rerun(command, trained, run, s3):
     s3.log.clear()
     sweep(command, trained, f"{s3.url}/run/*/actor", "--include-base")
     assert [line for line, sent in s3.log if line.endswith(".safetensors") and len(sent) > 2000] == []
+    assert compare(results, target="acc", strict=True).pick.checkpoint == Url(f"{s3.url}/run/save1/actor")
+    time.sleep(1)  # S3 gives times in whole seconds
+    s3.put(run / "save2" / "actor", f"{s3.url}/run/save1/actor")
+    with pytest.raises(MaterializeError, match="checkpoint-changed"):
+        compare(results)
 
 
 @pytest.mark.slow

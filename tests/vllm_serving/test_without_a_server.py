@@ -21,6 +21,7 @@ from support.vllm_env import vllm_environ
 
 from peft_materialize import MaterializeError
 from peft_materialize.findings import Refused
+from peft_materialize.options.places import Url
 from peft_materialize.progress import Progress
 from peft_materialize.serving.confinement import Confinement, read_request, request_for
 from peft_materialize.serving.merges import open_for_serving, reopen, spec_of
@@ -166,6 +167,14 @@ def test_trust_in_the_bases_code_does_not_cover_a_requests(trained, name, text):
     (trained.base / name).write_text(text)
     with confinement.guarding():
         assert open_for_serving(confinement.options_for({"adapter": [str(trained.adapter)]}), Progress()).key
+
+
+@pytest.mark.parametrize("outside", ["s3://b/run2/c", "s3://b/run/../secret", "gs://b/run/c", "/etc", "checkpoint-1"])
+def test_an_allowed_bucket_covers_what_lies_below_it_and_nothing_else(outside):
+    confinement, inside = Confinement([Url("s3://b/run")], {"base": "base"}), ["s3://b/run/checkpoint-1"]
+    assert confinement.options_for({"adapter": inside})["adapter"] == inside
+    with pytest.raises(Forbidden):
+        confinement.options_for({"adapter": [outside]})
 
 
 def test_a_worker_refuses_a_checkpoint_that_changed_after_its_check(trained):

@@ -1,5 +1,4 @@
 base: HuggingFaceTB/SmolLM2-135M-Instruct
-serve: true
 vllm-args: --dtype float32 --max-model-len 256 --enforce-eager --kv-cache-memory-bytes 1G
 evaluations:
   new: >-

@@ -8,8 +8,9 @@ from pathlib import Path
 from ..errors import MaterializeError, os_errors
 from ..findings import Finding, Policy, finding
 from ..manifest import MergeManifest, read_manifest
-from ..options.declaration import option
+from ..options.declaration import flag_of, option
 from ..options.parsers import Several, parse_text
+from ..options.recipe import OPTIONS
 from ..results.directions import Directions
 from ..results.names import listed, short_names
 from ..results.outcome import Outcome
@@ -24,6 +25,7 @@ from .pick import Decision, Pick, decide
 from .verdict import Verdict, find_regressions, judge
 
 _AVERAGED = 8
+_DECIDE_THE_MODEL = ("base_quantization", "lora_alpha", "target_modules", "ignore_keys", "dtype")
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,9 @@ def _average_command(rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> st
     scales = [one.options.get("scale", [1])[0] for one in merges]
     if set(scales) != {1}:
         words += [word for scale in scales for word in ("--scale", f"{scale:g}")]
+    for name in _DECIDE_THE_MODEL:
+        if (value := merges[0].options.get(name)) and value != OPTIONS[name].default:
+            words += [f"{flag_of(name)}={one}" for one in (value if isinstance(value, list) else [value])]
     return shlex.join([*words, "--combine", "mean", "--output", "averaged"])
 
 
@@ -171,6 +176,10 @@ def _pick_findings(pick: Pick, guards: Sequence[str]) -> Iterator[Finding]:
     for result, guard in zip(pick.guards, map(split_guard, guards), strict=True):
         if guard.margin is None and result.largest_drop is None:
             yield finding("guard-untested", f"the noise of {result.metric} is unknown")
+    if pick.scale not in (None, 1):
+        yield finding(
+            "pick-scaled", f"{pick.name} is not its checkpoint at scale 1", f"merge it with --scale {pick.scale:g}"
+        )
     if not exists(pick.checkpoint):
         yield finding("pick-gone", f"{pick.checkpoint} is gone, or on another machine")
 

@@ -66,6 +66,9 @@ KINDS: dict[str, Kind] = {
         "doubt", "a deleted checkpoint waits in .secured/, and has no score", "run the sweep again with --watch"
     ),
     "pick-gone": Kind("doubt", "the picked checkpoint is not at its path", "restore it, or sweep it where it now lies"),
+    "pick-scaled": Kind(
+        "doubt", "the pick was scored at a scale that its path does not tell", "merge it at that scale"
+    ),
     "not-paired": Kind(
         "doubt",
         "two rows have other samples, so only large differences show",
