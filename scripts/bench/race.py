@@ -23,7 +23,7 @@ CURVES = {
 
 
 def by_difficulty(curve, draw):
-    """Each item has a lasting difficulty. Each checkpoint adds noise of its own, which flips about 7% of the answers."""
+    """Each item has a lasting difficulty. Each checkpoint adds its own noise, which flips about 7% of the answers."""
     noise = 0.16
     lasting = draw.normal(0, np.sqrt(1 - noise**2), ITEMS)
     return np.array([lasting + draw.normal(0, noise, ITEMS) < norm.ppf(share) for share in curve], float)

@@ -1,5 +1,6 @@
 """The page, in Chromium."""
 
+import http.client
 import os
 import re
 import shlex
@@ -7,6 +8,8 @@ import signal
 import socket
 import subprocess
 import threading
+import urllib.parse
+from contextlib import closing
 
 import pytest
 import torch
@@ -122,6 +125,28 @@ def enlarge(hub, warm):
     """Adds org/large, whose weights fill several of the client's 10 MB chunks and any socket's buffers."""
     edit_tensors(warm.base / "model.safetensors", lambda tensors: tensors | {"extra.weight": torch.ones(16_000_000)})
     hub.add("org/large", warm.base)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as another user")
+def test_the_machines_other_users_are_refused(serve):
+    port = urllib.parse.urlsplit(serve().url).port
+
+    def status_for(user, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        os.seteuid(user)
+        try:
+            connection.sock = socket.socket()
+        finally:
+            os.seteuid(0)
+        with closing(connection):
+            connection.sock.connect(("127.0.0.1", port))
+            connection.request("GET", "/config", headers=headers)
+            return connection.getresponse().status
+
+    forwarded = {"X-Forwarded-For": "10.0.0.1"}
+    assert (status_for(0), status_for(0, **forwarded)) == (200, 200)
+    assert (status_for(65534), status_for(65534, **forwarded)) == (403, 403)
 
 
 @pytest.mark.slow

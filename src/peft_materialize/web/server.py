@@ -22,11 +22,16 @@ def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], N
         raise MaterializeError(f"--port: {port} is not valid", "give a number up to 65535")
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     gradio = require("gradio", "web")
+    from starlette.middleware import Middleware
+
     from .browser import CSS
     from .jobs import Jobs
+    from .own_user import OwnUserOnly
     from .page import build_page
 
     hub_only = hub_only or not is_loopback(host)
+    if not hub_only:
+        os.environ["FORWARDED_ALLOW_IPS"] = ""  # or uvicorn would take a header's word for who the client is
     jobs = Jobs(hub_only)
     page = build_page(jobs)
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # no fonts are fetched
@@ -36,6 +41,7 @@ def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], N
         page.launch(
             server_name=address, server_port=port, share=False, ssr_mode=False, mcp_server=False, quiet=True,
             enable_monitoring=False, footer_links=[], theme=theme, prevent_thread_lock=True, max_file_size=1, css=CSS,
+            app_kwargs={"middleware": [] if hub_only else [Middleware(OwnUserOnly)]},
         )  # fmt: skip
     except OSError as error:
         raise EnvironmentFailure(f"cannot listen on {address}:{port}", "choose another --port or --host") from error
