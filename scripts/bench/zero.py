@@ -2,8 +2,8 @@
 
     DS_ACCELERATOR=cpu python scripts/bench/zero.py [--folder DIR] [--repeats N] [--stages 2 3]
 
-Two CPU processes train a 270M model for one step, which is 1.1 GB in fp32, and 3.3 GB with Adam's state. Each of our
-runs starts with an empty cache. The timing process imports no torch: a child's peak memory starts from its parent's.
+Two CPU processes train a 270M model for one step, which is 1.1 GB in fp32, and 3.3 GB with Adam's state. A later
+checkpoint finds the model's layout in the cache. The timing process imports no torch: a child's peak memory starts from its parent's.
 """
 
 import argparse
@@ -65,13 +65,14 @@ def measure(bench, stage):
         subprocess.run([*launcher, __file__, "train", checkpoint, str(stage)], check=True, stdout=sys.stderr)
     commands = {
         "materialize": [*OURS, "--model", checkpoint, "--output", bench.output],
+        "materialize, a later checkpoint": [*OURS, "--model", checkpoint, "--output", bench.output],
         "zero_to_fp32.py": [sys.executable, checkpoint / "zero_to_fp32.py", checkpoint, bench.output],
     }
     commands["zero_to_fp32.py"].append("--safe_serialization")
     samples = {name: [] for name in commands}
     for _ in range(bench.repeats):
         for name, command in commands.items():
-            shutil.rmtree(bench.folder / "cache", ignore_errors=True)
+            shutil.rmtree(bench.folder / "cache" / ("digests-v1" if "later" in name else ""), ignore_errors=True)
             warm(checkpoint)
             samples[name].append(bench.time(command))
             if name == "materialize":
