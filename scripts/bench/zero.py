@@ -3,7 +3,8 @@
     DS_ACCELERATOR=cpu python scripts/bench/zero.py [--folder DIR] [--repeats N] [--stages 2 3]
 
 Two CPU processes train a 270M model for one step, which is 1.1 GB in fp32, and 3.3 GB with Adam's state. A later
-checkpoint finds the model's layout in the cache. The timing process imports no torch: a child's peak memory starts from its parent's.
+checkpoint finds the model's layout in the cache.
+The timing process imports no torch: a child's peak memory starts from its parent's.
 """
 
 import argparse

@@ -181,6 +181,12 @@ def test_the_folder_remembers_its_target_and_directions_and_ties_can_be_averaged
     assert read_json(run.case.root / "averaged" / "merge_manifest.json")["options"]["target_modules"] == ["v_proj"]
 
 
+def test_a_dry_run_in_python_takes_plain_numbers_and_shows_its_rows(run):
+    flags = dict(steps=range(2, 9), timeout=60, dry_run=True)
+    plan = sweep(run.case.base, run.save(1, 2).folder, run.results, ["true"], **flags)
+    assert plan.table()[1:] == [["checkpoint-2", "", "True", "it has not been evaluated"]]
+
+
 def test_a_pick_at_another_scale_is_a_doubt(run):
     def evaluate(job):
         return {"acc": float(job.name.endswith("@0.5"))}

@@ -83,7 +83,8 @@ class Several:
     def __call__(self, value: Any, flag: str) -> tuple[Any, ...]:
         items = value if isinstance(value, list | tuple) else [value]
         if self.commas:
-            items = [part.strip() for item in items for part in parse_text(item, flag).split(",") if part.strip()]
+            texts = (str(item) if isinstance(item, int | float) else parse_text(item, flag) for item in items)
+            items = [part.strip() for text in texts for part in text.split(",") if part.strip()]
             items = items or [""]
         parsed = [self.parse(item, flag) for item in items]
         return tuple(sorted(set(parsed)) if self.as_set else parsed)

@@ -37,7 +37,7 @@ _RACE_SHARE = 0.3
 
 def parse_words(value: Any, flag: str) -> tuple[str, ...]:
     """One text that is split as a shell would, or in a recipe a list."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return Several(parse_text)(value, flag)
     try:
         return tuple(shlex.split(parse_text(value, flag))) if value != "" else ()
@@ -74,6 +74,11 @@ def parse_input(value: Any, flag: str) -> str:
     return os.path.normpath(os.path.expanduser(parse_text(value, flag)))  # noqa: PTH111 (Path's raises on ~nobody)
 
 
+def parse_timeout(value: Any, flag: str) -> float:
+    """A bare number is seconds, as for Python's and the shell's own timeouts."""
+    return parse_duration(f"{value}s" if str(value)[-1:].isdigit() else value, flag)
+
+
 def parse_share(value: Any, flag: str) -> float | None:
     if isinstance(value, bool):
         return _RACE_SHARE if value else None
@@ -97,7 +102,7 @@ class WhatToSweep:
     include_base: bool = switch("evaluate the base too, with the checkpoints' tokenizer and template")
     watch: bool = switch("follow a run that is still training")
     idle_timeout: float | None = option(
-        None, parse_duration, "stop watching after this long with no new checkpoint, such as 2h", "TIME"
+        None, parse_timeout, "stop watching after this long with no new checkpoint, such as 2h", "TIME"
     )
     report_to: tuple[str, ...] = option(
         (), Several(OneOf(tuple(TRACKERS)), commas=True, as_set=True), "log the scores against step", ",".join(TRACKERS)
@@ -107,7 +112,7 @@ class WhatToSweep:
     depends: tuple[str, ...] = option((), Several(parse_input), "one more file or folder that scores depend on", "PATH")
     redo: bool = switch("evaluate the chosen rows again")
     keep_scores: bool = switch("the changed files do not matter, so finished rows stay done")
-    timeout: float | None = option(None, parse_duration, "for each evaluation, such as 2h; its row then fails", "TIME")
+    timeout: float | None = option(None, parse_timeout, "for each evaluation, such as 2h; its row then fails", "TIME")
     race: float | None = option(
         None,
         parse_share,

@@ -1,7 +1,7 @@
 """`sweep`: scheduler -> job -> executor -> reader -> store, and at the end the verdict."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,6 +58,12 @@ class SweepResult(Comparison):
 
     def as_json(self) -> dict[str, Any]:
         return {"results": str(self.results), "checkpoints": msgspec.to_builtins(self.rows)} | super().as_json()
+
+    def table(self, metrics: Collection[str] | None = None) -> list[list[str]]:
+        if not self.plan:
+            return super().table(metrics)
+        lines = [[row.name, row.evaluation or "", str(row.would_run), row.reason] for row in self.plan.rows]
+        return [["name", "evaluation", "would run", "since"], *lines]
 
     def check(self, policy: Policy) -> None:
         """Raises if one of this sweep's rows failed. The error has this as its `result`."""

@@ -128,7 +128,9 @@ def find_checkpoints(run: Place, progress: Progress | None = None) -> list[Check
 
 
 def parse_steps(value: Any, flag: str) -> tuple[range, ...]:
-    text, ranges = ",".join(map(str, value)) if isinstance(value, list) else str(value), []
+    if isinstance(value, range):
+        return (value,)
+    text, ranges = ",".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value), []
     for part in filter(None, text.replace(" ", "").split(",")):
         if not (match := re.fullmatch(r"([0-9]+)(?:-([0-9]+)(?::([1-9][0-9]*))?)?", part)):
             raise MaterializeError(f"{flag}: cannot read {part!r}", "write it like 100,200,500-900 or 0-9000:1000")
