@@ -87,3 +87,27 @@ def test_a_worker_that_keeps_dying_gets_four_tries_and_a_gpu_node_is_waited_for(
             sweep.terminate()
     assert sweep.returncode == 1 and [entry["gpu"] for entry in run.seen()] == ["0"] * 4
     assert "after try 4" in read_json(run.results / "checkpoint-1" / "outcome.json")["error"]
+
+
+RACE = """
+import sys, time
+from peft_materialize import MaterializeError, sweep
+
+def evaluate(job):
+    step = int(job.name.partition("-")[2] or 0)
+    time.sleep(60 * (step == 1))
+    return [{"id": item, "acc": item < 20 + 20 * step} for item in job.items or range(100)]
+
+try:
+    sweep(*sys.argv[2:], evaluate, race=True, target="acc", timeout=5, executor="ray", ray_address=sys.argv[1])
+except MaterializeError as error:
+    print(error.result.pick.name, *(row.status for row in error.result.rows))
+"""
+
+
+def test_a_function_races_on_the_nodes_and_one_that_hangs_fails_its_row_alone(warm, cluster):
+    address, env, _, _ = cluster
+    run = Run(warm).save(1, 2, 3)
+    arguments = [sys.executable, "-c", RACE, address, warm.base, run.folder, run.results]
+    done = subprocess.run(arguments, env=env, capture_output=True, text=True)
+    assert done.stdout == "checkpoint-3 ok failed dropped ok\n", done.stderr
