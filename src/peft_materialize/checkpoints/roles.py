@@ -2,7 +2,6 @@
 
 import re
 
-from ..options.places import Place
 from .trainers import TRAINERS
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -36,16 +35,6 @@ def is_other_adapter_weights(name: str) -> bool:
 def step_of(name: str) -> int | None:
     """The step of a checkpoint with this name. None if no trainer names one so."""
     return next((int(match[1]) for pattern in STEP_NAMES if (match := pattern.fullmatch(name))), None)
-
-
-def run_of(checkpoint: Place) -> Place:
-    """The folder above the nearest one that is named after a step, since a glob may name a folder inside that."""
-    folder = checkpoint
-    while folder.parent != folder:
-        if step_of(folder.name) is not None:
-            return folder.parent
-        folder = folder.parent
-    return checkpoint.parent
 
 
 def is_shard_metadata(name: str) -> bool:
