@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from ..findings import finding
 from ..findings.catalogue.scores import OF_FILES
 from ..storage.files import list_files, replace_file
-from .directions import Directions, lower_by_name
+from .directions import lower_by_name
 from .folders import named_evaluations
 from .outcome import Outcome
 from .readers import is_score_file, read_files
@@ -175,15 +175,10 @@ def _with_noted(scores: Scores, outcome: Outcome) -> Scores:
     return replace(scores, metrics=noted | scores.metrics)
 
 
-def direction_of(name: str, score: Score, stated: Directions) -> bool | None:
-    """Whether lower is better, by the user's word, or the harness's, or the metric's name."""
-    return next((said for said in (stated.is_lower(name), score.is_lower) if said is not None), lower_by_name(name))
-
-
 def with_scores(outcome: Outcome, scores: Scores) -> Outcome:
     """A row that lacks some items shows no score, since it could be taken for a full one."""
     metrics = scores.metrics if outcome.is_evaluated else {}
-    lower = {name: direction_of(name, score, Directions()) for name, score in metrics.items()}
+    lower = {name: lower_by_name(name) if one.is_lower is None else one.is_lower for name, one in metrics.items()}
     return replace(
         outcome.with_findings(scores.findings, replacing=OF_FILES),
         metrics={name: score.value for name, score in metrics.items()},

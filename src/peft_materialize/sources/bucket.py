@@ -9,7 +9,7 @@ from ..progress import Advance, Progress
 from ..storage.cache_folder import recall, remember
 from ..storage.digests import NOTES, InputFile, digest_of
 from ..storage.files import is_plain_name
-from .bucket_client import AccessDenied, Bucket, Entry, version_of
+from .bucket_client import AccessDenied, Bucket, Entry, modified_at, version_of
 from .location import Location, natural_order
 from .ranged import RangedFile
 
@@ -24,12 +24,9 @@ class BucketFile(RangedFile):
         entry = listed if listed and listed.keys() & {"ETag", "generation"} else bucket.entry(url)
         self._bucket, self._url = bucket, url
         self.label, self.size, self._version = str(url), int(entry["size"]), version_of(entry)
+        self.modified_ns = int(modified_at(entry) * 1e9)
         # Stands for these very bytes. None where the storage cannot tell one version from the next.
         self.version_id = self._version and digest_of([self.label, self._version])
-
-    @property
-    def modified_ns(self) -> int:
-        return self._bucket.modified_ns(self._url)
 
     def fetch(self, offset: int, count: int) -> bytes:
         is_small_text = self.size < _KEPT_WHOLE and self.label.endswith((".json", ".jinja"))

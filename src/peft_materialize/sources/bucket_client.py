@@ -119,9 +119,6 @@ class Bucket:
     def entry(self, url: Url) -> Entry:
         return self._request(url, lambda: dict(self._system.info(url.text)))
 
-    def modified_ns(self, url: Url) -> int:
-        return int(self._request(url, lambda: self._system.modified(url.text)).timestamp() * 1e9)
-
     def read(self, url: Url, offset: int, count: int) -> bytes:
         return self._request(url, lambda: bytes(self._system.cat_file(url.text, start=offset, end=offset + count)))
 

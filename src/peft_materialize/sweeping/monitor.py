@@ -78,8 +78,9 @@ class Monitor:
         self._progress.report(named_findings(new))
 
     def add(self, job: Job, outcomes: list[Outcome], work_left: float) -> None:
+        has_run = not all(outcome.resumed for outcome in outcomes)
         with self._lock:
-            if job.work and not all(outcome.resumed for outcome in outcomes):
+            if job.work and has_run:
                 self._seconds, self._work = self._seconds + time.monotonic() - self._last_end, self._work + job.work
             self._last_end = time.monotonic()
             for outcome, evaluation in zip(outcomes, job.evaluations, strict=True):
@@ -88,10 +89,10 @@ class Monitor:
                 if is_ours and (outcome.is_evaluated or outcome.status == "partial"):
                     self._note_latest(outcome)
                 self._tell(outcome)
-            if self._work and work_left and not all(outcome.resumed for outcome in outcomes):
+            if self._work and work_left and has_run:
                 self._progress.on_note(f"about {_duration(work_left * self._seconds / self._work)} left")
             self._is_unsaved = True
-            if not all(outcome.resumed for outcome in outcomes):
+            if has_run:
                 self._save_soon()
 
     def _tell(self, outcome: Outcome) -> None:

@@ -68,7 +68,7 @@ def parse_evaluations(value: Any, flag: str) -> dict[str, Any]:
     }
 
 
-def parse_input(value: Any, flag: str) -> str:
+def parse_dependency(value: Any, flag: str) -> str:
     if not parse_path(value, flag).exists():
         raise MaterializeError(f"{flag}: {value}: no such file or folder", "check the path")
     return os.path.normpath(os.path.expanduser(parse_text(value, flag)))  # noqa: PTH111 (Path's raises on ~nobody)
@@ -109,7 +109,9 @@ class WhatToSweep:
     )
     evaluation: str | None = option(None, parse_name, "names this command; a row keeps its other evaluations", "NAME")
     evaluations: Mapping[str, Any] | None = option(None, parse_evaluations, None)
-    depends: tuple[str, ...] = option((), Several(parse_input), "one more file or folder that scores depend on", "PATH")
+    depends: tuple[str, ...] = option(
+        (), Several(parse_dependency), "one more file or folder that scores depend on", "PATH"
+    )
     redo: bool = switch("evaluate the chosen rows again")
     keep_scores: bool = switch("the changed files do not matter, so finished rows stay done")
     timeout: float | None = option(None, parse_timeout, "for each evaluation, such as 2h; its row then fails", "TIME")

@@ -117,7 +117,7 @@ def _chosen(sweep: Sweep) -> list[Checkpoint]:
 
 def _dependencies(sweep: Sweep) -> Dependencies:
     models = [Path(text) for text in (sweep.recipe.base, *sweep.recipe.adapter) if text]
-    found = (one.folder for run in sweep.checkpoints for one in find_checkpoints(run))
+    found = (one.folder for run in sweep.checkpoints if isinstance(run, Path) for one in find_checkpoints(run))
     ours = [sweep.results, *models, *(folder for folder in found if isinstance(folder, Path))]
     runs = local_folders(sweep.checkpoints)
     return Dependencies(sweep.to_run, sweep.depends, ours, runs, read_memory(sweep.results))
