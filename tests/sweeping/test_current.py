@@ -1,6 +1,7 @@
 """A rerun redoes what is stale and nothing else, and findings stay with their rows."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -187,9 +188,38 @@ def test_a_dry_run_in_python_takes_plain_numbers_and_shows_its_rows(run):
     assert plan.table()[1:] == [["checkpoint-2", "", "True", "it has not been evaluated"]]
 
 
-def test_a_pick_at_another_scale_is_a_doubt(run):
-    def evaluate(job):
-        return {"acc": float(job.name.endswith("@0.5"))}
+def best_at(scale):
+    return lambda job: {"acc": float(job.name.endswith(f"@{scale}"))}
 
-    result = sweep(run.case.base, run.save(1).folder, run.results, evaluate, scales=[0.5, 1], target="acc")
-    assert (result.pick.scale, codes(result.findings)) == (0.5, ["pick-scaled"])
+
+def test_a_picks_path_alone_is_refused_if_it_won_at_another_scale(run, command):
+    result = sweep(run.case.base, run.save(1).folder, run.results, best_at(0.5), scales=[0.5, 1], target="acc")
+    assert (result.pick.scale, result.findings) == (0.5, [])
+    code, printed, said = command("compare", run.results, "--pick")
+    assert (code, printed) == (1, "") and "[pick-needs-flags]" in said and result.pick.command in said
+    accepted = command("compare", run.results, "--pick", "--accept", "pick-needs-flags")
+    assert accepted[:2] == (0, f"{result.pick.checkpoint}\n")
+
+
+@pytest.mark.parametrize(("scales", "best"), [([0.5, 1], 1), ([0.5], 0.5)])
+def test_a_picks_path_is_enough_at_scale_one_or_if_all_rows_had_its_flags(run, command, scales, best):
+    sweep(run.case.base, run.save(1).folder, run.results, best_at(best), scales=scales, target="acc")
+    assert command("compare", run.results, "--pick")[:2] == (0, f"{run.folder / 'checkpoint-1'}\n")
+
+
+def test_a_picks_path_alone_is_refused_if_it_won_in_a_folder_with_other_merge_flags(run, command):
+    plain, partial = run.case.root / "plain", run.case.root / "partial"
+    sweep(run.case.base, run.save(1).folder, plain, lambda job: {"acc": 0.1})
+    sweep(run.case.base, run.folder, partial, lambda job: {"acc": 0.9}, target_modules="v_proj")
+    assert command("compare", partial, "--pick")[0] == 0
+    code, _, said = command("compare", plain, partial, "--pick")
+    assert code == 1 and "--target-modules=v_proj" in said
+
+
+@pytest.mark.parametrize("flags", [{}, {"rounding": "stochastic", "dtype": "bfloat16", "ignore_keys": r"layers\.0\."}])
+def test_the_picks_command_builds_the_model_that_was_scored(run, command, flags):
+    flags = flags | {"scales": [0.5, 1], "target": "acc", "adapter": run.save(1, 2).folder / "checkpoint-1"}
+    result = sweep(run.case.base, run.folder, run.results, best_at(0.5), steps=[2], accept="applied-twice", **flags)
+    words = shlex.split(result.pick.command)[1:]
+    built = json.loads(command(*words, "--accept", "applied-twice", "--json")[1])
+    assert built["manifest"]["key"] == next(row.key for row in result.rows if row.name == result.pick.name)

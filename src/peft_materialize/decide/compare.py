@@ -1,16 +1,13 @@
 """`compare`: the verdicts on the rows of one or more results folders, and the pick."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import MaterializeError, os_errors
 from ..findings import Finding, Policy, finding
-from ..manifest import MergeManifest, read_manifest
-from ..options.declaration import flag_of, option
+from ..options.declaration import option
 from ..options.parsers import Several, parse_text
-from ..options.recipe import OPTIONS
 from ..results.directions import Directions
 from ..results.names import listed, short_names
 from ..results.outcome import Outcome
@@ -18,6 +15,7 @@ from ..results.rows import Row, read_rows
 from ..results.scores import is_about_noise
 from ..sources.locate import exists
 from .columns import Column, Columns
+from .commands import average_command, merge_command
 from .comparable import is_base_of, mixtures, was_saved_again
 from .comparison import Comparison
 from .goals import WhatToPick, headline, matching, resolve, split_guard, target_of
@@ -25,7 +23,6 @@ from .pick import Decision, Pick, decide
 from .verdict import Verdict, find_regressions, judge
 
 _AVERAGED = 8
-_DECIDE_THE_MODEL = ("base_quantization", "lora_alpha", "target_modules", "ignore_keys", "dtype")
 
 
 @dataclass(frozen=True)
@@ -91,23 +88,6 @@ def _table_findings(verdicts: Sequence[Verdict]) -> Iterator[Finding]:
             break
 
 
-def _average_command(rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> str | None:
-    """None unless each is one adapter, on one base."""
-    manifests = [read_manifest(row.current[0].folder) for row in rows]
-    merges = [one for one in manifests if isinstance(one, MergeManifest) and len(one.adapters) == 1 and not one.model]
-    if len(rows) < 2 or len(merges) < len(rows) or len({one.base_model for one in merges}) > 1:
-        return None
-    words = ["materialize", "--base", merges[0].base_model]
-    words += [word for row in rows for word in ("--adapter", str(outcomes[row.name].path))]
-    scales = [one.options.get("scale", [1])[0] for one in merges]
-    if set(scales) != {1}:
-        words += [word for scale in scales for word in ("--scale", f"{scale:g}")]
-    for name in _DECIDE_THE_MODEL:
-        if (value := merges[0].options.get(name)) and value != OPTIONS[name].default:
-            words += [f"{flag_of(name)}={one}" for one in (value if isinstance(value, list) else [value])]
-    return shlex.join([*words, "--combine", "mean", "--output", "averaged"])
-
-
 def _pick(decision: Decision, rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> Pick | None:
     verdict, by_name = decision.verdict, {row.name: row for row in rows}
     if not (best := verdict.best):
@@ -122,7 +102,8 @@ def _pick(decision: Decision, rows: Sequence[Row], outcomes: Mapping[str, Outcom
         decision.excluded,
         decision.guards[best],
         outcomes[best].scale or None,
-        _average_command([by_name[name] for name in [best, *tied][:_AVERAGED]], outcomes),
+        merge_command(by_name[best]),
+        average_command([by_name[name] for name in [best, *tied][:_AVERAGED]]),
     )
 
 
@@ -176,10 +157,6 @@ def _pick_findings(pick: Pick, guards: Sequence[str]) -> Iterator[Finding]:
     for result, guard in zip(pick.guards, map(split_guard, guards), strict=True):
         if guard.margin is None and result.largest_drop is None:
             yield finding("guard-untested", f"the noise of {result.metric} is unknown")
-    if pick.scale not in (None, 1):
-        yield finding(
-            "pick-scaled", f"{pick.name} is not its checkpoint at scale 1", f"merge it with --scale {pick.scale:g}"
-        )
     if not exists(pick.checkpoint):
         yield finding("pick-gone", f"{pick.checkpoint} is gone, or on another machine")
 

@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from ..errors import CheckFailed, MaterializeError
 from ..findings import Finding, Policy, findings_as_json, warnings_in
+from ..options.places import Place
 from ..results.names import listed
 from ..results.outcome import Outcome
 from ..results.rows import Row
+from .commands import path_is_not_enough
 from .pick import Decision, Pick
 from .verdict import Verdict
 
@@ -71,6 +73,13 @@ class Comparison:
                 "evaluate on more samples, or keep the base",
             )
         return self.pick
+
+    def path_to_ship(self, policy: Policy) -> Place:
+        """For a script that gets nothing else."""
+        pick, rows = self.shippable(), {row.name: row for row in self.stored}
+        assert self.decision
+        policy.enforce(path_is_not_enough(rows[pick.name], [rows[name] for name in self.decision.guards]))
+        return pick.checkpoint
 
     @property
     def deciding(self) -> list[str]:

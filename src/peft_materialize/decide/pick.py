@@ -31,6 +31,7 @@ class Pick:
     excluded: list[GuardResult]
     guards: list[GuardResult]  # its own
     scale: float | None = None
+    command: str | None = None  # that merges it as it was scored
     average: str | None = None  # the command that averages it with those that are tied
 
     def as_json(self) -> dict[str, Any]:

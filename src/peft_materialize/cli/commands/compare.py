@@ -67,7 +67,7 @@ def run(options: Options, terminal: Terminal) -> int:
     comparison.require_scores(policy)
     if only_pick and not terminal.as_json:
         comparison.enforce(policy)
-        terminal.result(str(comparison.shippable().checkpoint), {}, "\n".join(comparison.sentences()))
+        terminal.result(str(comparison.path_to_ship(policy)), {}, "\n".join(comparison.sentences()))
         return 0
     shown = list(comparison.metrics) if wanted.metric else comparison.headline
     terminal.result(_text(comparison, shown), comparison.as_json())

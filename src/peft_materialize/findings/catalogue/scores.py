@@ -66,8 +66,10 @@ KINDS: dict[str, Kind] = {
         "doubt", "a deleted checkpoint waits in .secured/, and has no score", "run the sweep again with --watch"
     ),
     "pick-gone": Kind("doubt", "the picked checkpoint is not at its path", "restore it, or sweep it where it now lies"),
-    "pick-scaled": Kind(
-        "doubt", "the pick was scored at a scale that its path does not tell", "merge it at that scale"
+    "pick-needs-flags": Kind(
+        "wrong",
+        "--pick would print a path, and the pick won with a scale or merge flags that its rivals did not have",
+        "run the command that --json gives as pick.command",
     ),
     "not-paired": Kind(
         "doubt",
