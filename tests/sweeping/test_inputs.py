@@ -4,16 +4,17 @@ import functools
 import json
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from peft_materialize.errors import MaterializeError
-from peft_materialize.results.memory import Memory
+from peft_materialize.results.memory import Latest, Memory, changed_inputs
 from peft_materialize.storage.digests import LocalFile
 from peft_materialize.sweeping.evaluators import inputs
 from peft_materialize.sweeping.evaluators.dependencies import Dependencies
 from peft_materialize.sweeping.evaluators.evaluation import Evaluation
-from peft_materialize.sweeping.evaluators.function import function_inputs
+from peft_materialize.sweeping.evaluators.function_inputs import function_inputs
 from peft_materialize.sweeping.evaluators.items import Selection, with_selection
 from peft_materialize.sweeping.executors.local_executor import gpu_slots
 
@@ -78,6 +79,33 @@ def test_what_the_command_creates_is_no_input():
     assert read("true log.txt tasks", memory) == first.evaluations[0].inputs
 
 
+def swept(command, memory, meanwhile):
+    """A sweep that succeeds, and during which these files appear."""
+    sweep = dependencies(command, memory)
+    sweep.note_start(memory)
+    for name, text in meanwhile.items():
+        Path(name).write_text(text)
+    memory.latest[""] = Latest(shlex.split(command), {})
+    sweep.note_end(memory)
+    return sweep.evaluations[0].inputs
+
+
+@pytest.mark.parametrize(
+    "command, edited, counts",
+    [("true tasks new", "tasks/new.yaml", True), ("true tasks new", "tasks/new.jsonl", True),
+     ("true tasks/new.jsonl", "tasks/new.jsonl", True), ("true tasks new", "tasks/cache.db", False),
+     ("true tasks", "tasks/new.yaml", False)],
+)  # fmt: skip
+def test_a_task_that_was_added_during_a_sweep_counts_for_the_next_command(command, edited, counts):
+    added = {"tasks/new.yaml": "data_files: new.jsonl", "tasks/new.jsonl": "", "tasks/cache.db": ""}
+    swept("true tasks", memory := Memory(), added)
+    swept("true tasks", memory, {})
+    before = swept(command, memory, {})
+    with Path(edited).open("a") as file:
+        file.write("\n# edited")
+    assert bool(changed_inputs(SimpleNamespace(inputs=before, some_inputs=False), read(command, memory))) == counts
+
+
 def test_depends_is_remembered():
     dependencies("true", memory := Memory(), depends=["eval.py"]).note_start(memory)
     assert "eval.py" in read("true", memory)
@@ -110,6 +138,63 @@ def scorer(questions, limit=1):
 )  # fmt: skip
 def test_a_function_depends_on_its_code_and_its_plain_data(first, second, same):
     assert (function_inputs(first) == function_inputs(second)) == same
+
+
+def defined(source, value):
+    """The function `score` of a notebook's cell, with `value` in the place of VALUE."""
+    variables = {"__name__": "notebook"}
+    exec(f"import argparse, dataclasses, functools, re, numpy\n{source.replace('VALUE', str(value))}", variables)
+    return variables["score"]
+
+
+USES = "\ndef score(job): return data"
+DECORATOR = "def plain(inner):\n    def outer(job): return inner(job)\n    return outer\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch\n@torch.no_grad()\ndef score(job): return VALUE",
+        f"{DECORATOR}@plain\ndef score(job): return VALUE",
+        "@functools.cache\ndef data(): return VALUE" + USES,
+        "data = lambda: VALUE\nscore = lambda job: data()",
+        "data = {'a': lambda: VALUE}" + USES,
+        "class data:\n    def grade(self): return VALUE" + USES,
+        "class data:\n    @staticmethod\n    def grade(): return VALUE" + USES,
+        "class Old:\n    LIMIT = VALUE\nclass data(Old): pass" + USES,
+        "class Judge:\n    def __init__(self, n): self.n = n\ndata = Judge(VALUE)" + USES,
+        "class Judge:\n    def grade(self): return VALUE\n    def __call__(self, job): self.grade()\nscore = Judge()",
+        "class Judge:\n    def grade(self): return VALUE\n    def run(self, job): self.grade()\nscore = Judge().run",
+        "args = argparse.Namespace(shots=VALUE)\ndef score(job): return args.shots",
+        "data = argparse.Namespace(shots=VALUE)" + USES,
+        "@dataclasses.dataclass\nclass Config:\n    def shots(self): return VALUE\ndata = Config()" + USES,
+        "Item = dataclasses.make_dataclass('Item', ['answer'])\ndata = [Item(VALUE)]" + USES,
+        "import msgspec\ndata = msgspec.defstruct('Sampling', ['temperature'])(VALUE)" + USES,
+        "data = re.compile('a' * 300 + 'VALUE')" + USES,
+        "data = numpy.arange(5000)\ndata[2500] = VALUE" + USES,
+        "import torch\ndata = torch.full((3, 3), VALUE, dtype=torch.bfloat16).T" + USES,
+        "import pandas\ndata = pandas.DataFrame({'answer': [[VALUE]]})" + USES,
+        "import datasets\ndata = datasets.Dataset.from_dict({'q': list('abc')}).select(range(VALUE))" + USES,
+    ],
+)
+def test_a_function_depends_on_what_it_wraps_calls_and_reads(source):
+    first, again, edited = (function_inputs(defined(source, value)) for value in (1, 1, 2))
+    assert first == again != edited
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "args = argparse.Namespace(shots=5, run_id=VALUE)\ndef score(job): return args.shots",
+        "@dataclasses.dataclass\nclass Config:\n    shots: int\n    run_id: int\n"
+        "args = Config(5, VALUE)\ndef score(job): return args.shots",
+        "import torch\ndata = torch.nn.Linear(VALUE, 1)" + USES,
+        "import logging\nlog = logging.getLogger('VALUE')\ndef score(job): log.info(job.name)",
+        "def unused(): return VALUE\ndata = 1" + USES,
+    ],
+)
+def test_a_function_does_not_depend_on_what_it_leaves_alone(source):
+    assert function_inputs(defined(source, 1)) == function_inputs(defined(source, 2))
 
 
 EVERYTHING = {"a": [0, 1, 2], "b": [0, 1], "in_group": [0, 1]}

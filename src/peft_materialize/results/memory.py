@@ -35,7 +35,8 @@ class Memory(Struct):
     race: list[RaceRound] = []
     depends: dict[str, list[str]] = {}  # by the digest of a command: its --depends
     existed: dict[str, dict[str, bool]] = {}  # by the same: whether each path existed when it was first named
-    written: list[str] = []  # what evaluations have written: paths, and a function's own variables
+    written: list[str] = []  # what evaluations have written: paths that they name, and a function's variables
+    appeared: list[str] = []  # files that came to be in an input's folder while a sweep ran
 
 
 def read_memory(results: Path) -> Memory:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...results.memory import Memory
 from ...storage.digests import digest_of
 from .evaluation import Evaluation
-from .function import function_inputs
+from .function_inputs import function_inputs
 from .inputs import InputReader
 
 
@@ -27,7 +27,7 @@ class Dependencies:
         for one in evaluations:
             key = digest_of(one.command)
             self._depends[key] = sorted({*memory.depends.get(key, ()), *depends})
-            self._readers[key] = InputReader(ours, runs, dict(memory.existed.get(key, {})), memory.written)
+            self._readers[key] = InputReader(ours, runs, dict(memory.existed.get(key, {})), memory)
             inputs = self._readers[key].read(() if one.function else one.command, self._depends[key])
             inputs |= function_inputs(one.function) if one.function else {}
             self.evaluations.append(dataclasses.replace(one, inputs=inputs, written=frozenset(memory.written)))
@@ -38,7 +38,10 @@ class Dependencies:
 
     def note_end(self, memory: Memory) -> None:
         """A command that has never succeeded may yet be given the files that it lacked."""
-        written = {*memory.written}.union(*(reader.appeared() for reader in self._readers.values()))
+        for key, reader in self._readers.items():
+            reader.note_new_files(memory)
+            memory.existed[key] = reader.existed
+        written = set(memory.written)
         for one in self.evaluations:
             if one.function:  # such as a list that it appends to
                 now = function_inputs(one.function)

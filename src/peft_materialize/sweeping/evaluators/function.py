@@ -5,7 +5,6 @@ import json
 import subprocess
 import time
 import traceback
-import types
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from ...errors import MaterializeError
 from ...progress import Progress, in_thread
 from ...results.readers.own import METRICS, SAMPLES
 from ...results.scores import Id
-from ...storage.digests import digest_of
 
 
 @dataclass(frozen=True)
@@ -77,54 +75,3 @@ def name_of(function: Any) -> str:
     if isinstance(function, functools.partial):
         return name_of(function.func)
     return str(getattr(function, "__qualname__", type(function).__qualname__))
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Data or code as JSON. Any other object, such as a model or a client, counts as its type alone."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, bytes | Path | range):
-        return repr(value)
-    if isinstance(value, types.CodeType):
-        return [value.co_code.hex(), value.co_names, _plain(value.co_consts)]
-    if isinstance(value, Mapping) and depth < 20:
-        return sorted(_as_json(_plain(pair, depth + 1)) for pair in list(value.items()))
-    if isinstance(value, list | tuple | set | frozenset) and depth < 20:
-        items = [_plain(item, depth + 1) for item in value]
-        return items if isinstance(value, list | tuple) else sorted(map(_as_json, items))
-    return type(value).__name__
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    )
-
-
-def _variables(function: Any) -> dict[str, Any]:
-    """All that it can see, beside its argument."""
-    if isinstance(function, functools.partial):
-        return {"function": function.func, "arguments": function.args, **function.keywords}
-    if isinstance(function, types.MethodType):
-        return {"function": function.__func__, **getattr(function.__self__, "__dict__", {})}
-    if not isinstance(function, types.FunctionType):
-        return {"function": type(function).__call__, **getattr(function, "__dict__", {})}
-    code, known = function.__code__, function.__globals__
-    seen = {name: known[name] for name in sorted(_names_in(code) & known.keys())}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        seen[name] = cell.cell_contents if cell != types.CellType() else None
-    return seen | {"code": code, "defaults": [function.__defaults__, function.__kwdefaults__]}
-
-
-def function_inputs(function: Any, visited: set[int] | None = None) -> dict[str, str]:
-    """The digests of its code, of the plain data that it names, and of the functions of its module that it calls."""
-    visited = set() if visited is None else visited
-    visited.add(id(function))
-    inputs: dict[str, str] = {}
-    for name, value in _variables(function).items():
-        is_ours = name == "function" or getattr(value, "__module__", None) == getattr(function, "__module__", "")
-        if isinstance(value, types.FunctionType | types.MethodType | functools.partial) and is_ours:
-            inputs |= {} if id(value) in visited else function_inputs(value, visited)
-        else:
-            inputs[f"{name_of(function)}'s {name}"] = digest_of(_plain(value))
-    return inputs

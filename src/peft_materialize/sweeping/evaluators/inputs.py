@@ -7,27 +7,27 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...errors import MaterializeError
+from ...results.memory import Memory
 from ...storage.cache_folder import cache_root, recall, remember
 from ...storage.digests import NOTES, LocalFile, digest_of, file_version
 from .named_paths import beside_or_here, in_command, in_yaml
 
 _SETTLE_NS = 2 * 10**9  # file times tick coarsely, so a younger file can change again and keep its times
+_SOURCES = (".yaml", ".yml", ".py")
 _NOTE_FROM_FILES, _NOTE_FROM_BYTES = 100, 1 << 20
 
 
 class InputReader:
     """Reads one command's inputs when a sweep starts. A file is hashed again only if it was touched."""
 
-    def __init__(
-        self, ours: Iterable[Path], runs: Iterable[Path], existed: dict[str, bool], written: Collection[str]
-    ) -> None:
-        """Nothing in `ours` is an input, and neither is one of the `runs` as a whole, or what a command has `written`.
+    def __init__(self, ours: Iterable[Path], runs: Iterable[Path], existed: dict[str, bool], memory: Memory) -> None:
+        """Nothing in `ours` is an input, and neither is one of the `runs` as a whole, or what a command has written.
 
         `existed` tells for each path whether it was there when the command first named it. New ones are added.
         """
@@ -37,8 +37,14 @@ class InputReader:
         self._whole = {
             str(path) for path in (*inside, *map(Path.resolve, runs), *wide, *wide[0].parents, *wide[1].parents)
         }
-        self.existed, self._written = existed, set(written)
+        self.existed, self._written, self._appeared = existed, set(memory.written), set(memory.appeared)
         self._listings: dict[str, set[str]] = {}
+
+    def _is_output(self, path: str) -> bool:
+        """A task or a script that appeared during another command's sweep may well be the user's, for this command."""
+        if path in self._appeared:
+            return not (path.endswith(_SOURCES) and self.existed.setdefault(path, True))
+        return path in self._written
 
     def _files(self, folder: str, visited: set[str]) -> Iterator[tuple[str, os.stat_result]]:
         visited.add(os.path.realpath(folder))
@@ -46,7 +52,7 @@ class InputReader:
         with suppress(OSError):
             entries = list(os.scandir(folder))
         for entry in entries:
-            if entry.path in self._written:
+            if self._is_output(entry.path):
                 continue
             if os.path.isfile(entry.path):
                 with suppress(OSError):
@@ -105,18 +111,14 @@ class InputReader:
                 ]
         return dict(sorted(inputs.items()))
 
-    def appeared(self) -> set[str]:
-        """What has come to be since `read`, and so is taken for the command's output."""
-        named = {
-            os.path.abspath(name) for name, existed in self.existed.items() if not existed and os.path.exists(name)
-        }
-        listed = (
-            path
-            for root, before in self._listings.items()
-            for path, _ in self._files(root, set())
-            if path not in before
-        )
-        return {*named, *listed}
+    def note_new_files(self, memory: Memory) -> None:
+        """What has come to be since `read` is taken for the command's output."""
+        named = (name for name, existed in self.existed.items() if not existed and os.path.exists(name))
+        memory.written = sorted({*memory.written, *map(os.path.abspath, named)} - self._appeared)
+        listed = {path for root in self._listings for path, _ in self._files(root, set())}
+        listed = listed.difference(memory.written, *self._listings.values())
+        memory.appeared = sorted({*memory.appeared, *listed})
+        self.existed |= {path: False for path in listed if path.endswith(_SOURCES)}
 
 
 def _is_hidden(folder: str) -> bool:
