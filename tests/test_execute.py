@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 import torch
 import transformers as tf
@@ -49,6 +50,8 @@ def parts_of(value):
     yield value
     if isinstance(value, Mapping):
         children = value.values()
+    elif isinstance(value, msgspec.Struct):
+        children = msgspec.structs.astuple(value)
     elif dataclasses.is_dataclass(value) or isinstance(value, Source):
         children = [child for name, child in vars(value).items() if name != "_alive"]
     else:
@@ -64,6 +67,7 @@ def test_a_plan_is_plain_data_that_cannot_be_changed(case):
     assert sum(type(part).__name__ == "LowRank" for part in parts) == 9
     assert not [part for part in parts if isinstance(part, types.FunctionType | types.MethodType | torch.Tensor)]
     assert all(part.__dataclass_params__.frozen for part in parts if dataclasses.is_dataclass(part))
+    assert all(part.__struct_config__.frozen for part in parts if isinstance(part, msgspec.Struct))
     with pytest.raises(TypeError):
         plan.tensors["another"] = None
 

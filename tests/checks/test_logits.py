@@ -1,10 +1,10 @@
 import json
 import shutil
 import types
-from dataclasses import replace
 
 import psutil
 import pytest
+from msgspec.structs import replace
 from support.cases import edit_json
 
 from peft_materialize import MaterializeError, verify

@@ -40,12 +40,9 @@ def _missing(binding: Binding, names: Names) -> list[str]:
             lacks_bias = trains_biases and leaf == "bias" and now in adapted
             if lacks_lora or ((lacks_bias or config.saves_whole(then_by_now[now])) and parameter not in binding.saved):
                 missing.append(then)
-    present = {_family(name) for name, piece in names.pieces.items() if piece in binding.pieces}
-    missing += [
-        name
-        for name, piece in names.pieces.items()
-        if piece not in binding.pieces and _family(name) in present and (families or config.targets_module(name))
-    ]
+    if absent := [name for name, piece in names.pieces.items() if piece not in binding.pieces]:
+        present = {_family(name) for name, piece in names.pieces.items() if piece in binding.pieces}
+        missing += [name for name in absent if _family(name) in present and (families or config.targets_module(name))]
     if config.get("trainable_token_indices") and not binding.rows:
         missing.append(layout.input_embedding)
     return sorted(missing, key=natural_order)

@@ -1,9 +1,9 @@
 """The base as `--quantize fp8` would write it, so that a logit check does not take FP8's own error for training."""
 
 import copy
-import dataclasses
 
 import torch
+from msgspec import structs
 
 from ..checkpoints.base import Base
 from ..kernels.kernel import Kernel
@@ -28,7 +28,7 @@ def quantized_alike(base: Base, plan: Plan, kernel: Kernel) -> Base:
     def unedited(name: str) -> PlannedTensor:
         """A change with no edits is rounded in the way of a real one."""
         changes = (Change(()),) if name.removesuffix("_scale") in plan.changed else ()
-        return dataclasses.replace(plan.tensors[name], changes=changes)
+        return structs.replace(plan.tensors[name], changes=changes)
 
     rounded = {
         name: _ThroughFp8(unedited(name), unedited(f"{name}_scale"), kernel)

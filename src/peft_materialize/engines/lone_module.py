@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from msgspec import structs
 from transformers.pytorch_utils import Conv1D
 
 from ..adapters.binding import Binding
@@ -46,7 +47,7 @@ def _with_base_moved(module: str, binding: Binding, values: dict[str, torch.Tens
 
 def merge_alone(module: str, binding: Binding, before: Mapping[str, PlannedTensor]) -> dict[str, torch.Tensor]:
     """The module's parameters in fp32. `before` has those of each module that `binding` adapts."""
-    values = {name: Kernel().load(dataclasses.replace(tensor, dtype="F32")) for name, tensor in before.items()}
+    values = {name: Kernel().load(structs.replace(tensor, dtype="F32")) for name, tensor in before.items()}
     binding = _with_base_moved(module, binding, values)
     model = torch.nn.Module()
     for name in (name.removesuffix(".weight") for name in values if name.endswith(".weight")):

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
+from msgspec import structs
+
 from ..adapters.binding import Binding
 from ..adapters.lora import Lora
 from ..architecture.layout import Placement
@@ -40,7 +42,7 @@ class StreamEngine:
             _require_whole(placement, "lora_bias")
             edits.append(Add(owner.bias, owner.scale))
         if len(edits) == 1 and isinstance(edits[0], LowRank) and old_rows is None:
-            return Change((dataclasses.replace(edits[0], scale=edits[0].scale * self._strength),))
+            return Change((structs.replace(edits[0], scale=edits[0].scale * self._strength),))
         return Change(tuple(edits), self._strength, old_rows) if edits else None
 
 

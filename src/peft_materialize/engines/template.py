@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from msgspec import structs
+
 from ..adapters.binding import Binding
 from ..adapters.methods import moves_base
 from ..architecture.layout import Placement
@@ -58,16 +60,16 @@ class Template:
         self.layout = dataclasses.replace(self.layout, ties=[g for g in self.layout.ties if g not in parted])
         for group in self.layout.ties:
             for name in (name for parameter in group for name in self.layout.stored_as.get(parameter, [])):
-                self.tensors[name] = dataclasses.replace(self.tensors[name], seed=group[0])
+                self.tensors[name] = structs.replace(self.tensors[name], seed=group[0])
         for parameter in binding.touched & self.layout.shapes.keys():
             for name, placement in self.places(parameter).items():
                 if self.layout.has_inputs_as_rows(placement):
-                    self.tensors[name] = dataclasses.replace(self.tensors[name], inputs_are_rows=True)
+                    self.tensors[name] = structs.replace(self.tensors[name], inputs_are_rows=True)
 
     def _add(self, parameter: str, like: PlannedTensor) -> None:
         usual = (name for name, placement in self.layout.published.items() if placement.parameter == parameter)
         name = self._added[parameter] = next(usual, parameter)
-        self.tensors[name] = dataclasses.replace(like, name=name)
+        self.tensors[name] = structs.replace(like, name=name)
 
     def _resize(self, parameter: str, kept: int) -> None:
         shape, group = self.layout.shapes[parameter], self.layout.tied_with(parameter)
@@ -78,7 +80,7 @@ class Template:
         for name in self.places(parameter):
             old = self.tensors[name]
             source = Resized(shape, old.source.dtype, old.source if kept else None)
-            self.tensors[name] = dataclasses.replace(old, source=source)
+            self.tensors[name] = structs.replace(old, source=source)
 
     def _check_shapes(self, binding: Binding) -> None:
         decoded = {

@@ -51,7 +51,8 @@ class Measure:
 
     def add_sums(self, kept: float, delta: float, base: float, weight: float, elements: int) -> None:
         """A piece that holds an infinity, such as a mask, counts for nothing."""
-        kept, delta, base = (total if math.isfinite(total) else 0.0 for total in (kept, delta, base))
+        if not math.isfinite(kept + delta + base):
+            kept, delta, base = (total if math.isfinite(total) else 0.0 for total in (kept, delta, base))
         self.kept += weight * kept
         self.delta += weight * delta
         self.base += base

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from msgspec import structs
+
 from ..adapters.binding import Binding
 from ..adapters.frozen import drop_frozen
 from ..adapters.matching import bind
@@ -98,11 +100,11 @@ class AdapterPlanner:
             for parameter in binding.resized
             for name in template.places(parameter)
         }
-        tensors = {name: dataclasses.replace(tensor, changes=()) for name, tensor in template.tensors.items()}
+        tensors = {name: structs.replace(tensor, changes=()) for name, tensor in template.tensors.items()}
         for name, merged in values.items():
             if tensors[name].dtype in FLOATS:
                 change = Change((Replace(merged),), strength, old_rows.get(name))
-                tensors[name] = dataclasses.replace(tensors[name], changes=(change,))
+                tensors[name] = structs.replace(tensors[name], changes=(change,))
             else:
                 tensors[name] = PlannedTensor(name, merged, merged.dtype)
         return tensors
@@ -174,7 +176,7 @@ def _stream(template: Template, binding: Binding, strength: float) -> None:
             if tensor.dtype not in FLOATS:  # a counter or an index of a module that was saved whole
                 template.tensors[name] = PlannedTensor(name, binding.saved[owner], binding.saved[owner].dtype)
             elif change := engine.change(owner, placement, tensor.shape, _old_rows(binding, owner, tensor)):
-                template.tensors[name] = dataclasses.replace(tensor, changes=(*tensor.changes, change))
+                template.tensors[name] = structs.replace(tensor, changes=(*tensor.changes, change))
 
 
 def merged_side_files(inputs: Inputs) -> Files:

@@ -4,6 +4,8 @@ import dataclasses
 import threading
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from ..architecture.configs import untied
 from ..audit.vocabulary import lost_tokens
 from ..checkpoints.base import CONFIG
@@ -83,7 +85,7 @@ class CombinePlanner:
     def _joined(self, name: str, versions: list[PlannedTensor]) -> PlannedTensor:
         recipe = self._inputs.recipe
         seeds = {version.seed for version in versions}
-        tensor = dataclasses.replace(versions[-1], name=name, seed=seeds.pop() if len(seeds) == 1 else "")
+        tensor = structs.replace(versions[-1], name=name, seed=seeds.pop() if len(seeds) == 1 else "")
         changes = {index: version.changes[0] for index, version in enumerate(versions) if version.changes}
         if not changes or tensor.dtype not in FLOATS:  # a counter of a saved module is the last adapter's
             return tensor
@@ -91,9 +93,9 @@ class CombinePlanner:
         old_rows = next(iter(changes.values())).old_rows
         products = [(edit, one.weight) for one in branches for edit in one.edits if isinstance(edit, LowRank)]
         if recipe.combine == "mean" and old_rows is None and len(products) == sum(len(one.edits) for one in branches):
-            scaled = (dataclasses.replace(edit, scale=edit.scale * weight / len(versions)) for edit, weight in products)
-            return dataclasses.replace(tensor, changes=(Change(tuple(scaled)),))  # as fast as any merge
+            scaled = (structs.replace(edit, scale=edit.scale * weight / len(versions)) for edit, weight in products)
+            return structs.replace(tensor, changes=(Change(tuple(scaled)),))  # as fast as any merge
         edit = Combine(
             str(recipe.combine), branches, len(versions), recipe.density or 1.0, tensor.seed or name, old_rows
         )
-        return dataclasses.replace(tensor, changes=(Change((edit,), old_rows=old_rows),))
+        return structs.replace(tensor, changes=(Change((edit,), old_rows=old_rows),))

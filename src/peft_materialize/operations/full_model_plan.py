@@ -1,9 +1,10 @@
 """Planning the output of a full fine-tune. Its tensors must be exactly the model that its config describes."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
+
+from msgspec import structs
 
 from ..architecture import configs
 from ..architecture.layout import Layout
@@ -146,7 +147,7 @@ def _scaled(tensors: dict[str, PlannedTensor], layout: Layout, base: Base, recip
         tied = layout.tied_with(layout.placements[name].parameter) if name in layout.placements else []
         by_rows = name in layout.placements and layout.has_inputs_as_rows(layout.placements[name])
         seed = tied[0] if tied[1:] else ""
-        scaled[name] = dataclasses.replace(tensor, source=before, changes=(change,), seed=seed, inputs_are_rows=by_rows)
+        scaled[name] = structs.replace(tensor, source=before, changes=(change,), seed=seed, inputs_are_rows=by_rows)
     return scaled
 
 

@@ -4,8 +4,9 @@ Asking transformers for a model's layout takes seconds, the first time. A guess 
 decides nothing: what was written for it is used only where the real plan says the very same.
 """
 
-import dataclasses
 from typing import Any
+
+from msgspec import Struct, structs
 
 from ..adapters.methods import needs_peft
 from ..adapters.reading import read_adapter
@@ -34,14 +35,14 @@ def guess_tensors(inputs: Inputs) -> list[PlannedTensor] | None:
         if tensor.shape != (b.shape[0], a.shape[1]):
             return None
         scale = adapter.config.scale([module], (), a.shape[0]) * recipe.scale[0]
-        tensors[tensor.name] = dataclasses.replace(tensor, changes=(Change((LowRank(a, b, scale),)),))
+        tensors[tensor.name] = structs.replace(tensor, changes=(Change((LowRank(a, b, scale),)),))
     return list(tensors.values())
 
 
 def is_same_work(guessed: PlannedTensor, planned: PlannedTensor) -> bool:
     """Whether the two give the same bytes. A seed only matters to a tensor that changes."""
     if not guessed.changes:
-        planned = dataclasses.replace(planned, seed="", inputs_are_rows=False)
+        planned = structs.replace(planned, seed="", inputs_are_rows=False)
     return bool(_by_origin(guessed) == _by_origin(planned))
 
 
@@ -49,6 +50,6 @@ def _by_origin(value: Any) -> Any:
     """A plan's part, with each source replaced by where its values come from."""
     if isinstance(value, Source):
         return value.origin
-    if dataclasses.is_dataclass(value):
-        return type(value), [_by_origin(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, Struct):
+        return type(value), _by_origin(structs.astuple(value))
     return [_by_origin(item) for item in value] if isinstance(value, tuple) else value

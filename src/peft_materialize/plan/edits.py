@@ -1,14 +1,14 @@
 """What can be done to a tensor, as plain data. A kernel does the arithmetic. Edits see a stack of matrices."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from ..tensors.sources import Source
 
 
-@dataclass(frozen=True)
-class LowRank:
+class LowRank(Struct, frozen=True):
     """W += scale · B·A, with B (out, r·experts) and A (experts·r, in), as `adapters.lora.Lora` has them."""
 
     a: Source
@@ -33,33 +33,28 @@ class LowRank:
         return left[self.first_row : self.first_row + rows], right
 
 
-@dataclass(frozen=True)
-class Renormalize:
+class Renormalize(Struct, frozen=True):
     """DoRA: W *= magnitude / ‖W‖, for each row or for each column."""
 
     magnitude: Source
     by_column: bool
 
 
-@dataclass(frozen=True)
-class Replace:
+class Replace(Struct, frozen=True):
     values: Source
 
 
-@dataclass(frozen=True)
-class ReplaceRows:
+class ReplaceRows(Struct, frozen=True):
     indices: tuple[int, ...]
     values: Source
 
 
-@dataclass(frozen=True)
-class Add:
+class Add(Struct, frozen=True):
     values: Source
     scale: float
 
 
-@dataclass(frozen=True)
-class Interpolate:
+class Interpolate(Struct, frozen=True):
     """LERP: (1 − α)·a + α·b. SLERP: sin((1 − α)θ)/sin θ · a + sin(αθ)/sin θ · b, with θ the angle between them."""
 
     other: Source
@@ -67,8 +62,7 @@ class Interpolate:
     spherical: bool
 
 
-@dataclass(frozen=True)
-class Branch:
+class Branch(Struct, frozen=True):
     """What one of several adapters does to the base's tensor."""
 
     adapter: int  # its position
@@ -76,8 +70,7 @@ class Branch:
     weight: float
 
 
-@dataclass(frozen=True)
-class Combine:
+class Combine(Struct, frozen=True):
     """W += the join of the changes that the branches each make to W. `kernels.combining` has the formulas."""
 
     method: str

@@ -1,4 +1,7 @@
-"""A plan lists each output tensor and what to do to it. Building one reads headers and configs, not weights."""
+"""A plan lists each output tensor and what to do to it. Building one reads headers and configs, not weights.
+
+What there is one of for each tensor is a Struct, which takes a tenth of a frozen dataclass's time to make.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
+from msgspec import Struct
+
 from ..findings import Finding
 from ..quantization.dequantized import Dequantized
 from ..quantization.scaled import Scaled
@@ -18,8 +23,7 @@ from ..tensors.sources import Source, Stored
 from .edits import Edit
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Struct, frozen=True):
     """What one adapter does to a tensor: before + strength · (edited − before). New rows are written whole."""
 
     edits: tuple[Edit, ...]
@@ -27,8 +31,7 @@ class Change:
     old_rows: int | None = None  # None: all of them
 
 
-@dataclass(frozen=True)
-class Fp8Rows:
+class Fp8Rows(Struct, frozen=True):
     """A matrix is written as two tensors: E4M3 codes, and a scale for each row. Each is computed from the source."""
 
     part: Literal["codes", "scales"]
@@ -37,8 +40,7 @@ class Fp8Rows:
     old_grid: Scaled | None = None
 
 
-@dataclass(frozen=True)
-class PlannedTensor:
+class PlannedTensor(Struct, frozen=True):
     name: str
     source: Source
     dtype: str
@@ -54,9 +56,9 @@ class PlannedTensor:
     def shape(self) -> Shape:
         return (self.source.shape[0], 1) if self.fp8 and self.fp8.part == "scales" else self.source.shape
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
-        return byte_size(math.prod(self.shape), self.dtype)
+        return byte_size(math.prod(self.shape) if self.fp8 else self.source.numel, self.dtype)
 
     @property
     def is_copy(self) -> bool:
@@ -67,10 +69,11 @@ class PlannedTensor:
         """Matrices, rows and columns."""
         if self.fp8:
             return 1, self.source.shape[0], self.source.shape[1]
-        if self.flat or not self.changes or len(self.shape) < 2:
-            return 1, self.source.numel, 1
-        matrices = self.shape[0] if len(self.shape) == 3 else 1
-        return matrices, self.source.numel // matrices // self.shape[-1], self.shape[-1]
+        shape, numel = self.source.shape, self.source.numel
+        if self.flat or not self.changes or len(shape) < 2:
+            return 1, numel, 1
+        matrices = shape[0] if len(shape) == 3 else 1
+        return matrices, numel // matrices // shape[-1], shape[-1]
 
 
 @dataclass(frozen=True)

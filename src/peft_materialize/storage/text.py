@@ -31,8 +31,8 @@ def json_bytes(value: object) -> bytes:
 
 
 def large_json_bytes(value: object) -> bytes:
-    """The same bytes ten times as fast, for a value without NaN, infinity or a lone surrogate in a name."""
-    return msgspec.json.format(json.dumps(value).encode(), indent=2) + b"\n"
+    """Far faster, for a value without NaN, infinity or a lone surrogate in a name."""
+    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
 
 
 def decode(data: bytes, label: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Container, Iterable, Mapping
@@ -21,7 +22,7 @@ from ..storage.files import sync_folder
 from ..storage.hashing import digests
 from ..storage.sink import FileSink
 from ..storage.text import large_json_bytes
-from ..tensors.dtypes import DTYPES
+from ..tensors.dtypes import DTYPES, Shape
 from ..version import MERGE_REVISION
 
 if TYPE_CHECKING:
@@ -39,11 +40,15 @@ def default_shard_size(total: int) -> int:
     return min(max(total // 32, 128_000_000), 5_000_000_000)
 
 
+@functools.lru_cache(maxsize=256)
+def _dtype_and_shape(dtype: str, shape: Shape) -> str:
+    return f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]'
+
+
 def _entry(tensor: PlannedTensor, start: int) -> str:
     """A tensor's part of the header. Python's encoder would take longer for it than a small tensor takes to merge."""
-    facts = f'"dtype":"{tensor.dtype}","shape":[{",".join(map(str, tensor.shape))}]'
     name = json.encoder.encode_basestring_ascii(tensor.name)
-    return f'{name}:{{{facts},"data_offsets":[{start},{start + tensor.size}]}}'
+    return f'{name}:{{{_dtype_and_shape(tensor.dtype, tensor.shape)},"data_offsets":[{start},{start + tensor.size}]}}'
 
 
 @dataclass

@@ -4,7 +4,9 @@ import io
 import math
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, ValidationError, convert
 
 from ..errors import Cancelled, EnvironmentFailure, MaterializeError
 from ..storage.digests import InputFile, LocalFile
@@ -16,6 +18,7 @@ from .sources import InMemory, Source, Stored
 HEADER_LIMIT = 100_000_000
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _AGAIN = "download or save it again"
+_Sizes = Annotated[tuple[Annotated[int, Meta(ge=0, lt=1 << 62)], ...], Meta(max_length=32)]
 
 
 def read_tensors(file: InputFile) -> dict[str, Source]:
@@ -34,8 +37,10 @@ def is_whole_weights_file(file: InputFile) -> bool:
         return False
 
 
-def _is_sizes(value: Any) -> bool:
-    return isinstance(value, list) and len(value) <= 32 and all(type(n) is int and 0 <= n < 1 << 62 for n in value)
+class _Entry(Struct):
+    shape: _Sizes
+    data_offsets: _Sizes
+    dtype: Any = None
 
 
 def read_header(file: InputFile) -> tuple[dict[str, Source], dict[str, Any]]:
@@ -57,19 +62,21 @@ def read_header(file: InputFile) -> tuple[dict[str, Source], dict[str, Any]]:
         raise cut(8 + length)
     header = parse_object(file.read(8, length), f"the header of {file.label}")
     metadata = header.pop("__metadata__", None)
-    for name, entry in header.items():
-        fields = entry if isinstance(entry, dict) else {}
-        if not (_is_sizes(fields.get("shape")) and _is_sizes(fields.get("data_offsets"))):
-            raise damaged(f"{name!r} has no valid shape and offsets")
-        if str(entry.get("dtype")) not in DTYPES:
-            raise damaged(f"{name!r} has the unknown dtype {entry.get('dtype')!r}")
+    entries = {}
+    for name, fields in header.items():
+        try:
+            entry = entries[name] = convert(fields, _Entry)
+        except ValidationError:
+            raise damaged(f"{name!r} has no valid shape and offsets") from None
+        if str(entry.dtype) not in DTYPES:
+            raise damaged(f"{name!r} has the unknown dtype {entry.dtype!r}")
     tensors: dict[str, Source] = {}
     end = 0
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        size, odd_bits = divmod(math.prod(entry["shape"]) * DTYPES[entry["dtype"]][1], 8)
-        if odd_bits or entry["data_offsets"] != [end, end + size]:
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        size, odd_bits = divmod(math.prod(entry.shape) * DTYPES[entry.dtype][1], 8)
+        if odd_bits or entry.data_offsets != (end, end + size):
             raise damaged(f"the offsets of {name!r} do not fit its shape or its neighbours")
-        tensors[name] = Stored(entry["shape"], entry["dtype"], file, 8 + length + end)
+        tensors[name] = Stored(entry.shape, entry.dtype, file, 8 + length + end)
         end += size
     if 8 + length + end > file.size:
         raise cut(8 + length + end)

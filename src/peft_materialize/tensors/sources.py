@@ -6,7 +6,6 @@ import math
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -84,7 +83,7 @@ class _Recent(threading.local):
     """Keeps alive the computed tensors that a thread has used lately, each with the last turn that it is kept for."""
 
     def __init__(self) -> None:
-        self.values: OrderedDict[tuple[Source, str], tuple[Any, int]] = OrderedDict()
+        self.values: dict[tuple[Source, str], tuple[Any, int]] = {}  # the least recently used first
         self.turn = 0
 
 
@@ -94,9 +93,10 @@ _RECENT_COUNT = 16
 
 def next_turn() -> None:
     """This thread starts on another output tensor, and lets go of what the last few did not use."""
-    _recent.turn += 1
-    for source in [source for source, (_, turn) in _recent.values.items() if turn < _recent.turn]:
-        del _recent.values[source]
+    values, turn = _recent.values, _recent.turn + 1
+    _recent.turn = turn
+    for key in [key for key, kept in values.items() if kept[1] < turn]:
+        del values[key]
 
 
 class Computed(Source):
@@ -118,13 +118,14 @@ class Computed(Source):
         return values[start:stop]
 
     def _kept(self, form: str, compute: Callable[[], Any]) -> Any:
-        with self._lock:
-            if (values := self._alive.get(form)) is None:
-                values = self._alive[form] = compute()
-        _recent.values[self, form] = values, _recent.turn + self.kept_for_turns
-        _recent.values.move_to_end((self, form))
-        if len(_recent.values) > _RECENT_COUNT:
-            _recent.values.popitem(last=False)
+        recent, key = _recent.values, (self, form)
+        if (values := recent.pop(key, (None,))[0]) is None:
+            with self._lock:
+                if (values := self._alive.get(form)) is None:
+                    values = self._alive[form] = compute()
+        recent[key] = values, _recent.turn + self.kept_for_turns
+        if len(recent) > _RECENT_COUNT:
+            del recent[next(iter(recent))]
         return values
 
 
@@ -139,10 +140,10 @@ class Permuted(Computed):
         return self._original.load().view(self._view).permute(self._order)
 
     def floats(self, start: int, stop: int) -> Any:
-        def compute() -> Any:
-            return self._original.floats(0, self.numel).reshape(self._view).transpose(self._order).ravel()
+        return self._kept("numpy", self._compute_floats)[start:stop]
 
-        return self._kept("numpy", compute)[start:stop]
+    def _compute_floats(self) -> Any:
+        return self._original.floats(0, self.numel).reshape(self._view).transpose(self._order).ravel()
 
 
 class Part(Source):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from ..findings import Finding
 from ..operations.operation import Operation
 from ..targets.nowhere import Nowhere, measure_changes
@@ -49,6 +51,6 @@ def _measure_cast(operation: Operation, dtype: str | None) -> list[Measure]:
     if not any(tensor.dtype in wider for tensor in operation.plan.tensors.values()):
         return []
     changed = [tensor for tensor in operation.ready_plan().tensors.values() if tensor.changes and not tensor.fp8]
-    cast = [dataclasses.replace(tensor, dtype=code) for tensor in changed if tensor.dtype in wider]
+    cast = [structs.replace(tensor, dtype=code) for tensor in changed if tensor.dtype in wider]
     kernel = dataclasses.replace(operation.kernel, rounding="nearest")
     return list(measure_changes(cast, kernel, operation.recipe.workers, operation.progress).values())

@@ -3,6 +3,8 @@
 import dataclasses
 import re
 
+from msgspec import structs
+
 from ...architecture.layout import Layout
 from ...audit.vllm_loading import mamba1_mixers
 from ...errors import MaterializeError
@@ -89,8 +91,8 @@ def _codes_and_scales(tensor: PlannedTensor, will_change: bool) -> list[PlannedT
         source = old_grid = source.unrounded()
         scale_dtype = scale_dtype if scales.dtype == "BF16" else "F32"
     return [
-        dataclasses.replace(tensor, source=source, dtype="F8_E4M3", fp8=Fp8Rows("codes", scale_dtype, old_grid)),
-        dataclasses.replace(
+        structs.replace(tensor, source=source, dtype="F8_E4M3", fp8=Fp8Rows("codes", scale_dtype, old_grid)),
+        structs.replace(
             tensor, name=f"{name}_scale", source=source, dtype=scale_dtype, fp8=Fp8Rows("scales", scale_dtype, old_grid)
         ),
     ]
