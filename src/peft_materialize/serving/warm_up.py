@@ -7,22 +7,32 @@ import torch
 
 from ..architecture.lookup import declared_layout
 from ..checkpoints.base import open_base
+from ..kernels.kernel import Kernel
+from ..plan.edits import LowRank
+from ..plan.plan import Change, PlannedTensor
 from ..sources.location import LocalFolder
+from ..tensors.sources import InMemory
 from .data_flow import DataFlow
+from .weights import torch_defaults
 
 # What a merge imports on first use, since most commands need only some of it.
-_LAZY = (
-    "architecture.introspect",
-    "kernels.auto_rounding",
-    "kernels.plain_lora",
-    "kernels.tiles",
-    "operations.quantize.step",
-)
+_LAZY = ("architecture.introspect", "kernels.tiles", "operations.quantize.step")
+_SIDE, _RANK = 2048, 8  # large enough that some of its tiles are measured, and others not
+
+
+def _compile_kernels() -> None:
+    """By a merge like the usual ones."""
+    lora = LowRank(InMemory(torch.ones(_RANK, _SIDE)), InMemory(torch.ones(_SIDE, _RANK)), 1.0)
+    for dtype in (torch.bfloat16, torch.float16):
+        weights = InMemory(torch.zeros(_SIDE, _SIDE, dtype=dtype))
+        Kernel(rounding="auto").load(PlannedTensor("", weights, weights.dtype, (Change((lora,)),)))
 
 
 def warm_up() -> None:
     for name in _LAZY:
         importlib.import_module(f"..{name}", __package__)
+    with torch_defaults():
+        _compile_kernels()
     with DataFlow():  # torch loads its rules for the meta device when they are first needed
         torch.empty(2, device="meta").narrow(0, 0, 1).copy_(torch.ones(1))
 
