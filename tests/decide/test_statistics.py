@@ -9,7 +9,7 @@ from scipy import stats
 from support.races import simulate_race
 
 from peft_materialize.decide.columns import Columns, Measurement
-from peft_materialize.decide.race import plan_rounds
+from peft_materialize.decide.race import plan_rounds, survivors
 from peft_materialize.decide.significance import difference
 from peft_materialize.decide.verdict import find_regressions, judge
 from peft_materialize.results.readers.collector import Collector
@@ -146,6 +146,27 @@ def test_every_race_starts_with_all_rows_and_ends_with_all_items(entrants, items
     plan = plan_rounds(entrants, items, 0.3)
     assert (plan[0].rows, plan[-1].items) == (entrants, items)
     assert [one.items for one in plan] == sorted({one.items for one in plan})
+
+
+def kept_of(rows, keep, metric="acc"):
+    column = Columns({name: {metric: scored(values)} for name, values in rows.items()}, [])[metric]
+    return survivors(column, column.ranked(list(rows)), keep, share_seen=0.1)
+
+
+@pytest.mark.parametrize("metric, sign", [("acc", 1), ("loss", -1)])
+def test_a_race_keeps_a_close_rival_before_the_leaders_twin_and_drops_a_clear_loser(metric, sign):
+    places = np.arange(100)
+    rows = {"leader": places < 50, "twin": places < 49, "rival": places >= 52, "loser": (places % 20) == 0}
+    rows = {name: sign * 1.0 * right for name, right in rows.items()}
+    assert kept_of(rows, 2, metric) == ["leader", "rival"]
+    assert kept_of(rows, 3, metric) == ["leader", "twin", "rival"]
+
+
+def test_a_race_goes_by_rank_where_rows_do_not_vary_and_keeps_no_diverged_row():
+    assert kept_of({"a": np.zeros(20), "b": np.ones(20), "c": np.ones(20)}, 2) == ["b", "c"]
+    losses = {name: np.random.default_rng(seed).random(20) + seed for seed, name in enumerate("abcd")}
+    losses["a"][0] = np.inf
+    assert kept_of(losses, 2, "loss") == ["b", "c"]
 
 
 @pytest.mark.slow

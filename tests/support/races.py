@@ -6,7 +6,7 @@ import numpy as np
 
 from peft_materialize.decide.columns import Columns
 from peft_materialize.decide.goals import resolve
-from peft_materialize.decide.race import ItemOrder, plan_rounds
+from peft_materialize.decide.race import ItemOrder, plan_rounds, survivors
 from peft_materialize.decide.verdict import judge
 from peft_materialize.results.scores import Samples, from_samples, hash_of
 
@@ -29,11 +29,12 @@ def simulate_race(right, share=0.3):
     base, field = Columns({"0": rows["0"]}, ["0"]), list(rows)[1:]
     order = ItemOrder(resolve("acc", base), rows["0"], {"acc": None})
     spent, done = count, 0
-    for one in plan_rounds(len(field), count, share):
-        field = field[: one.rows]
+    plan = plan_rounds(len(field), count, share)
+    for one, following in zip(plan, [*plan[1:], plan[-1]], strict=True):
         spent, done = spent + len(field) * (one.items - done), one.items
         standings = order.standings({name: rows[name] for name in field}, one.items, base)
-        field = standings.ranked(sorted(field, key=int, reverse=True))
+        ranked = standings.ranked(sorted(field, key=int, reverse=True))
+        field = survivors(standings, ranked, following.rows, one.items / count)
     final = Columns({name: rows[name] for name in ("0", *field)}, ["0"])
     verdict = judge(final["acc"], dict.fromkeys(field, "0"), entrants=len(right) - 1)
     return Raced(int(verdict.best), verdict.beats_base, spent / right.size)

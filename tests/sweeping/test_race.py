@@ -24,10 +24,14 @@ class Harness:
     """Later steps are better on the target, and those from `harmful` on are worse on the guard."""
 
     def __init__(self, run, harmful=99):
-        self.run, self.harmful, self.scored, self.failing = run.save(*range(1, 9)), harmful, Counter(), set()
+        self.run, self.harmful, self.scored = run.save(*range(1, 9)), harmful, Counter()
+
+    def failure(self, row, folder):
+        """While this file exists, that evaluation fails. A variable would be one of its inputs."""
+        return self.run.case.root / f"fail {row} {folder}"
 
     def _samples(self, job, task, right):
-        if (job.name, job.results.name) in self.failing:
+        if self.failure(job.name, job.results.name).exists():
             raise RuntimeError("out of memory")
         items = range(COUNT) if job.items is None else job.items
         self.scored.update((job.name, task, item) for item in items)
@@ -69,10 +73,10 @@ def test_guards_are_for_finalists_and_the_next_in_line_gets_its_turn(run):
 
 def test_a_race_resumes_and_scores_no_item_twice(run):
     harness = Harness(run)
-    harness.failing.add(("checkpoint-8", "round-2"))
+    harness.failure("checkpoint-8", "round-2").touch()
     with pytest.raises(MaterializeError, match="out of memory"):
         harness.sweep(race=True)
-    harness.failing.clear()
+    harness.failure("checkpoint-8", "round-2").unlink()
     assert harness.sweep(race=True).pick.name == "checkpoint-8"
     assert set(harness.scored.values()) == {1}
 
@@ -107,7 +111,7 @@ def test_a_race_without_samples_is_refused_after_the_base(run):
 
 def test_a_race_stops_if_one_of_the_bases_evaluations_fails(run):
     harness = Harness(run)
-    harness.failing.add(("base", "new"))
+    harness.failure("base", "new").touch()
     with pytest.raises(MaterializeError, match="the base lacks scores"):
         harness.sweep(race=True)
     assert {name for name, _, _ in harness.scored} == {"base"}

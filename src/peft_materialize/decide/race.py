@@ -5,7 +5,7 @@ sweep, so it holds its error rate however the winner was chosen.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from .goals import Goal
 _MOST_ROUNDS = 4  # each costs a start of the harness
 _GROWTH = 1.35  # when the field shrinks by a factor, the items grow by this power of it
 _FEWEST_ITEMS = 8
+_DRAWS, _OWN_LUCK = 2000, 0.05
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,32 @@ def plan_rounds(entrants: int, items: int, share: float) -> list[Round]:
 
     plans = [rounds(first) for first in sorted({*range(_FEWEST_ITEMS, items, max(1, items // 1000)), items})]
     return next((plan for plan in reversed(plans) if _cost(plan) <= budget), plans[0])
+
+
+def survivors(standings: Column, ranked: Sequence[str], keep: int, share_seen: float) -> list[str]:
+    """The leader, and those that add most to the expected best score on all items. They stay in `ranked`'s order.
+
+    Neighbouring checkpoints have their luck in common. Keeping the top few would often keep one stretch of the run, and
+    drop another whose best was only unlucky on the items so far.
+    """
+    rows = {name: standings.rows[name] for name in ranked if not standings.rows[name].diverged}
+    pairs = [row.paired for row in rows.values() if row.paired]
+    if len(rows) <= keep or len(pairs) < len(rows) or len({one.family for one in pairs}) > 1:
+        return list(ranked[:keep])
+    values = np.array([one.values for one in pairs])
+    covariance = np.cov(values - values.mean(axis=0), bias=True) * (1 - min(1, share_seen)) / values.shape[1]
+    if not 0 < (spread := covariance.trace() / len(rows)) < math.inf:
+        return list(ranked[:keep])
+    # A few items overstate how alike two rows are. The seed is fixed, since a resumed race must choose as before.
+    covariance += _OWN_LUCK * spread * np.eye(len(rows))
+    scores = [standings.sign * row.adjusted for row in rows.values()]
+    outcomes = np.random.default_rng(0).multivariate_normal(scores, covariance, _DRAWS, method="cholesky")
+    chosen = [0]
+    while len(chosen) < keep:
+        expected = np.maximum(outcomes, outcomes[:, chosen].max(axis=1, keepdims=True)).mean(axis=0)
+        expected[chosen] = -math.inf
+        chosen.append(int(expected.argmax()))
+    return [name for place, name in enumerate(rows) if place in chosen]
 
 
 class _Item(NamedTuple):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...decide.compare import WhatToCompare, columns_of, compare
 from ...decide.goals import resolve, split_guard, target_of
-from ...decide.race import ItemOrder, plan_rounds
+from ...decide.race import ItemOrder, plan_rounds, survivors
 from ...errors import CheckFailed, MaterializeError
 from ...progress import Progress
 from ...results.memory import RaceRound
@@ -120,8 +120,9 @@ class Race:
             standings = order.standings(scores, one.items, columns)
             history.append(RaceRound(one.items, {name: row.adjusted for name, row in standings.rows.items()}))
             ranked = standings.ranked([name for name in reversed(self._jobs) if name in field])  # ties: the later
-            field, dropped = ranked[: following.rows], [*ranked[following.rows :], *dropped]
-            self._drop(losers := ranked[following.rows :])
+            field = survivors(standings, ranked, following.rows, one.items / len(order))
+            self._drop(losers := [name for name in ranked if name not in field])
+            dropped = [*losers, *dropped]
             self._log(history)
             if losers:
                 self._progress.on_note(f"race: dropped {listed(losers)}")
