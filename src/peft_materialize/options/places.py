@@ -1,6 +1,8 @@
 """A place that a flag names: a path on this machine, or a URL that fsspec opens."""
 
+import ipaddress
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +47,12 @@ Place = Path | Url
 def is_url(text: str) -> bool:
     """A file:// URL is a path."""
     return bool(_URL.fullmatch(text.strip())) and not text.startswith("file://")
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host == "localhost"
 
 
 def as_place(text: str) -> Place:

@@ -1,6 +1,5 @@
 """Talking to a running server."""
 
-import ipaddress
 import json
 import os
 import urllib.parse
@@ -13,6 +12,7 @@ import msgspec
 
 from ..errors import EnvironmentFailure, MaterializeError
 from ..options.parsers import parse_text
+from ..options.places import is_loopback
 from .protocol import (
     ANSWERED_BY_NAME_HEADER,
     ANSWERED_HEADER,
@@ -40,12 +40,6 @@ def parse_url(value: Any, flag: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
             return text.removesuffix("/v1") + "/v1"
     raise MaterializeError(f"{flag} is not the URL of a server", "give one like http://127.0.0.1:8000/v1")
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 @dataclass(frozen=True)

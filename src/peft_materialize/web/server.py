@@ -1,19 +1,12 @@
 """Serving the page."""
 
-import ipaddress
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 from ..errors import EnvironmentFailure, MaterializeError, require
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return False
+from ..options.places import is_loopback
 
 
 def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], None]) -> None:

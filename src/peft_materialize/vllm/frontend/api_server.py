@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from ...serving.client import is_loopback
+from ...options.places import is_loopback
 from ...serving.scratch import ScratchFolder
 from ...serving.served_names import make_name
 

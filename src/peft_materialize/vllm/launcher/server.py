@@ -15,11 +15,11 @@ from typing import IO, Any
 from ...checkpoints.base import CONFIG
 from ...errors import EnvironmentFailure, MaterializeError, os_errors
 from ...operations.operation import Operation
-from ...options.places import Place
+from ...options.places import Place, is_loopback
 from ...plan.plan import Plan
 from ...processes.process_tree import ProcessTree
 from ...progress import Progress
-from ...serving.client import Client, is_loopback
+from ...serving.client import Client
 from ...serving.confinement import swapping_needs_a_key
 from ...serving.merges import spec_of
 from ...serving.scratch import ScratchFolder
