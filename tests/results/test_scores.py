@@ -101,9 +101,17 @@ def test_tries_are_grouped_by_their_question(tmp_path, fields, questions):
     assert read(tmp_path, {"samples.jsonl": lines}).metrics["acc"].n == questions
 
 
-def test_a_failed_try_counts_as_the_worst_one(tmp_path):
-    lines = [{"id": 1, "acc": 1}, {"id": 1, "acc": None}, {"id": 2, "acc": 0}]
-    assert read(tmp_path, {"samples.jsonl": lines}).metrics["acc"].value == 0.25
+@pytest.mark.parametrize("failure", [{"acc": None}, {"acc": "N/A"}, {"error": "timeout"}, {"error": {"code": 500}}])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_failed_try_counts_as_the_worst_one(tmp_path, failure, place):
+    lines = [{"id": 1, "acc": 1, "error": None}, {"id": 2, "acc": 0, "error": ""}]
+    lines.insert(place, {"id": 1} | failure)
+    assert values(read(tmp_path, {"samples.jsonl": lines})) == {"acc": 0.25}
+
+
+def test_a_line_with_other_fields_of_the_same_id_is_no_failed_try(tmp_path):
+    lines = [{"id": 1, "prompt": "?"}, {"id": 1, "acc": 1}, {"id": 1, "loss": 2.0}, {"id": 2, "acc": 0, "loss": 4.0}]
+    assert values(read(tmp_path, {"samples.jsonl": lines})) == {"acc": 0.5, "loss": 3.0}
 
 
 def test_each_file_is_parsed_once(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import math
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -41,6 +41,7 @@ class Table:
         self._places: dict[Id, int] = {}
         self._hashes = {kind: array("Q") for kind in ("asked", "prompt", "expected", "group")}
         self._columns: dict[str, tuple[array[int], array[float], array[float]]] = {}
+        self._failed = array("q")
         self.likelihoods: dict[Id, float] = {}  # behind a multiple choice's right or wrong
 
     def add(
@@ -52,11 +53,13 @@ class Table:
         asked: object = None,
         prompt: object = None,
         group: object = None,
+        failed: bool = False,
     ) -> None:
         """A value is a number, None, or a log-likelihood with its size. `texts` are the prompt, answer and expected.
 
         `prompt` is all that the model saw, if that is more than the text. `asked` replaces it in telling whether two
-        rows had the same sample. `group` is the harness's own id of the question.
+        rows had the same sample. `group` is the harness's own id of the question. A try that `failed` has None for
+        each metric that it lacks, also for those that only later lines have.
         """
         key = id if type(id) is int and abs(id) < 2**63 else encodable(id if type(id) is str else json.dumps(id))
         self.lines += 1
@@ -70,10 +73,11 @@ class Table:
             if any(texts):
                 shown = texts[0][-_TEXT_KEPT:], texts[1].strip()[:_TEXT_KEPT], texts[2][:_TEXT_KEPT]
                 print(json.dumps([self.task, key, *shown]), file=self._answers)
-        for name, value in values.items():
+        for name, value in ({**dict.fromkeys(self._columns), **values} if failed else values).items():
             number, size = value if isinstance(value, tuple) else (value, 1)
             if name not in self._columns:
-                self._columns[name] = array("q"), array("d"), array("d")
+                count = len(self._failed)
+                self._columns[name] = self._failed[:], array("d", [math.nan] * count), array("d", [1] * count)
             places, numbers, sizes = self._columns[name]
             places.append(self._places[key])
             is_huge = number is not None and abs(number) >= 1e150
@@ -81,6 +85,11 @@ class Table:
                 math.nan if number is None else (math.inf if number > 0 else -math.inf) if is_huge else number
             )
             sizes.append(size)
+        if failed:
+            self._failed.append(self._places[key])
+
+    def keep_only(self, names: Container[str]) -> None:
+        self._columns = {name: column for name, column in self._columns.items() if name in names}
 
     def _questions(self, keys: Hashes) -> Hashes:
         """Ids are one question if the harness says so, or if they have one prompt and one expected answer.

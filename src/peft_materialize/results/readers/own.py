@@ -68,27 +68,30 @@ def read_samples(collector: Collector, path: Path) -> None:
     prefix = _prefix(collector, path)
     table, scored, unread = collector.table(prefix, are_all_metrics=True), set(), {}
     quoted: Counter[str] = Counter()
+    start = f"{prefix}/" if prefix else ""
     for number, line in json_lines(path):
         if line.get("id") is None:
             collector.table(prefix)
             collector.report("samples-unused", f"{path}, line {number}, has no id")
             return
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in leaves({name: line[name] for name in line if name not in _NO_METRICS}).items():
             if isinstance(value, int | float) and (name in line or _is_metric(name)):
                 scored.add(name)
-                values[f"{prefix}/{name}" if prefix else name] = value
+                values[start + name] = value
             elif isinstance(value, str) and _QUOTED.fullmatch(value):
                 quoted[name] += 1
             elif name not in unread and _holds_numbers(value):
                 unread[name] = "a list" if isinstance(value, list) else "nested"
             elif value is None and lower_by_name(name) is False:
                 unread.setdefault(name, "null")
-            if name in scored:
-                values.setdefault(f"{prefix}/{name}" if prefix else name, None)  # type: ignore[arg-type]
+            if name in scored or value is None or (isinstance(value, str) and _NO_NUMBER.fullmatch(value)):
+                values.setdefault(start + name, None)  # a later line may show that it is a metric
         texts = (text_of(_first(line, _PROMPTS)), text_of(_first(line, _ANSWERS)), text_of(_first(line, _EXPECTED)))
         seen = [text_of(line[name]) for name in (*_PROMPTS, *_BESIDE_PROMPT) if line.get(name)]
-        table.add(line["id"], values, texts, prompt=seen, group=_first(line, _QUESTIONS))
+        failed = isinstance(error := line.get("error"), str | dict) and bool(error)
+        table.add(line["id"], values, texts, prompt=seen, group=_first(line, _QUESTIONS), failed=failed)
+    table.keep_only({start + name for name in scored})
     for name, count in quoted.items():
         if name not in scored and (count == table.lines or lower_by_name(name) is not None):
             collector.report("metric-left-out", f"{name} in {path.name} is text, and was left out")
