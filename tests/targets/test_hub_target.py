@@ -172,3 +172,36 @@ def test_a_wrong_finding_is_refused_on_a_hit_too(push, hub, untrained):
     assert isinstance(push()[0].exception(60), Refused)
     assert push(accept="changes-nothing")[0].result(60).cached
     assert len(hub.repos["me/merged"].commits) == 2
+
+
+@pytest.mark.parametrize(
+    "name, content, words",
+    [
+        ("config.json", None, "config.json was edited"),
+        ("chat_template.jinja", b"{{ 1 }}", "chat_template.jinja was"),
+        ("params.json", b"{}", "params.json was added"),
+        ("adapter_model.safetensors", b"x", "adapter_model.safetensors was added"),
+    ],
+)
+def test_a_repo_that_was_changed_since_is_no_hit(push, hub, name, content, words):
+    push()[0].result(60)
+    repo = hub.repos["me/merged"]
+    before = dict(repo.files)
+    repo.commit(before | {name: content or before[name].replace(b"  ", b"\t ", 1)})  # an edit that keeps the size
+    assert words in str(push()[0].exception(60))
+    assert not push(overwrite=True)[0].result(60).cached
+    assert {*repo.files} == {*before} and repo.files["config.json"] == before["config.json"]
+
+
+def test_an_edited_card_and_a_users_results_leave_a_repo_a_hit(push, hub):
+    push()[0].result(60)
+    repo = hub.repos["me/merged"]
+    repo.commit(repo.files | {"README.md": b"mine", "results.json": b"{}", "old/model.safetensors": b"x"})
+    assert push()[0].result(60).cached
+
+
+def test_a_tokenizer_alone_in_a_repo_is_not_replaced_unasked(push, hub):
+    add_empty_repo(hub, private=True)
+    hub.repos["me/merged"].commit({"chat_template.jinja": b"mine"})
+    assert "--overwrite" in str(push()[0].exception(60))
+    assert hub.repos["me/merged"].files["chat_template.jinja"] == b"mine"

@@ -50,11 +50,14 @@ class HubTarget(Target):
         if not self._repo.holds_model and operation.recipe.dry_run:
             return None
         operation.hash_inputs()
-        existing = cancellable(lambda: self._repo.whole_merge(operation.key), operation.progress)
+        repo, held = self._repo, "a model"
+        existing = cancellable(lambda: repo.stored_merge(operation.key), operation.progress)
         if existing and not operation.corrects(existing):
-            return existing
-        if self._repo.holds_model and not operation.recipe.overwrite:
-            raise MaterializeError(f"{self._repo.repo} already holds a model", "pass --overwrite to replace it")
+            if not (difference := cancellable(lambda: repo.difference_from(existing), operation.progress)):
+                return existing
+            held = f"this merge, but {difference} since"
+        if repo.holds_model and not operation.recipe.overwrite:
+            raise MaterializeError(f"{repo.repo} already holds {held}", "pass --overwrite to replace it")
         return None
 
     @contextmanager

@@ -11,16 +11,18 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Re
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-from ..checks.hashes import stray_weights
+from ..checks.hashes import stray_settings, stray_weights
 from ..errors import Cancelled, CheckFailed, EnvironmentFailure, MaterializeError
 from ..manifest import FileRecord, Manifest, parse_manifest
 from ..progress import Advance, Progress, cancellable
 from ..sources.hub_client import Token, hub_errors, list_repo, no_write_access, retried, status_of
 from ..sources.hub_file import RemoteFile
-from ..sources.side_files import holds_weights, is_usual_model_file
+from ..sources.side_files import holds_weights
+from ..storage.digests import sha256_of
 from ..storage.publish import MANIFEST
 from ..storage.text import INDEX_LIMIT
 from .hub_requests import Unanswered, awaited, xet_errors
+from .model_card import CARD
 
 
 class _CountingReader(io.BufferedReader):
@@ -167,7 +169,12 @@ class HubRepo:
 
     @property
     def holds_model(self) -> bool:
-        return any(holds_weights(name) or name in (MANIFEST, "config.json") for name in self.files)
+        """Or a part of one, such as a tokenizer, which an upload would replace."""
+        return any(holds_weights(name) or name == MANIFEST for name in self.files) or bool(self._loaded_files())
+
+    def _loaded_files(self) -> set[str]:
+        """Those that a loader would read."""
+        return {*stray_weights([name for name in self.files if "/" not in name]), *stray_settings(list(self.files))}
 
     def _manifest(self) -> Manifest | None:
         """Cancel does not stop this, since it is also how we learn whether a commit has landed."""
@@ -175,17 +182,23 @@ class HubRepo:
             return None
         return parse_manifest(RemoteFile(self.repo, self._head, entry, self._token, Progress()).read(0, entry.size))
 
-    def whole_merge(self, key: str) -> Manifest | None:
+    def stored_merge(self, key: str) -> Manifest | None:
         manifest = self._manifest()
-        if not manifest or manifest.key != key or not (listed := manifest.files):
-            return None
+        return manifest if manifest and manifest.key == key and manifest.files else None
 
-        def matches(name: str, entry: FileRecord) -> bool:
-            file = self.files.get(name)
-            return bool(file and file.size == entry.size and (not file.lfs or file.lfs.sha256 == entry.sha256))
-
-        # People edit model cards on the Hub.
-        return manifest if all(matches(name, entry) for name, entry in listed.items() if name != "README.md") else None
+    def difference_from(self, manifest: Manifest) -> str | None:
+        """None if a download would be that merge. The Hub states no sha256 for a small file, so that is read."""
+        if stray := self._loaded_files() - manifest.files.keys():
+            return f"{min(stray)} was added"
+        for name, record in manifest.files.items():
+            if name == CARD:  # people edit model cards on the Hub
+                continue
+            if (entry := self.files.get(name)) is None:
+                return f"{name} was removed"
+            file = RemoteFile(self.repo, self._head, entry, self._token, Progress())
+            if file.size != record.size or sha256_of(file) != record.sha256:
+                return f"{name} was edited"
+        return None
 
     def _preupload(self, addition: CommitOperationAdd) -> None:
         self._api.preupload_lfs_files(self.repo, [addition], gitignore_content="")
@@ -211,12 +224,8 @@ class HubRepo:
 
     def commit(self, key: str, message: str) -> None:
         """The old model's files go in the same commit. It fails if someone else has committed meanwhile."""
-        top_level = [name for name in self.files if "/" not in name]
-        old = {
-            *stray_weights(top_level),
-            *filter(is_usual_model_file, self.files),
-            *(manifest.files if (manifest := cancellable(self._manifest, self._progress)) else ()),
-        }
+        manifest = cancellable(self._manifest, self._progress)
+        old = {*self._loaded_files(), *(manifest.files if manifest else ())}
         stale = (old & self.files.keys()) - {addition.path_in_repo for addition in self._additions}
         operations: list[Any] = [*self._additions, *map(CommitOperationDelete, sorted(stale))]
         request = partial(
@@ -228,7 +237,7 @@ class HubRepo:
                 retried(request)
             except Exception:
                 self._refresh()  # the commit may have landed: at a resend, or with only its answer lost
-                if not self.whole_merge(key):
+                if not (landed := self.stored_merge(key)) or self.difference_from(landed):
                     raise
 
         self._progress.advance()  # the last moment for Cancel
