@@ -114,7 +114,7 @@ def test_the_record_allows_for_the_trainers_precision_and_fails_another_base(cas
     report = verify(one.merge().path, logits=True).logits
     assert report["reference"] == "trainer" and report["conclusive"] and report["kl_ratio"] < 0.01
     assert "KL to the trainer's record" in command("verify", one.output, "--logits")[1]
-    for options in (dict(scale=0.5), dict(target_modules="q_proj")):
+    for options in (dict(scale=0.5), dict(target_modules="q_proj"), dict(ignore_keys=r"layers\.0\.")):
         assert one.merge(verify=True, **options).manifest["logits"]["reference"] == "peft"
     assert "cannot see" in command("verify", one.output, "--logits")[1]
     edit_tensors(

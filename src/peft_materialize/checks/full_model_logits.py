@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..adapters.record import RECORD, TrainerRecord, read_trainer_record
+from ..adapters.record import TrainerRecord, read_trainer_record
 from ..architecture.configs import text_settings
 from ..architecture.quiet import using_peft
 from ..checkpoints.base import open_base
@@ -20,7 +20,7 @@ from .verification import describe_logits
 
 def record_of(merge: FullFineTune) -> TrainerRecord:
     """Raises if the check cannot run."""
-    if RECORD not in merge.model.location.names():
+    if merge.record is None:
         raise MaterializeError(
             f"{merge.model.label} is a full model without a trainer's record, so its logits cannot be checked",
             "train with RecordCallback, or check its hashes alone",
@@ -29,7 +29,7 @@ def record_of(merge: FullFineTune) -> TrainerRecord:
         raise MaterializeError(
             "a full model is checked on its record's own prompts, and at scale 1", "drop --scale and --prompts"
         )
-    return read_trainer_record(merge.model.location.open(RECORD))
+    return read_trainer_record(merge.record)
 
 
 def check_full_model_logits(folder: Path, merge: FullFineTune) -> LogitReport:
