@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import transformers as tf
+from support.buckets import s3, s3_server  # noqa: F401
 from support.cases import PROGRAM, edit_tensors, lora
 from support.lm_eval_tasks import write_tasks
 from support.runs import until
@@ -205,6 +206,19 @@ def test_the_server_restarts_only_for_a_new_vocabulary_and_after_its_death(tmp_p
     with sweeping(tmp_path, "--steps=1,3,5") as sweep:
         sweep.communicate()
     assert sweep.returncode == 0 and "starting vLLM" not in (tmp_path / "errors").read_text()
+
+
+def test_a_run_in_a_bucket_is_swapped_into_one_server(tmp_path, s3):  # noqa: F811
+    live = save_run(tmp_path, (1, 5))
+    base, run = (s3.put(tmp_path / name, f"{s3.url}/{name}") for name in ("base", "run"))
+    flags = ["--base", base, "--checkpoints", run, "--results", tmp_path / "results", *SERVE]
+    command = beside_vllm("sweep", "--json", *flags, "--", *asking(tmp_path))
+    done = subprocess.run(command, env=vllm_environ(), capture_output=True, text=True)
+    assert done.returncode == 0 and "restarting" not in done.stderr, done.stderr
+    expected = [float(log_probabilities(model, list(range(5, 45))).sum()) for model in live.values()]
+    assert abs(expected[0] - expected[1]) > 0.2
+    scores = [row["metrics"]["score"] for row in json.loads(done.stdout)["checkpoints"]]
+    assert scores == pytest.approx(expected, abs=0.1)
 
 
 def test_each_job_has_a_server_and_a_gpu_and_none_outlives_a_killed_sweep(tmp_path):

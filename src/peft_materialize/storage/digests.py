@@ -85,7 +85,7 @@ class LocalFile(InputFile):
     def __init__(self, path: Path) -> None:
         INPUT_GUARD.get()(path)
         self.path = path
-        self.label = self._name = str(path)
+        self.label = str(path)
         # Opening, unlike stat, makes NFS fetch fresh attributes.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -100,7 +100,7 @@ class LocalFile(InputFile):
         self._note = digest_of([os.uname().nodename, status.st_dev, status.st_ino])
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        descriptor = os.open(self._name, os.O_RDONLY)
+        descriptor = os.open(self.label, os.O_RDONLY)
         try:
             while buffer and (count := os.preadv(descriptor, [buffer], offset)):
                 buffer, offset = buffer[count:], offset + count
