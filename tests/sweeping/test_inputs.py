@@ -2,10 +2,12 @@
 
 import functools
 import json
+import os
 import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from peft_materialize.errors import MaterializeError
@@ -195,6 +197,19 @@ def test_a_function_depends_on_what_it_wraps_calls_and_reads(source):
 )
 def test_a_function_does_not_depend_on_what_it_leaves_alone(source):
     assert function_inputs(defined(source, 1)) == function_inputs(defined(source, 2))
+
+
+def test_a_library_function_that_is_imported_nearby_is_not_followed():
+    from tempfile import gettempprefix
+
+    assert not [name for name in function_inputs(lambda job: gettempprefix()) if "<lambda>" not in name]
+
+
+def test_a_mapped_array_counts_by_its_files_time():
+    data = np.memmap("tokens.bin", np.uint8, "w+", shape=4)
+    before = function_inputs(score := lambda job: data)
+    os.utime("tokens.bin", ns=(1, 1))
+    assert function_inputs(score) != before
 
 
 EVERYTHING = {"a": [0, 1, 2], "b": [0, 1], "in_group": [0, 1]}

@@ -8,11 +8,13 @@ import functools
 import hashlib
 import itertools
 import re
+import site
 import sys
+import sysconfig
 import types
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import msgspec
@@ -23,6 +25,7 @@ from ...tensors.dtypes import byte_view
 from .function import name_of
 
 _DEEPEST = 20
+_LIBRARIES = ("<frozen", sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 def function_inputs(function: Any) -> dict[str, str]:
@@ -103,6 +106,8 @@ def _content(value: Any) -> Iterable[Any] | None:
         return [vars(value)]
     if dataclasses.is_dataclass(type(value)):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, np.memmap) and value.filename and (file := Path(value.filename)).exists():  # it may be huge
+        return value.shape, file, file.stat().st_mtime_ns
     if isinstance(value, np.ndarray):
         return value.shape, value.tolist() if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
     if _is_instance(value, "torch", "Tensor") and not (value.is_meta or value.is_sparse):
@@ -130,13 +135,14 @@ def _closure(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _called_by(code: Any) -> list[Any]:
-    """What it only wraps, of whichever module."""
+    """What it wraps. That may be of another module than a decorator's wrapper is."""
     if isinstance(code, functools.partial):
         return [code.func]
     if isinstance(code, types.MethodType):
         return [code.__func__]
     if isinstance(code, types.FunctionType):
-        return [value for value in _closure(code).values() if isinstance(value, types.FunctionType)]
+        inner = (value for value in _closure(code).values() if isinstance(value, types.FunctionType))
+        return [one for one in inner if not one.__code__.co_filename.startswith(_LIBRARIES)]
     if isinstance(code, type):
         members = [one.fget if isinstance(one, property) else one for one in vars(code).values()]
         members = [one.__func__ if isinstance(one, staticmethod | classmethod) else one for one in members]
