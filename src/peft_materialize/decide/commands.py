@@ -11,7 +11,10 @@ from ..results.rows import Row
 
 # A manifest has these also where no flag gave them: from the checkpoint's files, or as an older default.
 _MAY_BE_IMPLIED = ("base_quantization", "rounding")
-_ONLY_BY_FLAG = ("lora_alpha", "target_modules", "ignore_keys", "dtype", "quantize")
+# The other options of the key. A scale is given for each adapter, and the size of the shards changes no value.
+_ONLY_BY_FLAG = [
+    name for name, one in OPTIONS.items() if one.key and name not in (*_MAY_BE_IMPLIED, "scale", "max_shard_size")
+]
 
 
 def _merge_of(row: Row) -> MergeManifest | None:
@@ -49,8 +52,10 @@ def merge_command(row: Row) -> str | None:
 
 def average_command(rows: Sequence[Row]) -> str | None:
     """None unless each is one adapter, on one base."""
+    if len(rows) < 2:
+        return None
     merges = [one for one in map(_merge_of, rows) if one and len(one.adapters) == 1 and not one.model]
-    if len(rows) < 2 or len(merges) < len(rows) or len({one.base_model for one in merges}) > 1:
+    if len(merges) < len(rows) or len({one.base_model for one in merges}) > 1:
         return None
     words = ["materialize", "--base", merges[0].base_model]
     words += [word for row in rows for word in ("--adapter", str(row.joined().path))]
@@ -68,8 +73,8 @@ def _needed_flags(row: Row) -> list[str]:
     return [*stages, *_scale_flags(merge.options.get("scale", [])), *_flags(merge, _ONLY_BY_FLAG)]
 
 
-def path_is_not_enough(pick: Row, rivals: Iterable[Row]) -> Iterator[Finding]:
+def path_is_not_enough(pick: Row, command: str | None, rivals: Iterable[Row]) -> Iterator[Finding]:
     """A script knows the flags that all rows share, since it gave them. It cannot know which of several won."""
     if (flags := _needed_flags(pick)) and any(_needed_flags(rival) != flags for rival in rivals):
         message = f"{pick.name} was scored with {shlex.join(flags)}, which its path does not tell"
-        yield finding("pick-needs-flags", message, f"run {merge_command(pick)}, which --json gives as pick.command")
+        yield finding("pick-needs-flags", message, f"run {command}, which --json gives as pick.command")

@@ -78,7 +78,8 @@ class Comparison:
         """For a script that gets nothing else."""
         pick, rows = self.shippable(), {row.name: row for row in self.stored}
         assert self.decision
-        policy.enforce(path_is_not_enough(rows[pick.name], [rows[name] for name in self.decision.guards]))
+        rivals = [rows[name] for name in self.decision.guards if name != pick.name]
+        policy.enforce(path_is_not_enough(rows[pick.name], pick.command, rivals))
         return pick.checkpoint
 
     @property
