@@ -23,12 +23,12 @@ class Variant(NamedTuple):
 
 
 @functools.cache
-def compiled(*variant: Any) -> Callable[..., None]:
-    """For the fields of a `Variant`. It takes (weights, left, right, sums, gains, rows, columns, rank, scale).
+def compiled(variant: Variant) -> Callable[..., None]:
+    """Takes (weights, left, right, sums, gains, rows, columns, rank, scale).
 
     `right` is (columns / block, rank, block), and `sums` is (3, columns).
     """
-    return _Merge(Variant(*variant)).finish()
+    return _Merge(variant).finish()
 
 
 class _Merge(Function):

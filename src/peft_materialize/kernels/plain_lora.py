@@ -14,7 +14,7 @@ from ..storage.sink import DiscardSink, Sink
 from ..tensors.sources import Source
 from .decoding_code import fastest_reader
 from .gains import Array, Trial
-from .lora_code import compiled
+from .lora_code import Variant, compiled
 from .machine_code import widest_block
 from .measure import Measure, probed_rows, rows_of_a_tile, sample_weights
 
@@ -61,8 +61,7 @@ class PlainLora:
     def write(self, sink: Sink, gains: Array | None = None) -> Measure:
         """With `gains`, nothing is measured, as their trial has done that."""
         measure = Measure()
-        for matrix in range(self._matrices):
-            self._take_factors(matrix)
+        for matrix in self._each_matrix():
             for row, count, weight in self._stretches(measured=gains is None):
                 room = self._merge(sink, row, count, bool(weight), None if gains is None else gains[matrix])
                 if weight:
@@ -77,8 +76,7 @@ class PlainLora:
 
     def probe(self) -> Measure:
         measure, scratch = Measure(), DiscardSink()
-        for matrix in range(self._matrices):
-            self._take_factors(matrix)
+        for _ in self._each_matrix():
             for row, count, weight in probed_rows(self._energies(), self._tensor.grid):
                 self._take_sums(measure, weight, len(self._merge(scratch, row, count, True, None)) // 2)
         measure.extend(self._tensor.source.numel)
@@ -86,19 +84,23 @@ class PlainLora:
 
     def try_gains(self, gains: Array) -> Trial:
         sums, scratch = numpy.zeros((3, *gains.shape)), DiscardSink()
-        for matrix in range(self._matrices):
-            self._take_factors(matrix)
+        for matrix in self._each_matrix():
             for row, count, _ in self._stretches(measured=False):
                 self._merge(scratch, row, count, True, gains[matrix])
             sums[:, matrix], self._sums[:] = self._sums, 0
         return Trial(*sums)
 
+    def _each_matrix(self) -> Iterator[int]:
+        """Makes each one's factors the current ones. Those of a lone matrix are read once."""
+        for matrix in range(self._matrices):
+            if matrix != self._matrix:
+                self._take_factors(matrix)
+            yield matrix
+
     def _take_factors(self, matrix: int) -> None:
-        """Makes it the current matrix. The factors of a lone one are read once."""
-        if matrix == self._matrix:
-            return
         left, right = self._edit.factors(matrix, self._rows, _floats)
-        self._matrix, self._left = matrix, (left := left.copy())
+        self._matrix = matrix
+        self._left = left = left.copy()
         self._right = right = right.reshape(self._rank, -1, self._block).swapaxes(0, 1).copy()
         self._addresses = _address(left), _address(right), _address(self._sums)
         # No entry of the product is above the product of the factors' norms.
@@ -132,9 +134,9 @@ class PlainLora:
         whole_blocks = count - count % 4
         for first, rows, block in ((0, whole_blocks, 4), (whole_blocks, count % 4, 1)):
             if rows:
-                merge = compiled(self._tensor.dtype, block, self._block, measures, gains is not None, self._by_rows)
+                variant = Variant(self._tensor.dtype, block, self._block, measures, gains is not None, self._by_rows)
                 weights, of_rows = _address(room) + 2 * first * columns, left + 4 * (row + first) * rank
-                merge(weights, of_rows, right, sums, of_gains, rows, columns, rank, self._edit.scale)
+                compiled(variant)(weights, of_rows, right, sums, of_gains, rows, columns, rank, self._edit.scale)
         return room
 
     def _take_sums(self, measure: Measure, weight: float, elements: int) -> None:

@@ -100,7 +100,7 @@ class LocalFile(InputFile):
         self._note = digest_of([os.uname().nodename, status.st_dev, status.st_ino])
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        descriptor = os.open(self.label, os.O_RDONLY)
+        descriptor = os.open(self.path, os.O_RDONLY)
         try:
             while buffer and (count := os.preadv(descriptor, [buffer], offset)):
                 buffer, offset = buffer[count:], offset + count

@@ -93,10 +93,9 @@ _RECENT_COUNT = 16
 
 def next_turn() -> None:
     """This thread starts on another output tensor, and lets go of what the last few did not use."""
-    values, turn = _recent.values, _recent.turn + 1
-    _recent.turn = turn
-    for key in [key for key, kept in values.items() if kept[1] < turn]:
-        del values[key]
+    _recent.turn += 1
+    for key in [key for key, (_, last_turn) in _recent.values.items() if last_turn < _recent.turn]:
+        del _recent.values[key]
 
 
 class Computed(Source):
