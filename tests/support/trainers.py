@@ -23,8 +23,8 @@ def load(base, **options):
     return tf.AutoModelForCausalLM.from_pretrained(base, **{"dtype": torch.float32} | options)
 
 
-def plain_trainer(base, folder, callbacks, model=None, **more):
-    model = get_peft_model(model or load(base), lora(task_type="CAUSAL_LM", lora_dropout=0.1))
+def plain_trainer(base, folder, callbacks, model=None, config=None, **more):
+    model = get_peft_model(model or load(base), config or lora(task_type="CAUSAL_LM", lora_dropout=0.1))
     data = [dict(input_ids=list(range(seed, seed + 40)), labels=list(range(seed, seed + 40))) for seed in range(8)]
     arguments = tf.TrainingArguments(**settings(folder, **more))
     return tf.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer_of(base), callbacks=callbacks)

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 import transformers as tf
-from peft import PeftModel, get_peft_model
+from peft import IA3Config, LoHaConfig, PeftModel, get_peft_model
 from support.cases import edit_tensors, lora, need, read_json, snapshot
 from support.tiny_models import logits
 from support.trainers import load, plain_trainer, settings, tokenizer_of
@@ -122,6 +122,25 @@ def test_the_record_allows_for_the_trainers_precision_and_fails_another_base(cas
     )
     with pytest.raises(MaterializeError, match="adapter off too"):
         one.merge(verify=True, accept="base-differs")
+
+
+@pytest.mark.parametrize(
+    "family, config, ignored",
+    [
+        ("llama", IA3Config(target_modules=["v_proj"], feedforward_modules=[]), r"layers\.0\."),
+        ("llama", LoHaConfig(target_modules=["v_proj"]), r"layers\.0\."),
+        ("llama", lora(modules_to_save=["lm_head"]), "lm_head"),
+        ("qwen3_moe", lora(target_parameters=["experts.down_proj"]), "experts"),
+    ],
+    ids=["IA3", "LoHa", "saved head", "experts"],
+)
+def test_the_record_is_set_aside_only_if_a_part_of_the_model_is_ignored(case, family, config, ignored):
+    one = case(family, **SIZES)
+    plain_trainer(one.base, one.root / "run", [RecordCallback()], config=config).train()
+    one.adapter = one.root / "run" / "checkpoint-3"
+    assert one.merge(verify=True, ignore_keys=ignored).manifest["logits"]["reference"] == "peft"
+    edit_tensors(one.adapter / "adapter_model.safetensors", lambda t: t | {"v_head.summary.weight": torch.ones(1, 64)})
+    assert one.merge(verify=True, ignore_keys="v_head").manifest["logits"]["reference"] == "trainer"
 
 
 @pytest.mark.parametrize("folder", ["run", "run/final"])

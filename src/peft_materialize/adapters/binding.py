@@ -32,6 +32,7 @@ class Binding:
     # Parameters that are new or have another size -> the rows that the base has for them.
     resized: dict[str, int] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)  # targeted, and without weights
+    skips_layers: bool = False  # some of what was left out on request is the model's, and not a trainer's own head
     findings: list[Finding] = field(default_factory=list)
     verbatim: bool = False  # PEFT can load the adapter's own files
 

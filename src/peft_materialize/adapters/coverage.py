@@ -48,9 +48,15 @@ def _missing(binding: Binding, names: Names) -> list[str]:
     return sorted(missing, key=natural_order)
 
 
+def _is_of_the_model(key: str, names: Names) -> bool:
+    module = module_name(key)
+    return bool(names.module(module) or names.piece(module) or names.split(key))
+
+
 def check_coverage(binding: Binding, names: Names, options: AdapterOptions) -> None:
     adapter = binding.adapter
     skipped = [normal_key(key) for key in adapter.left_out]
+    binding.skips_layers = any(_is_of_the_model(key, names) for key in skipped)
     on_request = {name for key in skipped for name in (module_name(key), (names.split(key) or "-")[0])}
     binding.missing = [
         name

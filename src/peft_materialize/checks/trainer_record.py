@@ -24,8 +24,7 @@ def record_for(merge: AdapterMerge) -> TrainerRecord | None:
     recipe, file = merge.recipe, merge.inputs.adapters[-1].run.record
     if file is None or set(recipe.scale) != {1} or recipe.combine or recipe.target_modules or recipe.prompts:
         return None
-    ignores_layers = any(".lora_" in key for binding in merge.bindings for key in binding.adapter.left_out)
-    return None if ignores_layers else read_trainer_record(file)
+    return None if any(binding.skips_layers for binding in merge.bindings) else read_trainer_record(file)
 
 
 def recorded(record: TrainerRecord, which: Literal["on", "off"]) -> list[list[float]]:
