@@ -12,8 +12,8 @@ import pytest
 
 from peft_materialize.errors import MaterializeError
 from peft_materialize.results.memory import Latest, Memory, changed_inputs
+from peft_materialize.storage import digests
 from peft_materialize.storage.digests import LocalFile
-from peft_materialize.sweeping.evaluators import inputs
 from peft_materialize.sweeping.evaluators.dependencies import Dependencies
 from peft_materialize.sweeping.evaluators.evaluation import Evaluation
 from peft_materialize.sweeping.evaluators.function_inputs import function_inputs
@@ -114,7 +114,7 @@ def test_depends_is_remembered():
 
 
 def test_a_large_folder_is_hashed_once(monkeypatch):
-    monkeypatch.setattr(inputs, "_SETTLE_NS", 0)
+    monkeypatch.setattr(digests, "_SETTLE_NS", 0)
     for number in range(200):
         Path(f"data/{number}").touch()
     before = read("no-such-program data")

@@ -2,16 +2,13 @@
 
 import bisect
 import itertools
-import time
 from collections.abc import Iterable
 
 from ..progress import Advance
 from ..storage.cache_folder import recall, remember
-from ..storage.digests import NOTES, InputFile, LocalFile, digest_of, file_version
+from ..storage.digests import NOTES, InputFile, LocalFile, digest_of, file_version, is_settled
 from .bucket import BucketFile
 from .ranged import RangedFile
-
-_SETTLE_NS = 2 * 10**9  # file times tick coarsely, so a file that is this new can change and keep them
 
 
 def _joined(stretches: Iterable[range]) -> list[range]:
@@ -28,7 +25,7 @@ def _version_id(file: InputFile) -> object:
     """What stands for the file's present bytes. None if nothing does."""
     if isinstance(file, LocalFile):
         version = file_version(file.path.stat())
-        return [file.label, version] if time.time_ns() - max(version[3:]) > _SETTLE_NS else None
+        return [file.label, version] if is_settled(version) else None
     return file.version_id if isinstance(file, BucketFile) else file.sha256
 
 

@@ -79,6 +79,11 @@ def file_version(status: os.stat_result) -> list[int]:
     return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def is_settled(version: list[int]) -> bool:
+    """Whether any later change to the file would give it another version."""
+    return time.time_ns() - max(version[3:]) > _SETTLE_NS
+
+
 class LocalFile(InputFile):
     """Every read fails once the file has changed, so a digest always describes the bytes that were merged."""
 
@@ -126,7 +131,7 @@ class LocalFile(InputFile):
             self.sha256 = note["sha256"]
 
     def hash(self, advance: Advance = lambda count: None) -> str:
-        settled = time.time_ns() - max(self._version[3:]) > _SETTLE_NS
+        settled = is_settled(self._version)
         digest = super().hash(advance)
         if settled and self.size >= REMEMBER_FROM:
             remember(NOTES, self._note, {"version": self._version, "sha256": digest, "path": self.label})

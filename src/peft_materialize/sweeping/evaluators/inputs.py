@@ -6,7 +6,6 @@
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,10 +14,9 @@ from typing import Any
 from ...errors import MaterializeError
 from ...results.memory import Memory
 from ...storage.cache_folder import cache_root, recall, remember
-from ...storage.digests import NOTES, LocalFile, digest_of, file_version
+from ...storage.digests import NOTES, LocalFile, digest_of, file_version, is_settled
 from .named_paths import beside_or_here, in_command, in_yaml
 
-_SETTLE_NS = 2 * 10**9  # file times tick coarsely, so a younger file can change again and keep its times
 _SOURCES = (".yaml", ".yml", ".py")
 _NOTE_FROM_FILES, _NOTE_FROM_BYTES = 100, 1 << 20
 
@@ -127,13 +125,10 @@ def _is_hidden(folder: str) -> bool:
 
 def _read(path: Path, status: os.stat_result) -> list[Any]:
     """Its version, its digest, and what it names."""
-    is_settled = time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) > _SETTLE_NS
+    version = file_version(status)
+    settled = is_settled(version)
     try:
         digest = LocalFile(path).hash()
     except (OSError, MaterializeError):
         return [None, "unreadable", []]
-    return [
-        file_version(status) if is_settled else None,
-        digest,
-        in_yaml(path) if path.suffix in (".yaml", ".yml") else [],
-    ]
+    return [version if settled else None, digest, in_yaml(path) if path.suffix in (".yaml", ".yml") else []]
