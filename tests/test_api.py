@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from support.cases import ENGINES, snapshot, weights
 
 from peft_materialize import MaterializeError, materialize, merged, verify
-from peft_materialize.storage.digests import LocalFile
+from peft_materialize.common.files.digests import LocalFile
 
 
 def test_importing_the_package_does_not_import_torch():

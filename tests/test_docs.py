@@ -20,9 +20,9 @@ from support.tiny_models import load_base, save_adapter
 import peft_materialize
 from peft_materialize.cli.main import COMMANDS, _parse
 from peft_materialize.cli.parser import CommandParser
-from peft_materialize.findings.catalogue import CATALOGUE
-from peft_materialize.manifest import BlendManifest, LogitReport, MergeManifest
-from peft_materialize.results.outcome import Outcome
+from peft_materialize.common.findings.catalogue import CATALOGUE
+from peft_materialize.evaluate.results.outcome import Outcome
+from peft_materialize.merge.manifest import BlendManifest, LogitReport, MergeManifest
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

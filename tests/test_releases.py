@@ -8,7 +8,7 @@ import pytest
 from support.cases import read_json, snapshot
 
 from peft_materialize import MaterializeError, materialize, verify
-from peft_materialize.cache.entries import list_entries
+from peft_materialize.merge.cache.entries import list_entries
 
 MANIFEST = "merge_manifest.json"
 EVALUATE = ["sh", "-c", 'echo "{\\"score\\": 0.5}" > {results}/metrics.json']

@@ -14,11 +14,11 @@ from merging import AUTOS, UNBUILT, WRONG, adapted, build_base, first_that_works
 from tiny import SIZES, Unbuildable, of_text
 
 from peft_materialize import MaterializeError, materialize
-from peft_materialize.progress import Progress
-from peft_materialize.serving.merges import open_for_serving, spec_of
-from peft_materialize.serving.refusals import RestartNeeded
+from peft_materialize.common.progress import Progress
+from peft_materialize.serve.merges import open_for_serving, spec_of
+from peft_materialize.serve.refusals import RestartNeeded
+from peft_materialize.serve.vllm.frontend.running import reload_workers
 from peft_materialize.vllm import swap
-from peft_materialize.vllm.frontend.running import reload_workers
 
 SWAPS, RESTARTS, FAILED = "swaps", "asks for a restart", "the swap failed"
 SWAPS_UNCOMPARED = "swaps, but vLLM and transformers differ on the base itself"

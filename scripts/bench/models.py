@@ -151,7 +151,7 @@ def write_record(folder, base, config):
     from safetensors import safe_open
     from transformers import AutoTokenizer
 
-    from peft_materialize.adapters.record import RECORD, Sample, TrainerRecord, encode
+    from peft_materialize.merge.inputs.adapters.record import RECORD, Sample, TrainerRecord, encode
     from peft_materialize.trainer.weights import _fingerprint
 
     model = SimpleNamespace(added_tokens=[], vocabulary_size=config["vocab_size"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import models
 import torch
 
-from peft_materialize.tensors.dtypes import DTYPES, code_of
+from peft_materialize.formats.tensors.dtypes import DTYPES, code_of
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.quantizers import compressed_parts, compression_config, scheme_of

@@ -18,8 +18,8 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 
 from peft_materialize import materialize, verify
-from peft_materialize.checks.prompts import PROMPTS
-from peft_materialize.kernels.gains import Trial, solve_gains
+from peft_materialize.merge.checks.prompts import PROMPTS
+from peft_materialize.merge.compute.kernels.gains import Trial, solve_gains
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.quantizers import compress

@@ -21,10 +21,10 @@ from support.cases import edit_json
 from support.serving import beside_vllm
 from support.vllm_env import SMALL, as_flags, vllm_bin, vllm_environ
 
-from peft_materialize.serving.client import Client
-from peft_materialize.serving.refusals import Unreachable
-from peft_materialize.storage.digests import LocalFile
-from peft_materialize.tensors.files import read_tensors
+from peft_materialize.common.files.digests import LocalFile
+from peft_materialize.formats.tensors.files import read_tensors
+from peft_materialize.serve.client import Client
+from peft_materialize.serve.refusals import Unreachable
 
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 

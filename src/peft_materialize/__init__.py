@@ -6,26 +6,26 @@ The public API is the names below, `peft_materialize.trainer` and `peft_material
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import MaterializeError
-from .version import __version__
+from .common.errors import MaterializeError
+from .common.version import __version__
 
 if TYPE_CHECKING:
     from .api import compare, materialize, merged, report, sweep, verify
-    from .checks.verification import Verification
-    from .decide.comparison import Comparison
-    from .execute import Result
-    from .merged_model import MergedModel
-    from .sweeping.evaluators.function import EvaluationJob
-    from .sweeping.sweep import SweepResult
+    from .evaluate.attempts.evaluators.function import EvaluationJob
+    from .evaluate.decide.comparison import Comparison
+    from .evaluate.sweep import SweepResult
+    from .merge.checks.verification import Verification
+    from .merge.merged_model import MergedModel
+    from .merge.pipeline import Result
 
 __all__ = [
     "Comparison", "EvaluationJob", "MaterializeError", "MergedModel", "Result", "SweepResult", "Verification",
     "__version__", "compare", "materialize", "merged", "report", "sweep", "verify",
 ]  # fmt: skip
 _OUTSIDE_API = {
-    "Comparison": ".decide.comparison",
-    "EvaluationJob": ".sweeping.evaluators.function",
-    "SweepResult": ".sweeping.sweep",
+    "Comparison": ".evaluate.decide.comparison",
+    "EvaluationJob": ".evaluate.attempts.evaluators.function",
+    "SweepResult": ".evaluate.sweep",
 }
 
 

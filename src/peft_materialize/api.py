@@ -4,23 +4,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .checks.verification import Verification
-from .checks.verify import verify_folder
-from .errors import MaterializeError, os_errors
-from .execute import Result, open_merge, run_recipe
-from .findings import Policy
-from .merged_model import MergedModel
-from .options.declaration import declared, parse_options
-from .options.parsers import Several, parse_path
-from .options.recipe import Adapters, PathLike, WhatToCheck, make_recipe
-from .progress import Progress
+from .common.errors import MaterializeError, os_errors
+from .common.findings import Policy
+from .common.options.declaration import declared, parse_options
+from .common.options.parsers import Several, parse_path
+from .common.options.recipe import Adapters, PathLike, WhatToCheck, make_recipe
+from .common.progress import Progress
+from .merge.checks.verification import Verification
+from .merge.checks.verify import verify_folder
+from .merge.merged_model import MergedModel
+from .merge.pipeline import Result, open_merge, run_recipe
 
 if TYPE_CHECKING:  # they import numpy, which a merge that is already there does not need
-    from .decide.compare import WhatToCompare
-    from .decide.comparison import Comparison
-    from .results.directions import Directions
-    from .sweeping.evaluators.function import Function
-    from .sweeping.sweep import SweepResult
+    from .evaluate.attempts.evaluators.function import Function
+    from .evaluate.decide.compare import WhatToCompare
+    from .evaluate.decide.comparison import Comparison
+    from .evaluate.results.directions import Directions
+    from .evaluate.sweep import SweepResult
 
     Evaluator = Function | Sequence[PathLike]
 
@@ -84,7 +84,7 @@ def verify(
         folder = parse_path(path, "the path")
         access = {"strict": strict or None, "accept": accept, "trust_remote_code": trust_remote_code, "token": token}
         if url is not None:
-            from .serving.verification import verify_server
+            from .serve.verification import verify_server
 
             return verify_server(folder, url, logits, options | access, Progress())
         return verify_folder(folder, logits, options | access, Progress())
@@ -103,8 +103,8 @@ def sweep(
     samples, or None if it wrote files. A dict of these names several evaluations. If a row fails, the rest are still
     evaluated, and the `MaterializeError` that follows has their comparison as its `result`.
     """
-    from .sweeping.settings import make_sweep
-    from .sweeping.sweep import run_sweep
+    from .evaluate.settings import make_sweep
+    from .evaluate.sweep import run_sweep
 
     with os_errors():
         settings = make_sweep({"base": base, "checkpoints": checkpoints, "results": results, **flags}, evaluate)
@@ -114,8 +114,8 @@ def sweep(
 
 
 def _comparing(folders: Any, flags: Mapping[str, Any]) -> tuple[list[Path], "Directions", "WhatToCompare", Policy]:
-    from .decide.compare import WhatToCompare
-    from .results.directions import Directions
+    from .evaluate.decide.compare import WhatToCompare
+    from .evaluate.results.directions import Directions
 
     of_gate = {name: declared(WhatToCheck)[name] for name in ("strict", "accept")}
     groups = [declared(Directions), declared(WhatToCompare), of_gate]
@@ -128,7 +128,7 @@ def _comparing(folders: Any, flags: Mapping[str, Any]) -> tuple[list[Path], "Dir
 
 def compare(results: PathLike | Sequence[PathLike], *, pick: bool = False, **flags: Any) -> "Comparison":
     """Judge the rows of one or more results folders. With `pick`, it raises unless there is one to ship."""
-    from .decide.compare import compare_folders
+    from .evaluate.decide.compare import compare_folders
 
     folders, directions, wanted, policy = _comparing(results, flags)
     comparison = compare_folders(folders, directions, wanted, policy, pick)
@@ -142,7 +142,7 @@ def compare(results: PathLike | Sequence[PathLike], *, pick: bool = False, **fla
 
 def report(results: PathLike | Sequence[PathLike], output: PathLike, **flags: Any) -> Path:
     """Write the HTML page of a merge, or of sweeps' results. It takes the keywords of `compare`."""
-    from .reports.pages import write_report
+    from .evaluate.reports.pages import write_report
 
     folders, directions, wanted, policy = _comparing(results, flags)
     with os_errors():

@@ -10,8 +10,8 @@ import pytest
 from support.cases import PROGRAM, lora, read_json, snapshot
 
 from peft_materialize.cli.main import _parse
-from peft_materialize.sweeping.evaluators.command import unfilled
-from peft_materialize.sweeping.settings import make_sweep
+from peft_materialize.evaluate.attempts.evaluators.command import unfilled
+from peft_materialize.evaluate.settings import make_sweep
 
 ROOT = Path(__file__).parents[2]
 

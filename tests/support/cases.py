@@ -13,7 +13,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 from peft_materialize import MaterializeError, materialize
-from peft_materialize.findings import CATALOGUE, Refused
+from peft_materialize.common.findings import CATALOGUE, Refused
 from support.tiny_models import FAMILIES, load_base, logits, save_adapter
 
 ENGINES = ("stream", "transformers")

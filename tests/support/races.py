@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from peft_materialize.decide.columns import Columns
-from peft_materialize.decide.goals import resolve
-from peft_materialize.decide.race import ItemOrder, plan_rounds, survivors
-from peft_materialize.decide.verdict import judge
-from peft_materialize.results.scores import Samples, from_samples, hash_of
+from peft_materialize.evaluate.decide.columns import Columns
+from peft_materialize.evaluate.decide.goals import resolve
+from peft_materialize.evaluate.decide.race import ItemOrder, plan_rounds, survivors
+from peft_materialize.evaluate.decide.verdict import judge
+from peft_materialize.evaluate.results.scores import Samples, from_samples, hash_of
 
 
 @dataclass

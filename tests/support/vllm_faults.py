@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from vllm.model_executor.model_loader.reload import layerwise
 
-from peft_materialize.serving.weights import Weights
+from peft_materialize.serve.weights import Weights
 
 FOLDER = Path(os.environ["VLLM_FAULTS"])
 _compute, _materialize, _copy = (

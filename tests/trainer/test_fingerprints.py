@@ -12,7 +12,7 @@ from support.tiny_models import VOCAB, logits
 from support.trainers import load, settings, tokenizer_of
 
 from peft_materialize import materialize
-from peft_materialize.adapters.record import record_is_coming
+from peft_materialize.merge.inputs.adapters.record import record_is_coming
 from peft_materialize.trainer import RecordCallback
 
 RECORD, UNSAVED = "materialize_record.json", "materialize_weights.safetensors"

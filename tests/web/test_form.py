@@ -6,8 +6,8 @@ import pytest
 from support.hub_server import TOKEN
 
 from peft_materialize import MaterializeError
-from peft_materialize.execute import run_recipe
-from peft_materialize.progress import Progress
+from peft_materialize.common.progress import Progress
+from peft_materialize.merge.pipeline import run_recipe
 from peft_materialize.web.form import FOLDER, HUB, Form
 from peft_materialize.web.hints import hint_for_page
 

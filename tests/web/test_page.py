@@ -18,8 +18,8 @@ from support.hub_server import READER, TOKEN, Repo
 from support.runs import until
 
 from peft_materialize import verify
-from peft_materialize.options.places import is_loopback
-from peft_materialize.storage.staging import Staging
+from peft_materialize.common.files.staging import Staging
+from peft_materialize.common.options.places import is_loopback
 from peft_materialize.web.form import ADVANCED, FOLDER, HUB
 
 LAPTOP, PHONE = (1366, 650), (390, 700)

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from peft_materialize.cli.main import main
-from peft_materialize.targets.shards import Shard
+from peft_materialize.merge.outputs.shards import Shard
 
 seconds, write = [], Shard.write
 

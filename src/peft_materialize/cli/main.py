@@ -10,11 +10,12 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
 
-from ..errors import Cancelled, MaterializeError, os_errors
-from ..findings import Refused, findings_as_json
-from ..options.parsers import parse_switch
-from ..options.recipe import OPTIONS
-from ..progress import INTERRUPTED
+from peft_materialize.common.errors import Cancelled, MaterializeError, os_errors
+from peft_materialize.common.findings import Refused, findings_as_json
+from peft_materialize.common.options.parsers import parse_switch
+from peft_materialize.common.options.recipe import OPTIONS
+from peft_materialize.common.progress import INTERRUPTED
+
 from .parser import CommandParser, Options
 from .terminal import Terminal
 

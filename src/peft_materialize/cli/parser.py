@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from ..errors import MaterializeError
-from ..options.declaration import Option, declared, flag_of, parse_options
-from ..options.parsers import OneOf, Several, parse_switch
-from ..version import __version__
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.options.declaration import Option, declared, flag_of, parse_options
+from peft_materialize.common.options.parsers import OneOf, Several, parse_switch
+from peft_materialize.common.version import __version__
 
 Options = dict[str, Any]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from ..errors import MaterializeError
-from ..options.declaration import Option, option_name, parse_options
-from ..options.parsers import parse_path
-from ..storage.text import read_bytes
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.files.text import read_bytes
+from peft_materialize.common.options.declaration import Option, option_name, parse_options
+from peft_materialize.common.options.parsers import parse_path
 
 _NOTHING, _SWITCHES = ("", "~", "null", "Null", "NULL"), {"true": True, "yes": True, "false": False, "no": False}
 

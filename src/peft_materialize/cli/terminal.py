@@ -7,8 +7,8 @@ import sys
 import threading
 from typing import Any
 
-from ..findings import Finding, findings_as_json
-from ..progress import Progress
+from peft_materialize.common.findings import Finding, findings_as_json
+from peft_materialize.common.progress import Progress
 
 
 def printable(text: object) -> str:

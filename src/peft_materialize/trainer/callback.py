@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 import transformers
 
-from ..adapters.record import PENDING, RECORD, TrainerRecord
-from ..errors import MaterializeError
-from ..quantization.settings import find_settings
-from ..storage.files import replace_file
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.files.disk import replace_file
+from peft_materialize.formats.quantization.settings import find_settings
+from peft_materialize.merge.inputs.adapters.record import PENDING, RECORD, TrainerRecord
+
 from .live_model import LiveModel
 from .outputs import samples_of
 from .ranks import in_step, is_sharded

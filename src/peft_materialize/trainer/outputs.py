@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ..adapters.record import Sample
-from ..checks.sampling import logits_of, sample_of, token_batches
+from peft_materialize.merge.checks.sampling import logits_of, sample_of, token_batches
+from peft_materialize.merge.inputs.adapters.record import Sample
+
 from .live_model import LiveModel
 
 

@@ -14,10 +14,11 @@ from safetensors.torch import save_file
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from ..adapters.keys import normal_key, parameter_name
-from ..adapters.record import UNSAVED_WEIGHTS, Fingerprint
-from ..storage.digests import digest_of
-from ..storage.publish import new_file
+from peft_materialize.common.files.digests import digest_of
+from peft_materialize.common.files.publish import new_file
+from peft_materialize.merge.inputs.adapters.keys import normal_key, parameter_name
+from peft_materialize.merge.inputs.adapters.record import UNSAVED_WEIGHTS, Fingerprint
+
 from .live_model import LiveModel
 
 _RUNS, _RUN_LENGTH = 4, 32

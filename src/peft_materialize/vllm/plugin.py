@@ -6,8 +6,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# Of the load format, and of both entry points.
-NAME = "materialize"
+from peft_materialize.serve.vllm import NAME
+
 _LOADERS = "vllm.model_executor.model_loader"
 
 
@@ -23,7 +23,7 @@ def _add_load_format() -> None:
     with suppress(ImportError):  # a vLLM without the hook, which then says that it lacks the format
         from vllm.model_executor.model_loader import register_model_loader
 
-        from .workers.loader import MaterializeLoader
+        from peft_materialize.serve.vllm.workers.loader import MaterializeLoader
 
         register_model_loader(NAME)(MaterializeLoader)
 

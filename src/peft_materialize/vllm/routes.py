@@ -9,10 +9,11 @@ from starlette.datastructures import State
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ..errors import MaterializeError, os_errors
-from ..serving.barrier import Barrier, BarrierMiddleware
-from ..serving.confinement import read_request
-from ..serving.protocol import (
+from peft_materialize.common.errors import MaterializeError, os_errors
+from peft_materialize.common.files.text import parse_object
+from peft_materialize.serve.barrier import Barrier, BarrierMiddleware
+from peft_materialize.serve.confinement import read_request
+from peft_materialize.serve.protocol import (
     ANSWERED_BY_NAME_HEADER,
     ANSWERED_HEADER,
     STATUS_PATH,
@@ -21,12 +22,11 @@ from ..serving.protocol import (
     Served,
     error_answer,
 )
-from ..serving.refusals import Forbidden
-from ..storage.text import parse_object
-from .frontend.api_server import ApiServer
-from .frontend.swapper import Swapper
-from .plugin import NAME
-from .versions import too_old
+from peft_materialize.serve.refusals import Forbidden
+from peft_materialize.serve.vllm import NAME
+from peft_materialize.serve.vllm.frontend.api_server import ApiServer
+from peft_materialize.serve.vllm.frontend.swapper import Swapper
+from peft_materialize.serve.vllm.versions import too_old
 
 _BODY_LIMIT = 1 << 20
 _HOOKS = ("collective_rpc", "pause_generation", "resume_generation", "update_weight_version", "is_sleeping")

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import MaterializeError
-from ..options.declaration import Option, flag_of
-from ..options.parsers import parse_path
-from ..options.places import is_url
-from ..options.recipe import OPTIONS, Recipe, make_recipe
-from ..sources.locate import could_be_hub_id, resolve
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.locations.locate import could_be_hub_id, resolve
+from peft_materialize.common.options.declaration import Option, flag_of
+from peft_materialize.common.options.parsers import parse_path
+from peft_materialize.common.options.places import is_url
+from peft_materialize.common.options.recipe import OPTIONS, Recipe, make_recipe
 
 HUB, FOLDER = "Hub repo", "Local folder"
 FIELDS = {name: one for name, one in OPTIONS.items() if one.label}

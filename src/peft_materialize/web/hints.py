@@ -2,8 +2,9 @@
 
 import re
 
-from ..options.declaration import flag_of, option_name
-from ..options.recipe import OPTIONS
+from peft_materialize.common.options.declaration import flag_of, option_name
+from peft_materialize.common.options.recipe import OPTIONS
+
 from .form import ADVANCED, FIELDS, Form
 
 _FLAG = re.compile(r"(?<![\w/.-])--[a-z][a-z-]*")

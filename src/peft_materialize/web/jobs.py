@@ -7,11 +7,12 @@ import time
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Literal
 
-from ..errors import MaterializeError
-from ..execute import run_recipe
-from ..findings import Refused
-from ..options.recipe import Recipe
-from ..storage.digests import digest_of
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.files.digests import digest_of
+from peft_materialize.common.findings import Refused
+from peft_materialize.common.options.recipe import Recipe
+from peft_materialize.merge.pipeline import run_recipe
+
 from .form import Form
 from .status import Watched, cancelled_html, failure_html, not_started_html, progress_html, result_html
 

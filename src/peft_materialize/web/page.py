@@ -7,8 +7,9 @@ from typing import Any, get_args
 
 import gradio
 
-from ..options.declaration import flag_of
-from ..options.parsers import OneOf, parse_switch
+from peft_materialize.common.options.declaration import flag_of
+from peft_materialize.common.options.parsers import OneOf, parse_switch
+
 from .browser import WITH_SAVED_FORM, WITH_TAB, WITH_TAB_IN_VIEW, save_form
 from .form import ADVANCED, FIELDS, FOLDER, HUB, Form, shown_default
 from .jobs import Button, Job, Jobs

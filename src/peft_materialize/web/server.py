@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..errors import EnvironmentFailure, MaterializeError, require
-from ..options.places import is_loopback
+from peft_materialize.common.errors import EnvironmentFailure, MaterializeError, require
+from peft_materialize.common.options.places import is_loopback
 
 
 def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], None]) -> None:

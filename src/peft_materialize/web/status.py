@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from html import escape
 
-from ..errors import Cancelled, MaterializeError
-from ..execute import Result
-from ..findings import Finding, Refused
-from ..progress import Progress
-from ..reports.pages import heat_maps_html
-from ..reports.words import summary
-from ..units import format_size
+from peft_materialize.common.errors import Cancelled, MaterializeError
+from peft_materialize.common.findings import Finding, Refused
+from peft_materialize.common.progress import Progress
+from peft_materialize.common.units import format_size
+from peft_materialize.evaluate.reports.pages import heat_maps_html
+from peft_materialize.evaluate.reports.words import summary
+from peft_materialize.merge.pipeline import Result
+
 from .form import Form
 from .hints import hint_for_page
 

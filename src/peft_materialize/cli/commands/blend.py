@@ -1,14 +1,14 @@
 """`blend`: two models, interpolated."""
 
-from ...execute import execute
-from ...findings import warnings_in
-from ...operations.blend.operation import Blend, HowToBlend
-from ...options.parsers import parse_path
-from ...options.recipe import Recipe
-from ...targets.folder import Folder
-from ...targets.single_file import SingleFile
-from ..parser import CommandParser, Options, take
-from ..terminal import Terminal
+from peft_materialize.cli.parser import CommandParser, Options, take
+from peft_materialize.cli.terminal import Terminal
+from peft_materialize.common.findings import warnings_in
+from peft_materialize.common.options.parsers import parse_path
+from peft_materialize.common.options.recipe import Recipe
+from peft_materialize.merge.outputs.folder import Folder
+from peft_materialize.merge.outputs.single_file import SingleFile
+from peft_materialize.merge.pipeline import execute
+from peft_materialize.merge.planning.blend.operation import Blend, HowToBlend
 
 
 def declare(parser: CommandParser) -> None:

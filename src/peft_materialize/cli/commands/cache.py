@@ -4,13 +4,13 @@ from collections import Counter
 from datetime import datetime
 from typing import Any
 
-from ...cache.entries import Entry, budget, disk_usage, find_entries, list_entries, remove_entries
-from ...cache.pruning import prune, remove_leftovers
-from ...errors import MaterializeError
-from ...storage.cache_folder import cache_root
-from ...units import counted, format_size, parse_duration, parse_size
-from ..parser import CommandParser, Options
-from ..terminal import Terminal, columns
+from peft_materialize.cli.parser import CommandParser, Options
+from peft_materialize.cli.terminal import Terminal, columns
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.files.cache_folder import cache_root
+from peft_materialize.common.units import counted, format_size, parse_duration, parse_size
+from peft_materialize.merge.cache.entries import Entry, budget, disk_usage, find_entries, list_entries, remove_entries
+from peft_materialize.merge.cache.pruning import prune, remove_leftovers
 
 
 def declare(parser: CommandParser) -> None:

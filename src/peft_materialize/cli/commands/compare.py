@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...decide.compare import WhatToCompare, compare_folders
-from ...decide.comparison import Comparison
-from ...decide.verdict import Verdict
-from ...options.declaration import switch
-from ...options.parsers import parse_path
-from ...options.recipe import WhatToCheck
-from ...results.digits import distinct_format
-from ...results.directions import Directions
-from ..parser import CommandParser, Options, take
-from ..terminal import Terminal, columns, printable
+from peft_materialize.cli.parser import CommandParser, Options, take
+from peft_materialize.cli.terminal import Terminal, columns, printable
+from peft_materialize.common.options.declaration import switch
+from peft_materialize.common.options.parsers import parse_path
+from peft_materialize.common.options.recipe import WhatToCheck
+from peft_materialize.evaluate.decide.compare import WhatToCompare, compare_folders
+from peft_materialize.evaluate.decide.comparison import Comparison
+from peft_materialize.evaluate.decide.verdict import Verdict
+from peft_materialize.evaluate.results.digits import distinct_format
+from peft_materialize.evaluate.results.directions import Directions
 
 _SECTIONS = 4  # with more metrics than this, each gets one line
 

@@ -1,12 +1,12 @@
 """`gguf`: a model folder for llama.cpp."""
 
-from ...errors import require
-from ...options.parsers import parse_path
-from ...options.recipe import Recipe
-from ...targets.gguf.k_quants import K_QUANTS
-from ...units import format_size
-from ..parser import CommandParser, Options, take
-from ..terminal import Terminal
+from peft_materialize.cli.parser import CommandParser, Options, take
+from peft_materialize.cli.terminal import Terminal
+from peft_materialize.common.errors import require
+from peft_materialize.common.options.parsers import parse_path
+from peft_materialize.common.options.recipe import Recipe
+from peft_materialize.common.units import format_size
+from peft_materialize.merge.outputs.gguf.k_quants import K_QUANTS
 
 
 def declare(parser: CommandParser) -> None:
@@ -24,7 +24,7 @@ def declare(parser: CommandParser) -> None:
 
 def run(options: Options, terminal: Terminal) -> int:
     require("gguf", "gguf")
-    from ...targets.gguf.export import export_gguf
+    from peft_materialize.merge.outputs.gguf.export import export_gguf
 
     folder, target = parse_path(options["folder"], "DIR"), parse_path(options.pop("output"), "--output")
     recipe = Recipe(**take(Recipe, options))

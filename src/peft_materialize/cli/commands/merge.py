@@ -3,13 +3,13 @@
 import time
 from typing import Any
 
-from ...errors import MaterializeError
-from ...execute import Result, run_recipe
-from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge, WhereToWrite, make_recipe
-from ...reports.words import summary
-from ...units import format_size
-from ..parser import CommandParser, Options
-from ..terminal import Terminal, columns
+from peft_materialize.cli.parser import CommandParser, Options
+from peft_materialize.cli.terminal import Terminal, columns
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.options.recipe import HowToRun, WhatToCheck, WhatToMerge, WhereToWrite, make_recipe
+from peft_materialize.common.units import format_size
+from peft_materialize.evaluate.reports.words import summary
+from peft_materialize.merge.pipeline import Result, run_recipe
 
 
 def declare(parser: CommandParser) -> None:

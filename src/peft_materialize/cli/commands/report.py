@@ -1,13 +1,13 @@
 """`report`: an HTML page."""
 
-from ...decide.compare import WhatToCompare
-from ...findings import findings_as_json
-from ...options.parsers import parse_path
-from ...options.recipe import WhatToCheck
-from ...reports.pages import write_report
-from ...results.directions import Directions
-from ..parser import CommandParser, Options, take
-from ..terminal import Terminal
+from peft_materialize.cli.parser import CommandParser, Options, take
+from peft_materialize.cli.terminal import Terminal
+from peft_materialize.common.findings import findings_as_json
+from peft_materialize.common.options.parsers import parse_path
+from peft_materialize.common.options.recipe import WhatToCheck
+from peft_materialize.evaluate.decide.compare import WhatToCompare
+from peft_materialize.evaluate.reports.pages import write_report
+from peft_materialize.evaluate.results.directions import Directions
 
 
 def declare(parser: CommandParser) -> None:

@@ -4,16 +4,17 @@ import sys
 import time
 from dataclasses import dataclass
 
-from ...cache.entries import remove_entry
-from ...errors import MaterializeError
-from ...execute import held_in_cache, open_merge
-from ...options.declaration import switch
-from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge, make_recipe
-from ...reports.words import summary
-from ...sweeping.evaluators.command import check_command
-from ...sweeping.run import run_command
-from ..parser import CommandParser, Options, take
-from ..terminal import Terminal
+from peft_materialize.cli.parser import CommandParser, Options, take
+from peft_materialize.cli.terminal import Terminal
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.options.declaration import switch
+from peft_materialize.common.options.recipe import HowToRun, WhatToCheck, WhatToMerge, make_recipe
+from peft_materialize.evaluate.attempts.evaluators.command import check_command
+from peft_materialize.evaluate.reports.words import summary
+from peft_materialize.evaluate.run import run_command
+from peft_materialize.merge.cache.entries import remove_entry
+from peft_materialize.merge.pipeline import held_in_cache, open_merge
+
 from .merge import refuse_destination, result_as_json
 
 

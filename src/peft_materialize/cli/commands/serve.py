@@ -5,17 +5,17 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import EnvironmentFailure, MaterializeError
-from ...options.declaration import option
-from ...options.parsers import parse_text
-from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge
-from ...serving.merges import open_for_serving, refuse_options_without_merge
-from ...vllm.launcher.dry_run import check_before_start
-from ...vllm.launcher.installation import check_vllm
-from ...vllm.launcher.server import Launch, Server, free_port
-from ...vllm.settings import ServerSettings
-from ..parser import CommandParser, Options, take
-from ..terminal import Terminal
+from peft_materialize.cli.parser import CommandParser, Options, take
+from peft_materialize.cli.terminal import Terminal
+from peft_materialize.common.errors import EnvironmentFailure, MaterializeError
+from peft_materialize.common.options.declaration import option
+from peft_materialize.common.options.parsers import parse_text
+from peft_materialize.common.options.recipe import HowToRun, WhatToCheck, WhatToMerge
+from peft_materialize.serve.merges import open_for_serving, refuse_options_without_merge
+from peft_materialize.serve.vllm.launcher.dry_run import check_before_start
+from peft_materialize.serve.vllm.launcher.installation import check_vllm
+from peft_materialize.serve.vllm.launcher.server import Launch, Server, free_port
+from peft_materialize.serve.vllm.settings import ServerSettings
 
 
 def parse_port(value: Any, flag: str) -> int:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ...errors import MaterializeError
-from ...options.declaration import option, switch
-from ...options.recipe import Recipe
-from ...serving.client import Client, parse_url
-from ...serving.confinement import IN_SWAP, read_request, request_for
-from ..parser import CommandParser, Options, take
-from ..terminal import Terminal
+from peft_materialize.cli.parser import CommandParser, Options, take
+from peft_materialize.cli.terminal import Terminal
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.options.declaration import option, switch
+from peft_materialize.common.options.recipe import Recipe
+from peft_materialize.serve.client import Client, parse_url
+from peft_materialize.serve.confinement import IN_SWAP, read_request, request_for
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,18 @@
 
 import msgspec
 
-from ...decide.goals import WhatToPick
-from ...findings import Policy
-from ...options.declaration import declared
-from ...options.recipe import HowToRun, WhatToCheck, WhatToMerge, WhereToWrite
-from ...results.directions import Directions
-from ...results.rows import read_rows
-from ...results.table import readable, table
-from ...sweeping.recap import SweepPlan
-from ...sweeping.settings import NOT_SWEPT, WhatToSweep, make_sweep
-from ...sweeping.sweep import run_sweep
-from ..parser import CommandParser, Options
-from ..terminal import Terminal, columns
+from peft_materialize.cli.parser import CommandParser, Options
+from peft_materialize.cli.terminal import Terminal, columns
+from peft_materialize.common.findings import Policy
+from peft_materialize.common.options.declaration import declared
+from peft_materialize.common.options.recipe import HowToRun, WhatToCheck, WhatToMerge, WhereToWrite
+from peft_materialize.evaluate.decide.goals import WhatToPick
+from peft_materialize.evaluate.recap import SweepPlan
+from peft_materialize.evaluate.results.directions import Directions
+from peft_materialize.evaluate.results.rows import read_rows
+from peft_materialize.evaluate.results.table import readable, table
+from peft_materialize.evaluate.settings import NOT_SWEPT, WhatToSweep, make_sweep
+from peft_materialize.evaluate.sweep import run_sweep
 
 
 def declare(parser: CommandParser) -> None:

@@ -1,9 +1,9 @@
 """`ui`: the web page."""
 
-from ...options.parsers import parse_count
-from ...web.server import serve
-from ..parser import CommandParser, Options
-from ..terminal import Terminal
+from peft_materialize.cli.parser import CommandParser, Options
+from peft_materialize.cli.terminal import Terminal
+from peft_materialize.common.options.parsers import parse_count
+from peft_materialize.web.server import serve
 
 
 def declare(parser: CommandParser) -> None:

@@ -1,13 +1,13 @@
 """`verify`: is a folder what its manifest says, and what was trained?"""
 
-from ...checks.verification import describe_logits
-from ...checks.verify import verify_folder
-from ...manifest import LogitReport
-from ...options.parsers import parse_path
-from ...options.recipe import Recipe
-from ...units import counted
-from ..parser import CommandParser, Options
-from ..terminal import Terminal
+from peft_materialize.cli.parser import CommandParser, Options
+from peft_materialize.cli.terminal import Terminal
+from peft_materialize.common.options.parsers import parse_path
+from peft_materialize.common.options.recipe import Recipe
+from peft_materialize.common.units import counted
+from peft_materialize.merge.checks.verification import describe_logits
+from peft_materialize.merge.checks.verify import verify_folder
+from peft_materialize.merge.manifest import LogitReport
 
 
 def declare(parser: CommandParser) -> None:
@@ -22,7 +22,7 @@ def declare(parser: CommandParser) -> None:
 def run(options: Options, terminal: Terminal) -> int:
     folder, logits = parse_path(options.pop("folder"), "DIR"), options.pop("logits", False)
     if "url" in options:
-        from ...serving.verification import verify_server  # it imports torch
+        from peft_materialize.serve.verification import verify_server  # it imports torch
 
         found = verify_server(folder, options.pop("url"), logits, options, terminal)
     else:

@@ -1,1 +1,0 @@
-"""Reading a base model."""

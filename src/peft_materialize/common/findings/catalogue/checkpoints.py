@@ -1,0 +1,121 @@
+"""Findings about what a checkpoint or a base holds, and where it came from."""
+
+from peft_materialize.common.findings.types import Kind
+
+KINDS: dict[str, Kind] = {
+    "weights-left-out": Kind(
+        "wrong",
+        "a file of trained weights beside the adapter does not fit the model, or is damaged",
+        "pass the base that it was trained on. If the file is no part of the model, move it away",
+    ),
+    "equals-base": Kind(
+        "wrong",
+        "a full fine-tune has the base's own weights",
+        "pass the trained checkpoint. If an adapter was trained, pass that as --adapter",
+    ),
+    "prompt-lost": Kind(
+        "wrong",
+        "the run had a system prompt, and the chat template cannot take it",
+        "put a chat_template.jinja that takes a system message into the checkpoint",
+    ),
+    "revision-differs": Kind(
+        "wrong",
+        "the adapter pins a revision, and the base is one with other weights",
+        "leave --base out to use that revision",
+    ),
+    "quantization-differs": Kind(
+        "wrong",
+        "the run quantized its base in a way that the merge does not repeat",
+        "pass the base as the trainer saw it",
+    ),
+    "quantization-unknown": Kind(
+        "wrong",
+        "the files show a quantized base, and not its kind",
+        "pass --base-quantization with the run's kind, such as nf4, or with none",
+    ),
+    "arguments-lost": Kind(
+        "wrong",
+        "the run's arguments changed the tokenizer or the config in a way that cannot be repeated",
+        "save the run's tokenizer and config.json in the checkpoint",
+    ),
+    "download-incomplete": Kind(
+        "wrong",
+        "the Hub is out of reach, and the downloaded copy lacks a file",
+        "merge once with the Hub in reach",
+    ),
+    "prompt-differs": Kind(
+        "doubt",
+        "the run formatted its samples in a way that the output's chat template does not",
+        "give the evaluation that prompt, or put the run's chat_template.jinja into the checkpoint",
+    ),
+    "weights-not-saved": Kind(
+        "doubt",
+        "the run saved weights beside its last adapter, and none in this checkpoint",
+        "merge the run's own folder, or save those weights in each checkpoint",
+    ),
+    "maybe-quantized": Kind(
+        "doubt",
+        "the run may have quantized its base",
+        "pass --base-quantization with the run's kind, such as nf4, or with none",
+    ),
+    "revision-unknown": Kind(
+        "doubt",
+        "the adapter pins a revision, and the base is not known to be it",
+        "leave --base out to use that revision",
+    ),
+    "unused-files": Kind(
+        "doubt",
+        "a checkpoint holds files that the merge does not use",
+        "if they are no part of the model, move them away",
+    ),
+    "base-extras": Kind(
+        "doubt",
+        "weights beside the base's own were not copied",
+        "copy them into the output if the model needs them",
+    ),
+    "unreadable-settings": Kind(
+        "doubt",
+        "the run's config or record could not be read",
+        "restore the file, or move it away",
+    ),
+    "tokenizer-above": Kind(
+        "doubt",
+        "a tokenizer, template or processor lies near the checkpoint, and may or may not be its own",
+        "copy the one that it was trained with into the checkpoint",
+    ),
+    "head-unsaved": Kind(
+        "doubt",
+        "the adapter names a classifier's task, and has no such head",
+        "train with that head in modules_to_save, or pass the model that has it as --base",
+    ),
+    "head-ambiguous": Kind(
+        "doubt",
+        "the saved head fits several tasks, and the first was taken",
+        "give adapter_config.json a task_type, such as SEQ_CLS",
+    ),
+    "value-head": Kind(
+        "doubt",
+        "a trained value head has no place in the output",
+        "use the output only as a language model",
+    ),
+    "download-unchecked": Kind(
+        "doubt",
+        "the Hub is out of reach, and the downloaded copy may lack files",
+        "merge once with the Hub in reach",
+    ),
+    "quantization-overridden": Kind(
+        "note",
+        "--base-quantization overrode what the run's files state",
+        "drop the flag to follow the run",
+    ),
+    "step-zero": Kind(
+        "note",
+        "a sweep's checkpoint of step 0 has the base's own weights",
+        "leave it out with --steps",
+    ),
+    "hub-unreachable": Kind(
+        "note",
+        "the Hub is out of reach, so the downloaded copy was used",
+        "merge again later if the branch has moved",
+    ),
+}

@@ -1,0 +1,97 @@
+"""Findings about an evaluation's scores, and about comparing them."""
+
+from peft_materialize.common.findings.types import Kind
+
+# Worked out again whenever a row's score files are read.
+OF_FILES: dict[str, Kind] = {
+    "scores-unreadable": Kind(
+        "wrong", "a score file is damaged, or its harness did not finish", "see the row's command.log, and sweep again"
+    ),
+    "wrong-items": Kind(
+        "wrong",
+        "in a race, the command scored other items than it was given",
+        "score the ids in {items}, and write each sample under its own id",
+    ),
+    "metric-left-out": Kind(
+        "doubt", "a metric is NaN, infinite, text or a list, and has no column", "write it as a finite number"
+    ),
+    "samples-missing": Kind(
+        "doubt",
+        "a row's missing, NaN or infinite samples count as the worst value that any row has",
+        "find why they failed, and sweep with --redo",
+    ),
+    "samples-unused": Kind(
+        "doubt", "samples have no ids, or do not give the stated score", "write one line with an id for each sample"
+    ),
+    "task-repeated": Kind(
+        "doubt", "a harness ran one task twice, and the later run counts", "give each setting its own --evaluation"
+    ),
+    "items-ignored": Kind(
+        "doubt", "in a race, the command scored every item, which saves no time", "score only the ids in {items}"
+    ),
+    "field-ignored": Kind(
+        "note", "a list, a switch or a nested number was not taken for a metric", "if it is one, write it as a number"
+    ),
+    "tries-grouped": Kind(
+        "note", "samples with one id or one prompt count as one question", "if they differ, give each a question_id"
+    ),
+}
+
+# Worked out again whenever rows are read together.
+OF_ROWS: dict[str, Kind] = {
+    "no-score": Kind(
+        "wrong", "a row has no score, and others have", "have the command write its scores into {results}"
+    ),
+    "cached-answers": Kind(
+        "wrong",
+        "different weights gave the very same losses, so a cache answered",
+        "turn the harness's cache off, or keep it in {results}",
+    ),
+    "nothing-scored": Kind(
+        "doubt", "the command left no scores for any row", "have the command write its scores into {results}"
+    ),
+}
+
+KINDS: dict[str, Kind] = {
+    **OF_FILES,
+    **OF_ROWS,
+    "checkpoint-changed": Kind("wrong", "a checkpoint now holds other weights than were scored", "sweep again"),
+    "row-unscored": Kind("doubt", "a row failed, was skipped or has not finished", "sweep again"),
+    "checkpoint-missed": Kind(
+        "doubt",
+        "a checkpoint was incomplete, or was deleted before a sweep could take it",
+        "keep --watch running, or raise the trainer's save_total_limit",
+    ),
+    "checkpoint-waiting": Kind(
+        "doubt", "a deleted checkpoint waits in .secured/, and has no score", "run the sweep again with --watch"
+    ),
+    "pick-gone": Kind("doubt", "the picked checkpoint is not at its path", "restore it, or sweep it where it now lies"),
+    "pick-needs-flags": Kind(
+        "wrong",
+        "--pick would print a path, and the pick won with a scale or merge flags that its rivals did not have",
+        "run the command that --json gives as pick.command",
+    ),
+    "not-paired": Kind(
+        "doubt",
+        "two rows have other samples, so only large differences show",
+        "give every checkpoint the same ids and prompts",
+    ),
+    "guard-untested": Kind(
+        "doubt",
+        "a guard's noise is unknown, so any drop excludes a checkpoint",
+        "write samples, or give a margin, as in --guard METRIC=0.02",
+    ),
+    "mixed-rows": Kind(
+        "doubt", "the compared rows differ in command, base or merge options", "sweep them with the same ones"
+    ),
+    "row-outdated": Kind(
+        "note", "a row is of an earlier command, task or base, and does not compete", "sweep it again"
+    ),
+    "mixed-runs": Kind(
+        "note", "the rows come from separate sweeps of different runs", "give --checkpoints once for each run"
+    ),
+    "other-base": Kind(
+        "note", "the base row had another base, first stage or merge options", "sweep with --include-base"
+    ),
+    "unknown-direction": Kind("note", "a direction was given for a metric that no row has", "check its spelling"),
+}

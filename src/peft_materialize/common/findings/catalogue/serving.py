@@ -1,0 +1,38 @@
+"""Findings about what vLLM makes of a merge."""
+
+from peft_materialize.common.findings.types import Kind
+
+KINDS: dict[str, Kind] = {
+    "serving-cast": Kind(
+        "wrong", "vLLM serves a narrower dtype, which loses the change", "start vLLM with the dtype of the merge"
+    ),
+    "head-ignored": Kind(
+        "wrong",
+        "vLLM would serve the embedding in place of the trained head",
+        "evaluate the merged folder with transformers, or train with ensure_weight_tying=True",
+    ),
+    "vllm-cannot-load": Kind(
+        "doubt", "vLLM does not load this kind of quantized output", "drop --quantize, or load it with transformers"
+    ),
+    "cannot-serve": Kind("wrong", "the installed vLLM does not load this quantized model", "drop --quantize"),
+    "sampling-defaults-kept": Kind(
+        "doubt",
+        "vLLM keeps the sampling defaults that it started with, and the checkpoint has others",
+        "pass SamplingParams with each request",
+    ),
+    "server-differs": Kind(
+        "wrong",
+        "the server's tokens or log-probabilities are not the trained model's",
+        "check vLLM's flags, such as --dtype, and run verify --logits on the merged folder",
+    ),
+    "server-check-inconclusive": Kind(
+        "doubt",
+        "the server could not be told from the trained model, nor shown to be it",
+        "pass --prompts with text like the training data",
+    ),
+    "no-requests": Kind(
+        "wrong",
+        "the command sent the server no request, so its scores come from elsewhere",
+        "use {url} and {model} in the command, and turn off its cache",
+    ),
+}

@@ -1,0 +1,36 @@
+"""Starting the user's command. No shell is involved, so a path stays one argument."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.processes.process_tree import ProcessTree
+
+PLACEHOLDER = re.compile(r"\{(model|name|results|url|tokenizer|items)\}")
+
+
+def check_command(command: Sequence[str], here: bool = True) -> None:
+    """Before any merging. `here` is False if other machines will run it."""
+    if not command:
+        raise MaterializeError("no command was given", "put it after --, as in: -- vllm serve {model}")
+    named_later = PLACEHOLDER.search(command[0].partition(" ")[0])
+    if here and not named_later and not shutil.which(command[0]):
+        raise MaterializeError(
+            f"{command[0]}: command not found, or not executable",
+            "give the program and its arguments as separate words; no shell is involved",
+        )
+
+
+def unfilled(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    """The placeholders that reach the command as they are."""
+    return sorted({match[0] for word in command for match in PLACEHOLDER.finditer(word) if match[1] not in values})
+
+
+def start(command: Sequence[str], values: Mapping[str, str], env: Mapping[str, str], **options: Any) -> ProcessTree:
+    """Each of `values` replaces its placeholder in the command, and is exported as $MATERIALIZE_<NAME>."""
+    arguments = [PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), word) for word in command]
+    exported = {f"MATERIALIZE_{name.upper()}": value for name, value in values.items()}
+    return ProcessTree(arguments, env={**os.environ, **exported, **env}, **options)

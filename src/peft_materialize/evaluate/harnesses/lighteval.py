@@ -1,0 +1,87 @@
+"""lighteval's results_<time>.json, and the details_<task>_<time>.parquet of --save-details."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from peft_materialize.common.errors import require
+
+from .collector import Collector
+from .files import TIME, json_object, text_of
+
+_DETAILS = rf"details_([^/]+)_{TIME}\.parquet"
+_READ = (
+    "doc.id",
+    "doc.query",
+    "doc.choices",
+    "doc.gold_index",
+    "metric",
+    "model_response.text",
+    "model_response.logprobs",
+)
+
+
+def _directions(content: dict[str, Any]) -> dict[str, bool]:
+    """Whether lower is better, by the metric's name. One entry may stand for several metrics."""
+    found = {}
+    for metric in (metric for task in content.get("config_tasks", {}).values() for metric in task.get("metrics", ())):
+        higher = metric["higher_is_better"]
+        for name, is_higher in (higher if isinstance(higher, dict) else {str(metric["metric_name"]): higher}).items():
+            found[name] = not is_higher
+    return found
+
+
+def _members(group: str, tasks: list[str]) -> list[str]:
+    """`all` is the mean of every task, and `mmlu:_average|5` of those like `mmlu:anatomy|5`."""
+    family, _, shots = group.partition(":_average")
+    return [task for task in tasks if group == "all" or (task.startswith(f"{family}:") and task.endswith(shots))]
+
+
+def read_results(collector: Collector, path: Path) -> None:
+    if "config_general" not in (content := json_object(path)):  # lm-eval's has the same name
+        return
+    is_lower = _directions(content)
+    tasks = [task for task in content["results"] if task != "all" and ":_average" not in task]
+    for task, stated in content["results"].items():
+        if task in tasks:
+            collector.task_ran(task, path)
+        for metric in (name for name in stated if not name.endswith("_stderr")):
+            members = (
+                [] if task in tasks else [one for one in _members(task, tasks) if metric in content["results"][one]]
+            )
+            if task in tasks or len(members) > 1:
+                collector.score(
+                    f"{task}/{metric}", stated[metric], stated.get(f"{metric}_stderr"), None, is_lower.get(metric)
+                )
+                collector.group(f"{task}/{metric}", [f"{member}/{metric}" for member in members])
+
+
+def _lines(path: Path) -> Iterator[dict[str, Any]]:
+    with require("pyarrow.parquet", "lighteval").ParquetFile(path) as file:
+        for batch in file.iter_batches(256, columns=list(_READ)):
+            yield from batch.to_pylist()
+
+
+def read_details(collector: Collector, path: Path) -> None:
+    table = collector.table(task := re.findall(_DETAILS, path.name)[0])
+    for line in _lines(path):
+        doc, response, values = line["doc"], line["model_response"], {}
+        for name, value in line["metric"].items():
+            if isinstance(value, dict) and isinstance(value.get("logprobs"), float) and "weights" in value:
+                values[f"{task}/{name}"] = value["logprobs"], value["weights"]  # a perplexity's
+            elif value is None or isinstance(value, int | float):
+                values[f"{task}/{name}"] = value  # type: ignore[assignment]
+        choices, gold, likelihoods = doc["choices"] or [], doc["gold_index"], response["logprobs"]
+        answer = (response["text"] or [""])[0]
+        if likelihoods:
+            table.likelihoods[doc["id"]] = likelihoods[0]
+            answer = max(zip(likelihoods, choices, strict=False), default=(0, ""))[1]
+        expected = [
+            choice for place, choice in enumerate(choices) if place in (gold if isinstance(gold, list) else [gold])
+        ]
+        texts = text_of(doc["query"]), text_of(answer), " | ".join(map(text_of, expected))
+        table.add(doc["id"], values, texts, prompt=(doc["query"], choices))
+
+
+FILES = ((rf"results_{TIME}\.json", read_results), (_DETAILS, read_details))

@@ -1,0 +1,27 @@
+"""A result in one line."""
+
+from peft_materialize.common.units import counted, format_size
+from peft_materialize.merge.checks.verification import describe_logits
+from peft_materialize.merge.manifest import LogitReport
+from peft_materialize.merge.pipeline import Result
+
+
+def summary(result: Result, seconds: float) -> str:
+    facts = result.plan or result.manifest
+    size = facts["size"] if result.plan else sum(entry["size"] for entry in facts["files"].values())
+    shards = facts["shards"] if result.plan else [name for name in facts["files"] if name.endswith(".safetensors")]
+    verb = "already merged" if result.cached else "would merge" if result.plan else "merged"
+    quantize = None if facts.get("dequantized") else facts.get("options", {}).get("quantize")
+    kinds = {"fp8": "FP8 and ", "keep": "the base's format and "}.get(str(quantize), "") + facts["dtype"]
+    parts = [
+        f"{verb} {counted(facts['layers_merged'], 'module')}: {format_size(size)} of {kinds}"
+        f" in {counted(len(shards), 'shard')}, {facts['engine']} engine"
+    ]
+    if facts.get("delta_kept") is not None:
+        parts.append(f"{facts['delta_kept']:.1%} of the change kept")
+    if facts["left_out"]:
+        parts.append(f"{counted(len(facts['left_out']), 'adapter tensor')} left out")
+    if result.visibility:
+        parts.append(f"in a {result.visibility} repo")
+    line = ", ".join([*parts, f"{seconds:.1f} s"])
+    return f"{line}; {describe_logits(LogitReport(**facts['logits']))}" if "logits" in facts else line

@@ -1,0 +1,127 @@
+"""outcome.json: how one evaluation of one row ended."""
+
+from collections.abc import Container, Iterable
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
+
+from peft_materialize.common.errors import MaterializeError, library_errors
+from peft_materialize.common.files.disk import replace_file
+from peft_materialize.common.files.text import json_bytes, read_object
+from peft_materialize.common.findings import Finding, Policy, warnings_in
+from peft_materialize.common.options.places import Place, as_place
+from peft_materialize.merge.manifest import read_manifest
+from peft_materialize.merge.planning.audits.results import stored_findings
+
+from .migrations import is_older, upgraded
+
+SCHEMA = "materialize_sweep_v1"
+OUTCOME, LOG = "outcome.json", "command.log"
+BASE = "base"
+# partial: a race has scored some of its items. dropped: and went on without it. outdated is shown, and never stored.
+Status = Literal["running", "ok", "failed", "skipped", "interrupted", "partial", "dropped", "outdated"]
+
+
+class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
+    name: str
+    step: int
+    run: str | UnsetType = UNSET  # with several --checkpoints
+    scale: float | UnsetType = UNSET  # with --scales
+    evaluation: str | UnsetType = UNSET  # with --evaluation
+    checkpoint: str
+    moved_to: str | UnsetType = UNSET  # where a later sweep found the same checkpoint
+    found_by: str | UnsetType = UNSET  # the run or the glob, if that is not the checkpoint's parent
+    command: list[str]
+    status: Status = "running"
+    key: str | None = None
+    exit_code: int | None = None
+    error: str | None = None
+    delta_kept: float | None = None
+    metrics: dict[str, int | float] = {}
+    stderr: dict[str, float] | UnsetType = UNSET  # of the metrics that have one
+    n: dict[str, int] | UnsetType = UNSET  # their counts of questions
+    lower_is_better: list[str] = []
+    higher_is_better: list[str] | UnsetType = UNSET
+    items: int | UnsetType = UNSET  # how many a race has scored
+    host: str
+    started: str
+    finished: str | UnsetType = UNSET
+    seconds: float | UnsetType = UNSET
+    findings: list[Finding] = []
+    warnings: list[str] = []
+    evaluations: "dict[str, Outcome] | UnsetType" = UNSET  # in the table: the named ones that this row is joined from
+
+    # What a later sweep needs. Four of these keep the keys that releases have stored them under.
+    cache_entry: str | None = field(default=None, name="unfreed")  # one that a sweep built, and has yet to free
+    verified: str | None = None  # the digest of the logit check that it passed
+    model_id: str | UnsetType = field(default=UNSET, name="identity")  # of the merge and vLLM's flags
+    options_id: str | UnsetType = field(default=UNSET, name="setup")  # of the base, the first stages and the options
+    base_id: str | UnsetType = field(default=UNSET, name="origin")  # the same without the scale, as the base's row has
+    weights_id: str | UnsetType = UNSET  # equal for rows whose weights may be equal
+    inputs: dict[str, str] = {}  # the digest of each file or folder that the scores depend on
+    some_inputs: bool | UnsetType = UNSET  # an older release noted its scripts alone
+    parts: list[str] | UnsetType = UNSET  # the subfolders that hold a race's rounds
+    refused: bool | UnsetType = UNSET  # the command succeeded, and a finding failed the row
+    resumed: bool | UnsetType = UNSET
+
+    @property
+    def path(self) -> Place:
+        """Where its checkpoint was last seen."""
+        return as_place(self.moved_to or self.checkpoint)
+
+    @property
+    def run_place(self) -> Place:
+        """The --checkpoints that it was found by."""
+        return as_place(self.found_by) if self.found_by else self.path.parent
+
+    @property
+    def series(self) -> str:
+        """The line of a chart that it lies on. Empty for a sweep of one run at one scale."""
+        return (self.run or "") + ("" if self.scale is UNSET else f"@{self.scale:.15g}")
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.evaluation}" if self.evaluation else self.name
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether its command ran to the end, on every item."""
+        return self.status == "ok" or bool(self.refused)
+
+    def with_findings(self, new: Iterable[Finding], replacing: Container[str] = ()) -> Self:
+        findings = list(dict.fromkeys([*(one for one in self.findings if one.code not in replacing), *new]))
+        return replace(self, findings=findings, warnings=warnings_in(findings))
+
+    def judged(self, policy: Policy) -> Self:
+        """With the status that its findings give it under this policy, whatever an earlier command accepted."""
+        judged = replace(self, findings=policy.judge(self.findings))
+        if not (self.is_evaluated or self.status in ("partial", "dropped")):
+            return judged
+        if causes := [f"{one.message} [{one.code}]" for one in judged.findings if policy.refuses(one)]:
+            return replace(judged, status="failed", refused=self.is_evaluated or UNSET, error="; ".join(causes))
+        return replace(judged, status="ok", refused=UNSET, error=None) if self.is_evaluated else judged
+
+
+def read_outcome(folder: Path) -> Outcome | None:
+    """None if no sweep wrote the folder's outcome.json, or if it has none."""
+    hint = "delete that folder to evaluate its checkpoint again"
+    try:
+        stored = read_object(folder / OUTCOME)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except MaterializeError as error:
+        raise MaterializeError(error.message, hint) from error
+    if stored.get("schema") != SCHEMA:
+        return None
+    with library_errors(f"{folder / OUTCOME} is damaged", hint):
+        if is_older(stored):
+            manifest = read_manifest(folder)
+            stored = upgraded(stored, stored_findings(manifest, in_sweep=True) if manifest else [])
+        return msgspec.convert(stored, Outcome)
+
+
+def write_outcome(folder: Path, outcome: Outcome) -> None:
+    replace_file(folder / OUTCOME, json_bytes(msgspec.to_builtins(outcome)))

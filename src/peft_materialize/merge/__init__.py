@@ -1,0 +1,1 @@
+"""One checkpoint in, one model out. Start with `pipeline.py`."""

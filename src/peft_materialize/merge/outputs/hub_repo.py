@@ -1,0 +1,259 @@
+"""A model repo as a destination. Files are uploaded one by one, and appear together in one commit."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+from peft_materialize.common.errors import Cancelled, CheckFailed, EnvironmentFailure, MaterializeError
+from peft_materialize.common.files.digests import sha256_of
+from peft_materialize.common.files.publish import MANIFEST
+from peft_materialize.common.files.text import INDEX_LIMIT
+from peft_materialize.common.locations.hub_client import (
+    Token,
+    hub_errors,
+    list_repo,
+    no_write_access,
+    retried,
+    status_of,
+)
+from peft_materialize.common.locations.hub_file import RemoteFile
+from peft_materialize.common.locations.side_files import holds_weights
+from peft_materialize.common.progress import Advance, Progress, cancellable
+from peft_materialize.merge.checks.hashes import stray_settings, stray_weights
+from peft_materialize.merge.manifest import FileRecord, Manifest, parse_manifest
+
+from .hub_requests import Unanswered, awaited, xet_errors
+from .model_card import CARD
+
+
+class _CountingReader(io.BufferedReader):
+    """Bytes count as sent when the client comes back for more, and once only, though a retry reads them again."""
+
+    def __init__(self, path: Path, advance: Advance) -> None:
+        super().__init__(io.FileIO(path))
+        self._advance, self._size, self.counted = advance, path.stat().st_size, 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        sent = max(self.tell() - self.counted, 0) if self.tell() < self._size else 0  # the last await the Hub's answer
+        self.counted += sent
+        self._advance(sent)
+        return super().read(size)
+
+
+class HubRepo:
+    def __init__(self, repo: str, token: Token, public: bool, progress: Progress) -> None:
+        self.repo, self._token, self._progress = repo, token, progress
+        self._wants_public = public
+        self.is_public = public  # of the repo if it exists, and else of the one to create
+        self._api = HfApi(token=token)
+        self._additions: list[CommitOperationAdd] = []
+        self._exists = False
+        self._head: str | None = None
+        self.files: dict[str, RepoFile] = {}
+
+    @property
+    def url(self) -> str:
+        return f"{self._api.endpoint}/{self.repo}"
+
+    def check_access(self) -> None:
+        """As far as that can be known without creating the repo, which a refused merge would leave behind."""
+        self._progress.on_stage(f"looking up {self.repo}", 0)
+        with hub_errors(self.repo, writing=True):
+            cancellable(self._check_access, self._progress)
+
+    def _check_access(self) -> None:
+        if "/" not in self.repo:
+            self.repo = f"{retried(self._api.whoami)['name']}/{self.repo}"
+        self._refresh()
+        if self._exists:
+            self._preupload(CommitOperationAdd(MANIFEST, b"{}"))  # stores nothing, and needs write access
+        else:
+            self._check_may_create()
+
+    def _check_may_create(self) -> None:
+        """A fine-grained token's rights show only when it is used."""
+        try:
+            user = self._api.whoami()
+        except HfHubHTTPError as error:
+            if status_of(error) == 401:
+                raise
+            return  # this route has a strict rate limit, and some mirrors lack it
+        role = user.get("auth", {}).get("accessToken", {}).get("role")
+        owners = [one["name"].lower() for one in (user, *user.get("orgs", ()))]
+        if role == "read":
+            raise no_write_access(self.repo, "the token can only read")
+        if role == "write" and self.repo.partition("/")[0].lower() not in owners:
+            raise no_write_access(self.repo, f"the token can write only to {', '.join(owners)}")
+
+    @contextmanager
+    def opened(self, has_other_uploads: Callable[[], bool]) -> Iterator[None]:
+        """Create the repo if need be. Take that back if the merge is called off, but not if it can be resumed."""
+        was_public = self.is_public
+        with hub_errors(self.repo, writing=True):
+            cancellable(self._refresh, self._progress)  # another upload may have made or removed it since the check
+            is_ours = not self._exists and self._create()
+        first_commit = None
+        try:
+            with hub_errors(self.repo, writing=True):
+                cancellable(self._refresh, self._progress)
+            first_commit = self._head
+            if self.is_public and not was_public:
+                raise MaterializeError(
+                    f"{self.repo} was to be private, and has meanwhile become a public repo",
+                    "make it private on the Hub, or push to another repo",
+                )
+            yield
+        except (Cancelled, KeyboardInterrupt, CheckFailed):
+            if not is_ours:
+                self._progress.on_note(f"the repo {self.repo} stays: this merge did not create it")
+            elif why := self._remove_if_untouched(first_commit, has_other_uploads):
+                self._progress.on_warning(f"the repo {self.repo} stays: {why}")
+            else:
+                self._progress.on_note(f"the new repo {self.repo} was removed again")
+            raise
+        except MaterializeError:
+            if is_ours and self._exists:
+                self._progress.on_warning(f"the new repo {self.repo} stays, for a rerun to finish")
+            raise
+
+    def _create(self) -> bool:
+        """Whether this very request made it. After a lost answer, we cannot know."""
+        request = partial(self._api.create_repo, self.repo, private=not self._wants_public)
+        try:
+            awaited(lambda: retried(request), self._progress)
+        except (Unanswered, KeyboardInterrupt) as stop:
+            self._progress.on_warning(f"the Hub was asked to create {self.repo}, so that repo may exist, empty")
+            if isinstance(stop, Unanswered):
+                raise Cancelled from None
+            raise
+        except HfHubHTTPError as error:
+            if status_of(error) != 409:
+                raise
+            return False
+        return True
+
+    def _remove_if_untouched(self, first_commit: str | None, has_other_uploads: Callable[[], bool]) -> str | None:
+        """Returns why it stays, if it does. `first_commit` is None if Cancel came before that was known."""
+
+        def is_untouched() -> bool:
+            head, files = list_repo(self.repo, "main", self._token, max_retries=0)
+            return first_commit in (head, None) and files.keys() <= {".gitattributes"} and not self._has_other_refs()
+
+        try:
+            if not awaited(is_untouched, self._progress):
+                return "it has changed"
+            if has_other_uploads():
+                return "another merge is uploading to it"
+            awaited(lambda: self._api.delete_repo(self.repo), self._progress)
+        except Exception:
+            return "the Hub did not confirm its removal"
+        return None
+
+    def _has_other_refs(self) -> bool:
+        try:
+            refs = self._api.list_repo_refs(self.repo, include_pull_requests=True)
+        except HfHubHTTPError as error:
+            return status_of(error) != 404  # a mirror that has no branches
+        return len(refs.branches) > 1 or bool(refs.tags or refs.pull_requests)
+
+    def _refresh(self) -> None:
+        try:
+            self._head, self.files = list_repo(self.repo, "main", self._token)
+            info = retried(lambda: self._api.model_info(self.repo, revision="main"))
+            self._exists = True
+            if info.private is not None:  # a mirror may not say
+                self.is_public = not info.private
+        except Exception as error:
+            if status_of(error) not in (401, 404):
+                raise
+            self._exists, self.is_public, self._head, self.files = False, self._wants_public, None, {}
+
+    @property
+    def holds_model(self) -> bool:
+        """Or a part of one, such as a tokenizer, which an upload would replace."""
+        return any(holds_weights(name) or name == MANIFEST for name in self.files) or bool(self._loaded_files())
+
+    def _loaded_files(self) -> set[str]:
+        """Those that a loader would read."""
+        return {*stray_weights([name for name in self.files if "/" not in name]), *stray_settings(list(self.files))}
+
+    def _manifest(self) -> Manifest | None:
+        """Cancel does not stop this, since it is also how we learn whether a commit has landed."""
+        if (entry := self.files.get(MANIFEST)) is None or entry.size > INDEX_LIMIT:
+            return None
+        return parse_manifest(RemoteFile(self.repo, self._head, entry, self._token, Progress()).read(0, entry.size))
+
+    def stored_merge(self, key: str) -> Manifest | None:
+        manifest = self._manifest()
+        return manifest if manifest and manifest.key == key and manifest.files else None
+
+    def difference_from(self, manifest: Manifest) -> str | None:
+        """None if a download would be that merge. The Hub states no sha256 for a small file, so that is read."""
+        if stray := self._loaded_files() - manifest.files.keys():
+            return f"{min(stray)} was added"
+        for name, record in manifest.files.items():
+            if name == CARD:  # people edit model cards on the Hub
+                continue
+            if (entry := self.files.get(name)) is None:
+                return f"{name} was removed"
+            file = RemoteFile(self.repo, self._head, entry, self._token, Progress())
+            if file.size != record.size or sha256_of(file) != record.sha256:
+                return f"{name} was edited"
+        return None
+
+    def _preupload(self, addition: CommitOperationAdd) -> None:
+        self._api.preupload_lfs_files(self.repo, [addition], gitignore_content="")
+
+    def upload(self, name: str, path: Path, record: FileRecord, advance: Advance) -> None:
+        """The file may be deleted afterwards. Data that an earlier run has sent is skipped: see docs/hub.md."""
+        addition = CommitOperationAdd(name, str(path))
+        addition.upload_info.sha256 = bytes.fromhex(record.sha256)  # or the client would read it all once more
+        with _CountingReader(path, advance) as reader, hub_errors(self.repo, writing=True), xet_errors(self.repo):
+            addition.path_or_fileobj = reader
+            try:
+                with disable_progress_bars():  # Xet draws its own, into a log file and under --quiet too
+                    self._preupload(addition)
+            except RepositoryNotFoundError as error:
+                if status_of(error) != 404:
+                    raise
+                self._exists = False
+                raise EnvironmentFailure(f"{self.repo} was removed during the upload", "merge again") from None
+        advance(record.size - reader.counted)
+        if addition.path_or_fileobj:  # not an LFS file: it travels in the commit itself
+            addition.path_or_fileobj = path.read_bytes()
+        self._additions.append(addition)
+
+    def commit(self, key: str, message: str) -> None:
+        """The old model's files go in the same commit. It fails if someone else has committed meanwhile."""
+        manifest = cancellable(self._manifest, self._progress)
+        old = {*self._loaded_files(), *(manifest.files if manifest else ())}
+        stale = (old & self.files.keys()) - {addition.path_in_repo for addition in self._additions}
+        operations: list[Any] = [*self._additions, *map(CommitOperationDelete, sorted(stale))]
+        request = partial(
+            self._api.create_commit, self.repo, operations, commit_message=message, parent_commit=self._head
+        )
+
+        def send() -> None:
+            try:
+                retried(request)
+            except Exception:
+                self._refresh()  # the commit may have landed: at a resend, or with only its answer lost
+                if not (landed := self.stored_merge(key)) or self.difference_from(landed):
+                    raise
+
+        self._progress.advance()  # the last moment for Cancel
+        with hub_errors(self.repo, writing=True):
+            try:
+                awaited(send, self._progress)
+            except Unanswered:
+                raise EnvironmentFailure(
+                    f"the commit to {self.repo} was sent before Cancel, and the Hub has not answered",
+                    "look at the repo: the model may still appear there",
+                ) from None

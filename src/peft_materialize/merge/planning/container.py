@@ -1,0 +1,123 @@
+"""A part of a container, such as its text tower, that was trained alone. It goes back into the base."""
+
+import dataclasses
+import re
+
+from peft_materialize.common.errors import MaterializeError
+from peft_materialize.formats.architecture import configs
+from peft_materialize.formats.architecture.layout import Layout, Placement, is_multimodal
+from peft_materialize.formats.architecture.lookup import declared_layout
+from peft_materialize.formats.tensors.dtypes import Shape
+from peft_materialize.formats.tensors.shards.blocks import joined
+from peft_materialize.formats.tensors.sources import Part, Source, Tensors, same_values, transposed
+from peft_materialize.merge.inputs.adapters.names import Names
+from peft_materialize.merge.inputs.base import CONFIG, Base
+from peft_materialize.merge.inputs.disk_names import part_of, without_wrappers
+from peft_materialize.merge.inputs.full_model import FullModel
+
+from .run_config import compare_configs
+
+_OTHER_TOWER = re.compile(r"vis(ion|ual)|audio|image|speech")
+_HEAD = re.compile(r"Classification|QuestionAnswering")
+
+
+def _part_configs(config: configs.Config) -> list[configs.Config]:
+    parts = [value for key, value in config.items() if key.endswith("_config") and isinstance(value, dict)]
+    return [*parts, *(inner for part in parts for inner in _part_configs(part))]
+
+
+def is_part_of(model: FullModel, base: Base) -> bool:
+    """By its config, or by its tensors if that is the container's. A classifier is another kind of model, and stays."""
+    if not is_multimodal(base.config) or _HEAD.search(str(model.config.get("architectures"))):
+        return False
+    if (kind := model.config.get("model_type")) != base.config.get("model_type"):
+        return any(kind == part.get("model_type") for part in _part_configs(base.config))
+    if not configs.text_part(base.config) or any(map(_OTHER_TOWER.search, model.state)):
+        return False
+    return any(map(_OTHER_TOWER.search, base.weight_map or base.stored_tensors))
+
+
+def _parameter(name: str, tensors: Tensors, layout: Layout) -> Source:
+    """As the model holds it, from the one or several tensors that it is stored as."""
+    pieces = {layout.placements[one]: tensors[one] for one in layout.stored_as[name]}
+    first, source = next(iter(pieces.items()))
+    if first.whole or first.transposed:
+        return transposed(source) if first.transposed else source
+
+    def block(placement: Placement, values: Source) -> tuple[Shape, Source]:
+        if placement.expert is None:
+            return (placement.row, *[0] * (len(values.shape) - 1)), values
+        return (placement.expert, placement.row, 0), Part((1, *values.shape), values, 0)
+
+    return joined(name, layout.shapes[name], dict(block(*piece) for piece in pieces.items()))
+
+
+def _places_in(container: Layout, parameters: list[str]) -> dict[str, str | None]:
+    names = Names(container, [name.rpartition(".")[0] for name in parameters])
+    if all((found := {name: names.parameter(name) for name in parameters}).values()):
+        return found
+    holders = [one for one in container.modules if all(f"{one}.{name}" in container.shapes for name in parameters)]
+    return {name: f"{holders[0]}.{name}" for name in parameters} if len(holders) == 1 else found
+
+
+def _trained_parameters(model: FullModel, container: Layout, container_type: object) -> Tensors:
+    """By their names in the container."""
+    config = model.config
+    has_containers_config = config.get("model_type") == container_type
+    if has_containers_config:
+        state = without_wrappers(model.state)
+        layout = declared_layout(config, None, state, model.remote_code(model.trusts_code))
+        if state.keys() - layout.placements.keys():  # they have the names of the text model alone
+            layout = declared_layout(configs.text_settings(config), None, state, None)
+    else:
+        state = model.tensors
+        layout = declared_layout(config, None, state, model.remote_code(model.trusts_code))
+    hint = "leave --base out to write the model as it is, or pass the container that it was taken from"
+    places = _places_in(container, list(layout.stored_as))
+    strays = [name for name in state if name not in layout.placements] + [name for name in places if not places[name]]
+    if strays or (strays := [name for name in layout.rearranged_on_load if name in places]):
+        raise MaterializeError(f"{model.label} is a part of the base, but its {strays[0]} has no place there", hint)
+    lacking = [name for name in layout.shapes if not {*layout.tied_with(name)} & {*places, *layout.optional}]
+    if has_containers_config and layout.text_tower:
+        lacking = [name for name in lacking if name.startswith(f"{layout.text_tower}.")]
+    if lacking:
+        raise MaterializeError(f"{model.label} has no weights for {lacking[0]}", "save the whole state of that part")
+    trained = {str(place): _parameter(name, state, layout) for name, place in places.items()}
+    head, embedding = f"{layout.output_embedding}.weight", f"{layout.input_embedding}.weight"
+    if head not in places and embedding in places and embedding in layout.tied_with(head):
+        trained.setdefault(f"{container.output_embedding}.weight", trained[str(places[embedding])])
+    return trained
+
+
+def put_into(model: FullModel, base: Base) -> FullModel:
+    """The whole container: the trained part, and the base's other tensors."""
+    layout = declared_layout(base.config, None, base.tensors, base.remote_code(model.trusts_code))
+    trained, tensors = _trained_parameters(model, layout, base.config.get("model_type")), dict(base.tensors)
+    for name, placement in layout.placements.items():
+        own = (trained[one] for one in (placement.parameter, *layout.tied_with(placement.parameter)) if one in trained)
+        if values := next(own, None):
+            if placement.parameter in layout.rearranged_on_load:
+                raise MaterializeError(
+                    f"transformers rearranges {placement.parameter} when it loads {base.label}",
+                    "put the trained part into the container with transformers, and save that",
+                )
+            tensors[name] = part_of(values, placement, base.tensors[name].shape)
+    for name in trained.keys() - layout.stored_as.keys():  # a head that the base ties, and training did not
+        if not any(
+            same_values(trained[name], trained[tied]) for tied in {*layout.tied_with(name)} - {name} & {*trained}
+        ):
+            tensors[next((one for one, at in layout.published.items() if at.parameter == name), name)] = trained[name]
+    whole = dataclasses.replace(model, configured_by=base.location)
+    whole.side_files = model.side_files | {CONFIG: base.side_files[CONFIG]}
+    return whole.rebuilt(_with_settings_of(model, base), tensors)
+
+
+def _with_settings_of(model: FullModel, base: Base) -> configs.Config:
+    """Such as a longer context. A part other than the language model keeps the base's."""
+    if model.config.get("model_type") not in (
+        base.config.get("model_type"),
+        configs.text_settings(base.config).get("model_type"),
+    ):
+        return base.config
+    found = compare_configs(base.config, model.config)
+    return configs.with_changes(configs.with_changes(base.config, found.unproven), found.carried)

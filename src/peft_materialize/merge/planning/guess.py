@@ -1,0 +1,56 @@
+"""The likely tensors of a plain LoRA's merge, from their names alone.
+
+Asking transformers for a model's layout takes seconds, the first time. A guess lets the writing start meanwhile. It
+decides nothing: what was written for it is used only where the real plan says the very same.
+"""
+
+from typing import Any
+
+from msgspec import Struct, structs
+
+from peft_materialize.formats.tensors.sources import Source
+from peft_materialize.merge.compute.edits import LowRank
+from peft_materialize.merge.compute.plan import Change, PlannedTensor
+from peft_materialize.merge.inputs.adapters.methods import needs_peft
+from peft_materialize.merge.inputs.adapters.reading import read_adapter
+
+from .inputs import Inputs, adapter_options
+
+
+def guess_tensors(inputs: Inputs) -> list[PlannedTensor] | None:
+    """None unless the merge is one LoRA on floats, with the base's own names."""
+    base, recipe = inputs.base, inputs.recipe
+    is_usual = recipe.dtype == "auto" and recipe.quantize == "none" and recipe.engine != "transformers"
+    if not is_usual or len(inputs.adapters) > 1 or recipe.combine or not base.is_as_stored:
+        return None
+    adapter = read_adapter(inputs.adapters[0], adapter_options(recipe))
+    modules = [key.removesuffix(".lora_A.weight") for key in adapter.tensors if key.endswith(".lora_A.weight")]
+    if needs_peft(adapter.config) or 2 * len(modules) != len(adapter.tensors):
+        return None
+    tensors = {name: PlannedTensor(name, source, source.dtype) for name, source in base.tensors.items()}
+    for module in modules:
+        a, b = (adapter.tensors.get(f"{module}.lora_{factor}.weight") for factor in "AB")
+        tensor = tensors.get(f"{module}.weight")
+        if not (a and b and tensor and len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1]):
+            return None
+        if tensor.shape != (b.shape[0], a.shape[1]):
+            return None
+        scale = adapter.config.scale([module], (), a.shape[0]) * recipe.scale[0]
+        tensors[tensor.name] = structs.replace(tensor, changes=(Change((LowRank(a, b, scale),)),))
+    return list(tensors.values())
+
+
+def is_same_work(guessed: PlannedTensor, planned: PlannedTensor) -> bool:
+    """Whether the two give the same bytes. A seed only matters to a tensor that changes."""
+    if not guessed.changes:
+        planned = structs.replace(planned, seed="", inputs_are_rows=False)
+    return bool(_by_origin(guessed) == _by_origin(planned))
+
+
+def _by_origin(value: Any) -> Any:
+    """A plan's part, with each source replaced by where its values come from."""
+    if isinstance(value, Source):
+        return value.origin
+    if isinstance(value, Struct):
+        return type(value), _by_origin(structs.astuple(value))
+    return [_by_origin(item) for item in value] if isinstance(value, tuple) else value

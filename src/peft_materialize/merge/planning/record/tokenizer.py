@@ -1,0 +1,58 @@
+"""Whether the output's tokenizer gives the tokens that the trainer's did."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from peft_materialize.common.errors import MaterializeError, library_errors
+from peft_materialize.common.files.cache_folder import recall, remember
+from peft_materialize.common.files.digests import digest_of, sha256_of
+from peft_materialize.common.findings import Finding, finding
+from peft_materialize.common.locations.side_files import is_tokenizer_file
+from peft_materialize.merge.inputs.adapters.record import TrainerRecord, encode
+from peft_materialize.merge.inputs.tokenizer import NOTES, Side, has_vocabulary
+
+
+def check_tokenizer(record: TrainerRecord, side_files: Side, size: int, trusts_code: bool) -> Iterator[Finding]:
+    """`size` is the output's number of embedding rows."""
+    recorded = {sample.text: sample.tokens for sample in record.samples if sample.text}
+    if not recorded or not has_vocabulary(side_files):
+        return
+    try:
+        ours = _tokens(list(recorded), side_files, size, trusts_code)
+    except MaterializeError as error:
+        yield finding("tokenizer-unchecked", error.message)
+        return
+    if unlike := [text for text, tokens in zip(recorded, ours, strict=True) if tokens != recorded[text]]:
+        message = f"the output's tokenizer is not the trainer's: it has other tokens for {unlike[0]!r:.60}"
+        yield finding("tokenizer-differs", message)
+
+
+def _tokens(texts: list[str], side_files: Side, size: int, trusts_code: bool) -> list[list[int]]:
+    """Remembered, since a run's checkpoints share their tokenizer, and loading one takes seconds."""
+    import importlib.metadata  # slow to import
+
+    files = {
+        name: file
+        for name, file in side_files.items()
+        if "/" not in name and (is_tokenizer_file(name) or name == "config.json" or name.endswith(".py"))
+    }
+    digests = {name: sha256_of(file) for name, file in files.items()}
+    note = digest_of(["tokens", texts, size, digests, trusts_code, importlib.metadata.version("transformers")])
+    if (found := recall(NOTES, note)) is None or "tokens" not in found:
+        remember(NOTES, note, found := {"tokens": _tokenize(texts, files, size, trusts_code)})
+    tokens: list[list[int]] = found["tokens"]
+    return tokens
+
+
+def _tokenize(texts: list[str], files: Side, size: int, trusts_code: bool) -> list[list[int]]:
+    from transformers import AutoTokenizer
+
+    from peft_materialize.formats.architecture.quiet import building
+
+    with tempfile.TemporaryDirectory() as folder, building():
+        for name, file in files.items():
+            Path(folder, name).write_bytes(file if isinstance(file, bytes) else file.read(0, file.size))
+        with library_errors("the output's tokenizer cannot be loaded, to compare it with the trainer's", ""):
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+            return [encode(tokenizer, text, size) for text in texts]

@@ -1,1 +1,0 @@
-"""Reading what older releases stored, a file for each format. Nothing else knows of them."""

@@ -1,1 +1,0 @@
-"""What a merge will write, as plain data."""

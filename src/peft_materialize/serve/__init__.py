@@ -1,0 +1,5 @@
+"""A merge inside a running server.
+
+Start with `merges.py`, which describes a merge as plain values, and `client.py`, which asks a server to swap to one.
+The files here would serve any engine. `vllm/` holds what is particular to vLLM.
+"""

@@ -1,0 +1,169 @@
+"""Opening the merge that an engine is to hold, and naming it so that another process opens the very same one."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+
+from peft_materialize.common.errors import EnvironmentFailure, MaterializeError, os_errors
+from peft_materialize.common.files.digests import digest_of
+from peft_materialize.common.files.hashing import digests
+from peft_materialize.common.files.text import json_bytes
+from peft_materialize.common.findings import Finding
+from peft_materialize.common.locations.locate import locate
+from peft_materialize.common.locations.location import Location
+from peft_materialize.common.locations.side_files import loadable
+from peft_materialize.common.options.declaration import flag_of, parse_options
+from peft_materialize.common.options.parsers import parse_switch
+from peft_materialize.common.options.recipe import OPTIONS, Recipe, make_recipe
+from peft_materialize.common.progress import Progress
+from peft_materialize.formats.architecture import configs
+from peft_materialize.merge.compute.plan import Plan, PlannedTensor, output_dtype
+from peft_materialize.merge.inputs.adapters.files import AdapterFiles
+from peft_materialize.merge.inputs.base import CONFIG, open_base
+from peft_materialize.merge.manifest import MergeManifest
+from peft_materialize.merge.pipeline import open_merge
+from peft_materialize.merge.planning.adapter_merge import AdapterMerge
+from peft_materialize.merge.planning.operation import Operation
+
+Options = dict[str, Any]
+OF_ONE_MERGE = [name for name, one in OPTIONS.items() if one.of_one_merge]
+IN_SWEEP = "in_sweep"  # no flag sets it, but a sweep must pass it on: its step 0 may equal the base
+_LOGIT_CHECK = ("verify", "tolerance", "prompts")
+
+
+class MergeSpec(TypedDict):
+    """A merge in plain values. Tensors cannot be sent to an engine's workers, so each of them merges for itself."""
+
+    options: Options
+    key: str
+    labels: list[str]
+
+
+class BaseAlone(Operation):
+    """The base with no adapter, in the form that a merge gives it, so that one can be swapped for the other."""
+
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        if recipe.base is None:
+            raise MaterializeError("there is nothing to serve", "pass --base, --adapter or both")
+        self.base = open_base(locate(recipe.base, recipe, progress))
+        super().__init__(recipe, progress, self.base)
+        self.files, self.labels = list(self.base.files.values()), [self.base.label]
+
+    @property
+    def contents(self) -> dict[str, Any]:
+        return {"base": digests(self.base.files), "adapters": [], "options": self.recipe.content_options()}
+
+    @functools.cached_property
+    def float_plan(self) -> Plan:
+        base, dtype = self.base, self.recipe.dtype
+        config = base.config if dtype == "auto" else configs.with_dtype(base.config, dtype)
+        changed = {} if config == base.stored_config else {CONFIG: json_bytes(config)}
+        return Plan(
+            {name: PlannedTensor(name, source, output_dtype(source, dtype)) for name, source in base.tensors.items()},
+            {name: loadable(name, file) for name, file in base.side_files.items()} | changed,
+        )
+
+    def describe(self) -> MergeManifest:
+        return MergeManifest(
+            base_model=self.base.label, base_commit=self.base.location.commit, options=self.recipe.recorded_options()
+        )
+
+
+def open_for_serving(options: Mapping[str, Any], progress: Progress, may_verify: bool = False) -> Operation:
+    """Without an adapter or a model, it is the base. Its inputs are hashed, so it has a key."""
+    in_sweep = parse_switch(options.get(IN_SWEEP, False), IN_SWEEP)
+    options = {name: value for name, value in options.items() if name != IN_SWEEP}
+    given = parse_options(OPTIONS, options)
+    barred = ("output", "push_to", "dry_run", *(() if may_verify else ("verify",)))
+    if found := [name for name in barred if given.get(name)]:
+        raise MaterializeError(
+            f"a merge inside vLLM writes nothing, so {found[0]} does not apply",
+            "drop it; materialize verify --url checks a server" if found[0] == "verify" else "drop it",
+        )
+    with os_errors():
+        if given.get("adapter") or given.get("model"):
+            operation: Operation = open_merge(dataclasses.replace(make_recipe(options), in_sweep=in_sweep), progress)
+        else:
+            operation = BaseAlone(Recipe(**given), progress)
+        operation.hash_inputs()
+    return operation
+
+
+def refuse_options_without_merge(options: Options) -> None:
+    found = [name for name in (*OF_ONE_MERGE, "verify") if options.get(name) is not None]
+    if found and not (options.get("adapter") or options.get("model")):
+        raise MaterializeError(f"{flag_of(found[0])} does not apply to the base alone", "add --adapter, or drop it")
+
+
+def _plain_options(recipe: Recipe) -> Options:
+    """Those that are not at their default, as JSON holds them. A logit check has been made by then."""
+    values = {name: value for name, one in OPTIONS.items() if (value := getattr(recipe, name)) != one.default}
+    values = {name: value for name, value in values.items() if name not in _LOGIT_CHECK}
+    if all(scale == 1 for scale in recipe.scale):
+        values.pop("scale", None)
+    if recipe.in_sweep:
+        values[IN_SWEEP] = True
+    plain: Options = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
+    return plain
+
+
+def absolute(text: str) -> str:
+    """For a process with another working folder. A name that is no path here stays as it is."""
+    path = os.path.expanduser(text)  # noqa: PTH111 (Path's raises on ~nobody)
+    return str(Path(path).absolute()) if os.path.exists(path) else text  # noqa: PTH110
+
+
+def spec_of(operation: Operation) -> MergeSpec:
+    """Inputs from the Hub are named by their downloaded folders, so that no swap depends on the network."""
+    recipe, options = operation.recipe, _plain_options(operation.recipe)
+    if isinstance(operation, AdapterMerge):
+        options["base"] = _where(operation.inputs.base.location)
+        options["adapter"] = list(map(_on_this_machine, operation.inputs.adapters, recipe.adapter))
+    elif recipe.base:
+        options["base"] = _where(open_base(locate(recipe.base, recipe, Silent())).location)
+    if "model" in options:
+        options["model"] = absolute(options["model"])
+    return MergeSpec(options=options, key=operation.key, labels=operation.labels)
+
+
+def _where(location: Location) -> str:
+    """One that is read by range, as from a bucket, has no folder."""
+    return str(location.path or location.label)
+
+
+def _on_this_machine(adapter: AdapterFiles, text: str) -> str:
+    return str(adapter.location.path) if adapter.commit and adapter.location else absolute(text)
+
+
+def options_in_key(recorded: Options, contents: Mapping[str, Any]) -> Options:
+    """As the flags spell them, which `contents` does not always."""
+    return {name: recorded.get(name) for name in contents["options"]}
+
+
+def base_digest(contents: Mapping[str, Any]) -> str:
+    return digest_of(contents.get("base"))
+
+
+def reopen(spec: MergeSpec) -> Operation:
+    """The merge that another process has checked. That one has also reported its findings."""
+    operation = open_for_serving(spec["options"], Silent())
+    if operation.key != spec["key"]:
+        raise EnvironmentFailure(f"{operation.labels[-1]} changed after it was checked", "wait until it is saved")
+    return operation
+
+
+class Silent(Progress):
+    """Says nothing, and keeps the findings for whoever asked for the merge."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.findings: list[Finding] = []
+
+    def on_finding(self, finding: Finding) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)

@@ -1,1 +1,0 @@
-"""Evaluating a run's checkpoints."""
