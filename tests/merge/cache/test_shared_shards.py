@@ -141,7 +141,7 @@ def test_sharing_a_shard_does_not_make_a_hit_read_it(trained, monkeypatch):
 
 KILLED_PRUNE = """
 import os, shutil
-from peft_materialize.cache import entries, pruning
+from peft_materialize.merge.cache import entries, pruning
 def die(*arguments):
     os._exit(9)
 {}
