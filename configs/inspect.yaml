@@ -1,5 +1,6 @@
 # GSM8K in Inspect, on one vLLM server. Needs pip install inspect-ai inspect-evals openai.
 #   materialize sweep --config configs/inspect.yaml --base BASE --checkpoints RUN --results OUT
+# It uses the chat route, so the model needs a chat template. The server applies that, with its BOS.
 serve: true
 include-base: true
 evaluations:

@@ -3,6 +3,7 @@
 # Then:
 #   materialize sweep --config configs/lighteval.yaml --base BASE --checkpoints RUN --results OUT
 # lighteval always caches answers by the model's name, so each row gets a cache of its own.
+# It uses the chat route, so the model needs a chat template. The server applies that, with its BOS.
 serve: true
 include-base: true
 evaluations:

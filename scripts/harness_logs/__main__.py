@@ -31,7 +31,10 @@ SUBSETS = json.dumps({"general_mcq": {"local_path": "choices", "subset_list": ["
 # What replaces words of the recipe, which of the files are kept, and the lines of output that hold the figures.
 HARNESSES = {
     "lm-eval": (
-        {"gsm8k": "sums --include_path .", "tokenizer={tokenizer}": "tokenizer_backend=none,tokenized_requests=false"},
+        {
+            "gsm8k": "sums --include_path .",
+            "tokenizer={tokenizer},tokenizer_backend=huggingface": "tokenizer_backend=none,tokenized_requests=false",
+        },
         r"(results|samples)_",
         r"^\|",
     ),

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .protocol import KEY_HEADER, STATUS_PATH, SWAP_PATH, UNCOUNTED_HEADER
 from .served_names import name_ending
+from .traffic import TrafficCounter
 
 _NO_MODEL_NEEDED = ("/tokenize", "/detokenize", STATUS_PATH)
 _BROKEN = {"error": "a swap failed midway, and this server holds no usable model", "hint": "restart it"}
@@ -25,6 +26,7 @@ class Barrier:
         self.broken = False
         self.answered = 0
         self.answered_by_name: Counter[str] = Counter()  # by the key of the merge whose own name was asked for
+        self.traffic = TrafficCounter()
         self._inside = 0
         self._open, self._empty = asyncio.Event(), asyncio.Event()
         self._open.set()
@@ -79,6 +81,8 @@ class BarrierMiddleware:
         counts = not scope["path"].endswith(_NO_MODEL_NEEDED) and UNCOUNTED_HEADER.encode() not in dict(
             scope["headers"]
         )
+        if counts:
+            send = barrier.traffic.watch(scope["path"], body, send)
 
         async def send_with_key(message: Message) -> None:
             if message["type"] == "http.response.start":

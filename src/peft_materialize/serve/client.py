@@ -19,12 +19,14 @@ from .protocol import (
     ANSWERED_HEADER,
     STATUS_PATH,
     SWAP_PATH,
+    TRAFFIC_HEADER,
     TURN_HEADER,
     UNCOUNTED_HEADER,
     Served,
     error_from,
 )
 from .refusals import Unreachable
+from .traffic import Traffic
 
 # Any request may wait behind a swap, which itself waits for the longest generation in flight.
 _TIMEOUT_SECONDS = 3600
@@ -49,6 +51,7 @@ class Status:
     turn: str
     answered: int | None
     answered_by_name: int | None
+    traffic: Traffic | None = None
 
 
 class Client:
@@ -73,7 +76,9 @@ class Client:
     def _status(self, answer: dict[str, Any], headers: Mapping[str, str]) -> Status:
         try:
             counts = [int(headers[name]) if name in headers else None for name in _COUNTS]
-            return Status(msgspec.convert(answer, Served), headers[TURN_HEADER], *counts)
+            traffic = msgspec.json.decode(headers.get(TRAFFIC_HEADER, "null"), type=Traffic | None)
+            answered, answered_by_name = counts
+            return Status(msgspec.convert(answer, Served), headers[TURN_HEADER], answered, answered_by_name, traffic)
         except (KeyError, ValueError):
             raise MaterializeError(
                 f"{self.url} does not answer as this release of materialize serve does",

@@ -18,6 +18,7 @@ TURN_HEADER = "x-materialize-turn"  # new after each swap and start, so that a s
 # front of one engine cannot count them, and leave both out.
 ANSWERED_HEADER = "x-materialize-answered"
 ANSWERED_BY_NAME_HEADER = "x-materialize-answered-by-name"
+TRAFFIC_HEADER = "x-materialize-traffic"  # a `Traffic` as JSON, which is left out in the same case
 UNCOUNTED_HEADER = "x-materialize-uncounted"  # on our own requests, which must not pass for an evaluation's
 
 # An answer's `kind` -> the error, and its HTTP status. A subclass stands before its parent.

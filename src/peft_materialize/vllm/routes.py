@@ -1,7 +1,9 @@
 """The endpoint plugin. Its routes lie under /v1, which is what vLLM's --api-key guards."""
 
 import json
+import os
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,6 +20,7 @@ from peft_materialize.serve.protocol import (
     ANSWERED_HEADER,
     STATUS_PATH,
     SWAP_PATH,
+    TRAFFIC_HEADER,
     TURN_HEADER,
     Served,
     error_answer,
@@ -53,6 +56,11 @@ class Routes:
             raise too_old(missing[0])
         first, *_ = await engine_client.collective_rpc("materialize_started_with")
         self._ready = Swapper(engine_client, self._barrier, first, ApiServer(args, state))
+        # A swap never changes the tokenizer or the template. --chat-template may name a file, which vLLM then reads.
+        template = getattr(args, "chat_template", None)
+        if template and os.path.isfile(template):  # noqa: PTH113 (Path's raises on a text as long as a template)
+            template = Path(template).read_text()
+        self._barrier.traffic.use_tokenizer(engine_client.tokenizer, template)
         await engine_client.update_weight_version(self._barrier.key)
         await self._ready.warm_up()
 
@@ -85,6 +93,7 @@ class Routes:
         if self._swapper.server.is_alone:
             headers[ANSWERED_HEADER] = str(self._barrier.answered)
             headers[ANSWERED_BY_NAME_HEADER] = str(self._barrier.answered_by_name[served.key])
+            headers[TRAFFIC_HEADER] = msgspec.json.encode(self._barrier.traffic.snapshot()).decode()
         return _json(served, headers=headers)
 
 

@@ -5,7 +5,6 @@ import json
 import math
 import re
 from array import array
-from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.evaluate.results.directions import lower_by_name
 from peft_materialize.evaluate.results.scores import (
+    AnswerCounts,
     Formula,
     Hashes,
     Id,
@@ -28,8 +28,11 @@ from peft_materialize.evaluate.results.scores import (
 )
 
 _TEXT_KEPT = 400
+_LOST_LINES = 0.02  # the share of a samples file that may be missing, and the rest still be used
 _LOSS = re.compile(r"(?<!hamming_)(?<!one_)loss|nll|log_?p|likelihood|loglik|perplexity|ppl|bpb|bits_|entropy|\bkl")
+_OF_REFERENCE = re.compile(r"(?<![a-z])(ref|reference|teacher|base|baseline)(?![a-z])")
 _DOZENS = 24
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in the repr of a function, which differs from run to run
 _WITHOUT_LOSS: tuple[Formula, ...] = ("mean", "percent")
 
 
@@ -48,11 +51,32 @@ class Table:
     def __init__(self, task: str, answers: IO[str], are_all_metrics: bool) -> None:
         self.task, self.are_all_metrics, self._answers = encodable(task), are_all_metrics, answers
         self.lines = 0
+        self.has_line_for_each_filter = False
         self._places: dict[Id, int] = {}
         self._hashes = {kind: array("Q") for kind in ("asked", "prompt", "expected", "group")}
         self._columns: dict[str, tuple[array[int], array[float], array[float]]] = {}
         self._failed = array("q")
         self.likelihoods: dict[Id, float] = {}  # behind a multiple choice's right or wrong
+        self.answer_counts = AnswerCounts()
+
+    def __len__(self) -> int:
+        """The number of distinct ids."""
+        return len(self._places)
+
+    @property
+    def samples_listed(self) -> int:
+        """The number to set against a stated count, in which each try may be a sample."""
+        return len(self) if self.has_line_for_each_filter else self.lines
+
+    def count_answer(self, text: str, is_cut_off: bool | None = None, token_limit: Any = None) -> None:
+        """Count a generated answer. `is_cut_off` is None if the harness does not log why it ended."""
+        counts = self.answer_counts
+        self.answer_counts = AnswerCounts(
+            counts.total + 1,
+            counts.empty + (not text.strip()),
+            counts.cut_off if is_cut_off is None else (counts.cut_off or 0) + is_cut_off,
+            token_limit if type(token_limit) is int and 0 < token_limit < 2**63 else counts.token_limit,
+        )
 
     def add(
         self,
@@ -150,7 +174,7 @@ def _fitted(stated: Score, samples: Samples) -> Score | None:
             return found
     is_percent = abs(stated.value - exact[1].value) < abs(stated.value - exact[0].value) and stated.value > 1
     found, finite = exact[is_percent], samples.values[np.isfinite(samples.values)]
-    by_lost_lines = (100 if is_percent else 1) * float(np.ptp(finite)) * max(0.02, 1 / len(finite))
+    by_lost_lines = (100 if is_percent else 1) * float(np.ptp(finite)) * max(_LOST_LINES, 1 / len(finite))
     return found if abs(found.value - stated.value) <= by_lost_lines else None
 
 
@@ -163,7 +187,21 @@ def _loss_digest(values: Sequence[float]) -> str | None:
     return None
 
 
+def _is_own_loss(metric: str) -> bool:
+    """Whether the metric is a loss of the evaluated model, and not of a reference model, as DPO logs."""
+    name = metric.lower().rpartition("/")[2]
+    return bool(_LOSS.search(name)) and not _OF_REFERENCE.search(name)
+
+
+def _all_values(metrics: Mapping[str, Samples]) -> list[bytes]:
+    """Return a digest of each metric that is known to measure the model, unlike a timing, which no cache repeats."""
+    judged = sorted(name for name in metrics if lower_by_name(name) is not None and "latency" not in name)
+    return [hashlib.sha256(metrics[name].values.tobytes()).digest() for name in judged]
+
+
 class Collector:
+    """Gathers the stated scores, groups and samples of one evaluation's files."""
+
     def __init__(self, folder: Path, names: Sequence[str], answers: IO[str]) -> None:
         self.folder, self.names, self._answers = folder, names, answers
         self._stated: dict[str, Score] = {}
@@ -171,6 +209,23 @@ class Collector:
         self._tables: dict[str, Table] = {}
         self._runs: dict[str, tuple[Path, object]] = {}
         self._findings: list[Finding] = []
+        self.default_token_limit: int | None = None  # of the answers whose own log gives none
+        self.counts_are_exact = True  # whether a stated count is that of the samples that were scored
+        self._harnesses: dict[str, str] = {}
+        self._task_settings: dict[str, dict[str, str]] = {}
+
+    def harness_ran(self, name: str, version: Any) -> None:
+        """Note the harness's version, if its log gives one."""
+        if version and version != "?":
+            self._harnesses[name] = encodable(str(version))[:80]
+
+    def describe_task(self, task: str, settings: Mapping[str, Any]) -> None:
+        """Note the settings that decide what a task asks. A long one, such as a prompt's template, is hashed."""
+        described = {}
+        for name, value in settings.items():
+            text = _ADDRESS.sub("", value if isinstance(value, str) else json.dumps(value, sort_keys=True))
+            described[name] = text if re.fullmatch(r"[\w.+-]{1,20}", text, re.ASCII) else f"#{hash_of(text):016x}"
+        self._task_settings[encodable(task)] = described
 
     def report(self, code: str, message: str) -> None:
         self._findings.append(finding(code, encodable(message)))
@@ -204,7 +259,14 @@ class Collector:
         return self._tables[task]
 
     def _with_samples(self, name: str, samples: Samples, table: Table) -> Score | None:
+        """Return the metric's score, joined with its samples if they give the stated value."""
         stated = self._stated.get(name)
+        if stated and stated.n and table.samples_listed < stated.n and not self._is_subset(stated, samples):
+            self.report(
+                "samples-cut-short", f"{name} was scored on {stated.n} samples, and its file has {table.samples_listed}"
+            )
+            if table.samples_listed < (1 - _LOST_LINES) * stated.n - 1:
+                return stated  # so few samples would stand for neither the score nor its noise
         if not (finite := int(np.isfinite(samples.values).sum())):
             if not stated and table.are_all_metrics:
                 self.report("metric-left-out", f"{name} is finite in none of its samples, and was left out")
@@ -228,6 +290,10 @@ class Collector:
         stderr = max(stderr or 0, found.stderr or 0) if is_grouped and found.stderr is not None else stderr
         return replace(found, value=stated.value, stderr=stderr, is_lower=stated.is_lower)
 
+    def _is_subset(self, stated: Score, samples: Samples) -> bool:
+        """Whether the harness scored just these samples, though it states the count of the whole task."""
+        return not self.counts_are_exact and math.isclose(samples.evaluate("mean")[0], stated.value, rel_tol=1e-9)
+
     def _add_group(self, name: str, metrics: dict[str, Score]) -> None:
         members = [member for member in self._groups[name] if member in metrics]
         if not members or not (stated := metrics.get(name)):
@@ -241,19 +307,31 @@ class Collector:
                 return
 
     def scores(self) -> Scores:
-        metrics, losses = dict(self._stated), defaultdict[str, list[float]](list)
+        """Return all that the readers found."""
+        metrics = dict(self._stated)
+        digests = {}
         for table in self._tables.values():
-            losses[table.task] += table.likelihoods.values()
-            for name, samples in table.samples().items() if table.lines else ():
+            losses = {"likelihoods": list(table.likelihoods.values())}
+            table_samples = table.samples() if table.lines else {}
+            for name, samples in table_samples.items():
                 if score := self._with_samples(name, samples, table):
                     metrics[name] = score
-                if score and _LOSS.search(name.lower().rpartition("/")[2]):
-                    losses[name] += samples.values.tolist()
+                if score and _is_own_loss(name):
+                    losses[name] = samples.values.tolist()
                 is_grouped = score and score.samples and len(np.unique(samples.questions)) < table.lines
                 if is_grouped and table.are_all_metrics:
                     said = f"{table.lines} samples are tries at {len(np.unique(samples.questions))} questions"
                     self.report("tries-grouped", f"{table.task}: {said}" if table.task else said)
+            # A cache repeats every column. One column alone may be a reference model's, and so the same in all rows.
+            by_column = {name: digest for name, values in losses.items() if (digest := _loss_digest(values))}
+            if by_column:
+                label = table.task if "likelihoods" in by_column else min(by_column)
+                digests[label] = f"{hash_of(sorted(by_column.items()), _all_values(table_samples)):016x}"
         for name in self._groups:
             self._add_group(name, metrics)
-        digests = {name: digest for name, values in losses.items() if (digest := _loss_digest(values))}
-        return Scores(metrics, list(dict.fromkeys(self._findings)), digests)
+        answers = sum((table.answer_counts for table in self._tables.values()), AnswerCounts())
+        answers = replace(answers, token_limit=answers.token_limit or self.default_token_limit)
+        findings = list(dict.fromkeys(self._findings))
+        return Scores(
+            metrics, findings, digests, self._harnesses, self._task_settings, answers if answers.total else None
+        )

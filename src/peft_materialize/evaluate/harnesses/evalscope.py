@@ -21,7 +21,9 @@ def _add_reviews(collector: Collector, path: Path, task: str) -> None:
     table = collector.table(task)
     for _, line in json_lines(path):
         sample = line["sample_score"]
-        score, asked = sample["score"], [one for one in line.get("messages") or () if one["role"] != "assistant"]
+        score = sample["score"]
+        asked = [message for message in line.get("messages") or () if message["role"] != "assistant"]
+        table.count_answer(text_of(score.get("prediction")))
         values = {f"{task}/{name}": value for name, value in score["value"].items() if isinstance(value, int | float)}
         texts = (
             messages_text(asked or line.get("input")),
@@ -38,7 +40,8 @@ def read_report(collector: Collector, path: Path) -> None:
     collector.task_ran(dataset, path)
     for metric in report["metrics"]:
         name, is_lower = _name(metric), _DIRECTIONS.get((metric.get("semantics") or {}).get("direction", ""))
-        parts = [one for category in metric["categories"] for one in category["subsets"] if not one.get("is_aggregate")]
+        listed = [subset for category in metric["categories"] for subset in category["subsets"]]
+        parts = [subset for subset in listed if not subset.get("is_aggregate")]
         subsets |= {part["name"] for part in parts}
         collector.score(f"{dataset}/{name}", metric["score"], n=metric["num"], is_lower=is_lower)
         if len(subsets) > 1:

@@ -27,9 +27,9 @@ def _number(value: Any) -> float | None:
 
 
 def _add_scores(collector: Collector, task: str, log: dict[str, Any]) -> dict[Any, dict[str, float | None]]:
-    """Returns each sample's values, which Inspect has already reduced over its epochs."""
+    """Add the stated scores. Return each sample's values, which Inspect has already reduced over its epochs."""
     scores = (log.get("results") or {}).get("scores", [])
-    reduced = {(one["scorer"], one.get("reducer")): one["samples"] for one in log.get("reductions") or ()}
+    reduced = {(part["scorer"], part.get("reducer")): part["samples"] for part in log.get("reductions") or ()}
     values: dict[Any, dict[str, float | None]] = defaultdict(dict)
     for score in scores:
         is_shared = sum(other["name"] == score["name"] for other in scores) > 1
@@ -51,16 +51,24 @@ def _add_scores(collector: Collector, task: str, log: dict[str, Any]) -> dict[An
 def _add_log(collector: Collector, path: Path, log: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
     task = log["eval"]["task"]
     collector.task_ran(task, path, log["eval"].get("task_args"))
-    values, table = _add_scores(collector, task, log), collector.table(task)
+    collector.harness_ran("Inspect", (log["eval"].get("packages") or {}).get("inspect_ai"))
+    collector.describe_task(task, {"version": log["eval"].get("task_version")})
+    values = _add_scores(collector, task, log)
+    table = collector.table(task)
+    settings = (log.get("plan") or {}).get("config") or log["eval"].get("model_generate_config") or {}
     seen = set()
     for sample in samples:
+        for choice in (sample.get("output") or {}).get("choices", [])[:1]:
+            is_cut_off = choice.get("stop_reason") in ("max_tokens", "model_length")
+            answer = sample["output"].get("completion") or choice["message"].get("tool_calls") or ""
+            table.count_answer(text_of(answer), is_cut_off, settings.get("max_tokens"))
         if sample["id"] not in seen:
             seen.add(sample["id"])
             prompt, answer = messages_text(sample["input"]), (sample.get("output") or {}).get("completion")
             texts = prompt, text_of(answer), text_of(sample.get("target"))
             table.add(sample["id"], values.get(sample["id"], {}), texts, prompt=(prompt, sample.get("choices")))
-    for one in values.keys() - seen:  # with --no-log-samples
-        table.add(one, values[one], ("", "", ""))
+    for sample_id in values.keys() - seen:  # with --no-log-samples
+        table.add(sample_id, values[sample_id], ("", "", ""))
 
 
 def _is_finished(collector: Collector, path: Path, log: dict[str, Any]) -> bool:

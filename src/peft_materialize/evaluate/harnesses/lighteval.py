@@ -42,14 +42,20 @@ def read_results(collector: Collector, path: Path) -> None:
     if "config_general" not in (content := json_object(path)):  # lm-eval's has the same name
         return
     is_lower = _directions(content)
+    general = content["config_general"]
+    collector.harness_ran("lighteval", general.get("lighteval_sha"))
+    parameters = (general.get("model_config") or {}).get("generation_parameters") or {}
+    collector.default_token_limit = parameters.get("max_new_tokens")
+    for task, config in content.get("config_tasks", {}).items():
+        collector.describe_task(task, {key: config.get(key) for key in ("version", "num_fewshots")})
+        collector.default_token_limit = collector.default_token_limit or config.get("generation_size")
     tasks = [task for task in content["results"] if task != "all" and ":_average" not in task]
     for task, stated in content["results"].items():
         if task in tasks:
             collector.task_ran(task, path)
         for metric in (name for name in stated if not name.endswith("_stderr")):
-            members = (
-                [] if task in tasks else [one for one in _members(task, tasks) if metric in content["results"][one]]
-            )
+            candidates = [] if task in tasks else _members(task, tasks)
+            members = [member for member in candidates if metric in content["results"][member]]
             if task in tasks or len(members) > 1:
                 collector.score(
                     f"{task}/{metric}", stated[metric], stated.get(f"{metric}_stderr"), None, is_lower.get(metric)
@@ -74,6 +80,8 @@ def read_details(collector: Collector, path: Path) -> None:
                 values[f"{task}/{name}"] = value  # type: ignore[assignment]
         choices, gold, likelihoods = doc["choices"] or [], doc["gold_index"], response["logprobs"]
         answer = (response["text"] or [""])[0]
+        for text in response["text"] or ():
+            table.count_answer(text_of(text))
         if likelihoods:
             table.likelihoods[doc["id"]] = likelihoods[0]
             answer = max(zip(likelihoods, choices, strict=False), default=(0, ""))[1]

@@ -4,10 +4,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .collector import Collector
+from .collector import Collector, Table
 from .files import TIME, json_lines, json_object, leaves, text_of
 
 _SAMPLES = rf"samples_([^/]+)_{TIME}\.jsonl"
+# The keys of a task's config that decide what is asked. Its data shows in each sample's own hashes.
+_QUESTION_KEYS = (
+    "output_type", "description", "doc_to_text", "doc_to_target", "doc_to_choice", "gen_prefix", "num_fewshot",
+    "target_delimiter", "fewshot_delimiter",
+)  # fmt: skip
 _WITH_SIZE = ("word_perplexity", "byte_perplexity", "bits_per_byte")
 
 
@@ -20,6 +25,13 @@ def _add_groups(collector: Collector, group: str, groups: dict[str, Any], result
     return tasks or [group]
 
 
+def _token_limit(config: dict[str, Any]) -> int | None:
+    """Return the limit of the tasks that set none. lm-eval's own default is 256 tokens."""
+    arguments = config.get("model_args")
+    limit = arguments.get("max_gen_toks", 256) if isinstance(arguments, dict) else None
+    return limit if type(limit) is int else None
+
+
 def read_results(collector: Collector, path: Path) -> None:
     content = json_object(path)
     if not isinstance(content.get("results"), dict) or "config_general" in content:  # lighteval's has the same name
@@ -29,6 +41,12 @@ def read_results(collector: Collector, path: Path) -> None:
     )
     for task in content["results"]:
         collector.task_ran(task, path, shots.get(task))
+    collector.harness_ran("lm-eval", content.get("lm_eval_version"))
+    for task, config in (content.get("configs") or {}).items():
+        settings = {key: config.get(key) for key in _QUESTION_KEYS}
+        settings["version"] = (content.get("versions") or {}).get(task)
+        settings["system_instruction"] = content.get("system_instruction")
+        collector.describe_task(task, settings)
     for name, leaf in results.items():
         (task, _, own), (metric, comma, filtered) = name.rpartition("/"), name.partition(",")
         is_count = own in ("sample_len", "samples") or "/sample_count/" in name
@@ -43,6 +61,9 @@ def read_results(collector: Collector, path: Path) -> None:
                 count or counts.get(f"{task}/effective"),
                 not is_higher if isinstance(is_higher, bool) else None,
             )
+    # Before 0.4.13, the only count is that of the whole task, also when --samples chose a part of it.
+    collector.counts_are_exact = any(name.endswith("/sample_len") for name in results)
+    collector.default_token_limit = _token_limit(content.get("config") or {})
     groups = content.get("group_subtasks") or {}
     for group in groups.keys() - {member for members in groups.values() for member in members}:
         _add_groups(collector, group, groups, results)
@@ -67,10 +88,22 @@ def _likelihood(line: dict[str, Any]) -> float | None:
     return None
 
 
+def _count_answers(table: Table, line: dict[str, Any], requests: list[dict[str, Any]]) -> None:
+    """Count the generated answers of one document. lm-eval does not log why they ended."""
+    for request, answers in zip(requests, line.get("resps") or (), strict=False):
+        settings = request.get("arg_1")
+        if isinstance(settings, dict):  # a request for a likelihood has its continuation here
+            limit = settings.get("max_tokens") or settings.get("max_gen_toks") or settings.get("max_new_tokens")
+            for answer in answers:
+                table.count_answer(text_of(answer), token_limit=limit)
+
+
 def read_samples(collector: Collector, path: Path) -> None:
     """Metrics whose samples are no numbers, such as BLEU, have none."""
     table = collector.table(task := re.findall(_SAMPLES, path.name)[0])
+    table.has_line_for_each_filter = True
     for _, line in json_lines(path):
+        known_ids = len(table)
         values = {}
         for metric in line["metrics"]:
             value = tuple(line[metric]) if metric in _WITH_SIZE else line[metric]
@@ -80,6 +113,8 @@ def read_samples(collector: Collector, path: Path) -> None:
         # The few-shot examples depend on which samples a run takes, so rows are paired by the document alone.
         asked = line.get("doc_hash"), line.get("target_hash")
         table.add(line["doc_id"], values, _texts(line, requests), asked=asked, prompt=requests)
+        if len(table) > known_ids:  # a document has one line for each filter, all with the same answers
+            _count_answers(table, line, requests)
         if (likelihood := _likelihood(line)) is not None:
             table.likelihoods[line["doc_id"]] = likelihood
 

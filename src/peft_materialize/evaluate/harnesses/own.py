@@ -18,7 +18,7 @@ _ANSWERS = ("output", "response", "completion", "prediction", "answer")
 _EXPECTED = ("target", "expected", "reference", "label", "gold")
 _QUESTIONS = ("question_id", "group_id", "problem_id")
 _BESIDE_PROMPT = ("doc_hash", "prompt_hash", "target_hash", "image", "images", "image_path", "audio", "video")
-_NO_METRICS = {"id", *_PROMPTS, *_ANSWERS, *_EXPECTED, *_QUESTIONS, *_BESIDE_PROMPT}
+_NO_METRICS = {"id", "max_tokens", *_PROMPTS, *_ANSWERS, *_EXPECTED, *_QUESTIONS, *_BESIDE_PROMPT}
 _HOLD_METRICS = ("scores/", "metrics/", "rewards/")
 _QUOTED = re.compile(r"\s*([-+]?\d+([.,]\d+)?(e[-+]?\d+)?\s*%?|true|false)\s*", re.IGNORECASE)
 _NO_NUMBER = re.compile(r"\s*(n/?a|nan|none|null|-?inf(inity)?|error|failed|-*)\s*", re.IGNORECASE)
@@ -89,6 +89,9 @@ def read_samples(collector: Collector, path: Path) -> None:
             if name in scored or value is None or (isinstance(value, str) and _NO_NUMBER.fullmatch(value)):
                 values.setdefault(start + name, None)  # a later line may show that it is a metric
         texts = (text_of(_first(line, _PROMPTS)), text_of(_first(line, _ANSWERS)), text_of(_first(line, _EXPECTED)))
+        if any(name in line for name in _ANSWERS):
+            reason = line.get("finish_reason")
+            table.count_answer(texts[1], None if reason is None else reason == "length", line.get("max_tokens"))
         seen = [text_of(line[name]) for name in (*_PROMPTS, *_BESIDE_PROMPT) if line.get(name)]
         failed = isinstance(error := line.get("error"), str | dict) and bool(error)
         table.add(line["id"], values, texts, prompt=seen, group=_first(line, _QUESTIONS), failed=failed)

@@ -39,6 +39,10 @@ def read_traces(collector: Collector, path: Path) -> None:
                 messages_text(said[-1:]),
                 text_of(task["data"].get("answer")),
             )
+            collector.harness_ran("verifiers", (trace.get("verifiers") or {}).get("version"))
+            for call in trace.get("calls", [])[-1:]:
+                limit = (call.get("sampling") or {}).get("max_tokens")
+                tables[env].count_answer(texts[1], call.get("finish_reason") == "length", limit)
             named = {f"{env}/{name}": value for name, value in values.items()}
             tables[env].add(task["key"], named, texts, group=task["key"])
     if failed and not succeeded:

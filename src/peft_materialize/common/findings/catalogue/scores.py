@@ -12,6 +12,16 @@ OF_FILES: dict[str, Kind] = {
         "in a race, the command scored other items than it was given",
         "score the ids in {items}, and write each sample under its own id",
     ),
+    "items-missing": Kind(
+        "wrong",
+        "in a race, the command returned only some of the items that it was given",
+        "write a sample for each id in {items}, with null for one that failed",
+    ),
+    "samples-cut-short": Kind(
+        "doubt",
+        "a samples file has fewer lines than the harness says that it scored",
+        "restore the file, or sweep with --redo",
+    ),
     "metric-left-out": Kind(
         "doubt", "a metric is NaN, infinite, text or a list, and has no column", "write it as a finite number"
     ),
@@ -55,6 +65,21 @@ OF_ROWS: dict[str, Kind] = {
 KINDS: dict[str, Kind] = {
     **OF_FILES,
     **OF_ROWS,
+    "bos-missing": Kind(
+        "wrong",
+        "the harness sent prompts without the BOS token that the model's tokenizer or chat template adds",
+        "in lm-eval's --model_args, set add_bos_token=True and a max_length that no prompt exceeds",
+    ),
+    "bos-twice": Kind(
+        "wrong",
+        "the harness added a BOS token to prompts that had one",
+        "with --apply_chat_template or a perplexity task, leave add_bos_token out of lm-eval's --model_args",
+    ),
+    "prompts-cut": Kind(
+        "doubt",
+        "the harness cut its longest prompts from the left, as it must for the perplexity of a long text",
+        "raise max_length in lm-eval's --model_args",
+    ),
     "checkpoint-changed": Kind("wrong", "a checkpoint now holds other weights than were scored", "sweep again"),
     "row-unscored": Kind("doubt", "a row failed, was skipped or has not finished", "sweep again"),
     "checkpoint-missed": Kind(
