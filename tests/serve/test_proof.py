@@ -58,6 +58,13 @@ def half_a_layer(model, sent):
     fuse(model, {"q": sent["q"]})
 
 
+def half_a_zeroed_layer(model, sent):
+    """As vLLM builds a layer from 0.34 on."""
+    fused = torch.empty(4, 4).zero_()
+    fused[:2].copy_(sent["q"])
+    model[0].weight.data.copy_(fused.t().contiguous())
+
+
 def into_a_new_parameter(model, sent):
     model[0].weight = torch.nn.Parameter(torch.cat(list(sent.values())))
 
@@ -75,6 +82,7 @@ def under_other_names(model, sent):
     [
         (into_a_stand_in, "1 tensor did not arrive, such as k"),
         (half_a_layer, "0.weight was filled from memory that nothing had written"),
+        (half_a_zeroed_layer, "0.weight was filled from memory that nothing had written"),
         (into_a_new_parameter, "0.weight has moved"),
         (leaving_a_stand_in, "0.weight was left without memory"),
         (under_other_names, "k was ignored, and 0.weight got nothing"),
@@ -96,7 +104,26 @@ def with_padding(model, sent):
     model[0].weight.data.copy_(padded)
 
 
-@pytest.mark.parametrize("load", [fuse, for_another_worker, with_padding])
+def with_a_copy_onto_itself(model, sent):
+    fused = torch.empty(4, 4)
+    fused[:2].copy_(sent["q"])
+    fused[:2].copy_(fused[:2])
+    fused[2:].copy_(sent["k"])
+    model[0].weight.data.copy_(fused)
+
+
+def test_zeroed_padding_is_no_missing_part(model):
+    model[0].weight.data[:, 2:] = 0
+    assert list(reloaded(model, half_a_zeroed_layer).find_damage()) == []
+
+
+def test_a_part_that_is_missing_twice_is_found_twice(model):
+    proof = reloaded(model, half_a_zeroed_layer)
+    assert list(reloaded(model, half_a_zeroed_layer, proof).find_damage())
+    assert not list(reloaded(model, fuse, proof).find_damage())
+
+
+@pytest.mark.parametrize("load", [fuse, for_another_worker, with_padding, with_a_copy_onto_itself])
 def test_a_reload_that_landed_passes(model, load):
     assert causes(reloaded(model, load)) == []
 
@@ -110,9 +137,10 @@ def test_a_kernel_may_keep_the_only_copy(model):
     assert causes(reloaded(model, load)) == []
 
 
-def test_a_copy_of_the_old_weights_is_found(model):
-    model[0]._merged_weight = model[0].weight.data.double()
-    assert causes(reloaded(model, fuse)) == ["0._merged_weight is a copy of the old weights"]
+@pytest.mark.parametrize("name", ["_merged_weight", "_wp_fp32"])
+def test_a_copy_of_the_old_weights_is_found(model, name):
+    setattr(model[0], name, model[0].weight.data.double())
+    assert causes(reloaded(model, fuse)) == [f"0.{name} is a copy of the old weights"]
 
 
 def test_a_view_of_the_weights_is_no_copy(model):

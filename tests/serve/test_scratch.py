@@ -9,7 +9,7 @@ from peft_materialize.serve.scratch import ScratchFolder
 
 KILLED = """
 import os
-from peft_materialize.serving.scratch import ScratchFolder
+from peft_materialize.serve.scratch import ScratchFolder
 print(ScratchFolder().path, flush=True)
 os.kill(os.getpid(), 9)
 """

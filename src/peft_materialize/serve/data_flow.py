@@ -27,11 +27,15 @@ class Contents:
     """What is known of one block of memory."""
 
     names: set[str] = field(default_factory=set)  # the sent tensors that went into it
+    is_new: bool = False  # it was allocated during the reload, so it is none of the model's old tensors
     unwritten: int = 0  # bytes that nothing has written since they were allocated
-    spoiled: bool = False  # it was computed from such bytes
+    only_zeroed: int = 0  # bytes that were zeroed when they were allocated, and have got no values since
+    spoiled: bool = False  # it was computed from unwritten bytes, or it got zeros in place of weights
+    nonzero_before: int | None = None  # how many of an old tensor's values were not zero. Counted on first need
 
     @property
     def is_garbage(self) -> bool:
+        """Whether the model must not compute with it."""
         return self.unwritten > 0 or self.spoiled
 
 
@@ -48,73 +52,144 @@ class DataFlow(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled in here, and torch would otherwise import its compiler, which takes a second."""
+        """Keep torch from importing its compiler, which takes a second. Nothing is compiled in here."""
         return False
 
     def forget_names(self) -> None:
-        """Garbage that an earlier attempt left stays known."""
-        for names in (self.sent, self.copied_to_meta, self.given_to_kernels):
-            names.clear()
+        """Forget which tensors were sent and where they went. Garbage that an earlier attempt left stays known."""
+        self.sent.clear()
+        self.copied_to_meta.clear()
+        self.given_to_kernels.clear()
         for contents in self._memory.values():
             contents.names.clear()
 
     def sending(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-        """The same tensors, each marked with its name. Computing them is not followed, which would be slow."""
+        """Yield the same tensors, each marked with its name. Computing them is not followed, which would be slow."""
         remaining = iter(tensors)
         while True:
             with _disable_current_modes():
-                if (named := next(remaining, None)) is None:
+                named = next(remaining, None)
+                if named is None:
                     return
                 name, tensor = named
                 if tensor.untyped_storage().nbytes() > tensor.nbytes:  # such as a view of a whole mapped file
                     tensor = tensor.clone()
-                self._memory[tensor.untyped_storage()] = Contents({name})
+                self._memory[tensor.untyped_storage()] = Contents({name}, is_new=True)
             self.sent.add(name)
             yield name, tensor
 
     def contents(self, tensor: torch.Tensor) -> Contents:
-        return (self._memory.get(tensor.untyped_storage()) if _has_memory(tensor) else None) or Contents()
+        """Return what is known of the memory that a tensor lies in."""
+        if not _has_memory(tensor):
+            return Contents()
+        return self._memory.get(tensor.untyped_storage()) or Contents()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, operation = kwargs or {}, func.overloadpacket
-        if operation is aten.copy_ and args[0].is_meta and isinstance(args[1], torch.Tensor):
-            self.copied_to_meta |= self.contents(args[1]).names
-            with self:  # torch leaves the mode while this method runs
-                if not args[1].is_meta and self.redirect(args[0], args[1]):
-                    return args[0]
+        kwargs = kwargs or {}
+        operation = func.overloadpacket
+        loses_weights = False
+        if operation is aten.copy_ and isinstance(args[1], torch.Tensor):
+            target, source = args[:2]
+            if target.is_meta and self._redirect_copy(target, source):
+                return target
+            if _is_same_view(target, source):  # such a copy writes nothing
+                return func(*args, **kwargs)
+            loses_weights = self._would_zero_old_weights(target, source)
+
         result = func(*args, **kwargs)
+
         if operation in _ALLOCATING:
             if _has_memory(result):
-                self._memory[result.untyped_storage()] = Contents(unwritten=result.nbytes)
-        elif not (func.is_view and _is_view_of(args[0], result)) and operation not in _TAKING_ONLY_A_SHAPE:
+                self._memory[result.untyped_storage()] = Contents(is_new=True, unwritten=result.nbytes)
+        elif operation is aten.zero_ and self._is_just_allocated(result):
+            self._memory[result.untyped_storage()] = Contents(is_new=True, only_zeroed=result.nbytes)
+        elif operation not in _TAKING_ONLY_A_SHAPE and not (func.is_view and _is_view_of(args[0], result)):
             self._pass_on(func, args, kwargs, result)
+        if loses_weights:
+            self.contents(result).spoiled = True
         return result
 
+    def _redirect_copy(self, target: torch.Tensor, source: torch.Tensor) -> bool:
+        """Note a copy to the meta device, and return whether `redirect` has carried it out elsewhere."""
+        self.copied_to_meta |= self.contents(source).names
+        if source.is_meta:
+            return False
+        with self:  # torch leaves the mode while it dispatches
+            return self.redirect(target, source)
+
+    def _is_just_allocated(self, tensor: torch.Tensor) -> bool:
+        """Return whether the tensor is a whole block of new memory, of which nothing has been written."""
+        return _has_memory(tensor) and 0 < self.contents(tensor).unwritten == tensor.nbytes == _block_size(tensor)
+
+    def _would_zero_old_weights(self, target: torch.Tensor, source: torch.Tensor) -> bool:
+        """Return whether a copy into one of the model's tensors brings zeros where a part of the layer is missing.
+
+        From 0.34 on, vLLM zeroes each layer that it builds. What the loader leaves out is then either padding, which
+        was zero in the old tensor too, or a part that never arrived, where the old tensor had weights.
+        """
+        only_zeroed = self.contents(source).only_zeroed
+        if not only_zeroed or not _has_memory(target) or target.nbytes < _block_size(target):
+            return False
+        old = self._memory.setdefault(target.untyped_storage(), Contents())
+        if old.is_new or target.shape != source.shape:
+            return False
+        if old.nonzero_before is None:
+            old.nonzero_before = _count_nonzero(target)
+        newly_zero = old.nonzero_before - _count_nonzero(source)
+        return newly_zero * source.element_size() > only_zeroed / 2
+
     def _pass_on(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        read: list[torch.Tensor] = []
-        written: list[torch.Tensor] = []
-        for position, parameter in enumerate(func._schema.arguments):
-            value = args[position] if position < len(args) else kwargs.get(parameter.name)
-            (written if parameter.alias_info and parameter.alias_info.is_write else read).extend(_tensors_in(value))
+        """Give the memory that an operation wrote what is known of the memory that it read."""
+        read, written = _read_and_written(func, args, kwargs)
         sources = [self.contents(tensor) for tensor in read]
         names = set[str]().union(*(source.names for source in sources))
-        spoiled = any(source.is_garbage for source in sources)
+        read_garbage = any(source.is_garbage for source in sources)
+        read_only_zeroed = sum(source.only_zeroed for source in sources)
         if func.namespace != "aten":
             self.given_to_kernels |= names
         for target in written or _tensors_in(result):
             if not _has_memory(target):
                 continue
-            storage = target.untyped_storage()
-            contents = self._memory.setdefault(storage, Contents())
-            is_replaced = func.overloadpacket in _OVERWRITING and target.nbytes >= storage.nbytes()
+            contents = self._memory.setdefault(target.untyped_storage(), Contents(is_new=not written))
+            is_replaced = func.overloadpacket in _OVERWRITING and target.nbytes >= _block_size(target)
             contents.names |= names
             contents.unwritten = max(0, contents.unwritten - target.nbytes)
-            contents.spoiled = spoiled or (contents.spoiled and not is_replaced)
+            contents.only_zeroed = max(0, contents.only_zeroed - target.nbytes) + min(read_only_zeroed, target.nbytes)
+            contents.spoiled = read_garbage or (contents.spoiled and not is_replaced)
+
+
+def _read_and_written(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Split an operation's tensor arguments into those that it reads and those that it writes."""
+    read: list[torch.Tensor] = []
+    written: list[torch.Tensor] = []
+    for position, parameter in enumerate(func._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(parameter.name)
+        if parameter.alias_info and parameter.alias_info.is_write:
+            written += _tensors_in(value)
+        else:
+            read += _tensors_in(value)
+    return read, written
 
 
 def _is_view_of(tensor: torch.Tensor, result: Any) -> bool:
-    """In inference mode, `reshape` and `contiguous` arrive whole, and are views only if they did not have to copy."""
+    """Return whether a result shares the tensor's memory. In inference mode, `reshape` may have copied it."""
     return not isinstance(result, torch.Tensor) or result.untyped_storage() is tensor.untyped_storage()
+
+
+def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if not _has_memory(first) or not _has_memory(second) or first.untyped_storage() is not second.untyped_storage():
+        return False
+    return first.data_ptr() == second.data_ptr() and first.shape == second.shape and first.stride() == second.stride()
+
+
+def _count_nonzero(tensor: torch.Tensor) -> int:
+    if tensor.element_size() == 1:  # FP8 has no such kernel
+        tensor = tensor.view(torch.uint8)
+    return int(torch.count_nonzero(tensor))
+
+
+def _block_size(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes()
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -122,4 +197,5 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [one for one in (value if isinstance(value, list | tuple) else [value]) if isinstance(one, torch.Tensor)]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, torch.Tensor)]

@@ -89,6 +89,6 @@ def test_a_folder_without_a_manifest_is_not_whole(trained, command):
 
 
 def test_a_check_that_cannot_fit_says_so_before_merging(trained, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=1000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=1000, available=1000))
     monkeypatch.delattr(Staging, "__enter__")
     trained.refused("whole model in fp32", "RecordCallback", "--url", verify=True)

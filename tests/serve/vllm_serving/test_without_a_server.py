@@ -49,7 +49,12 @@ def test_registering_imports_next_to_nothing():
     assert ours == packages | {".common.errors", ".common.version", ".vllm.plugin"}
 
 
-@pytest.mark.parametrize(("folders", "words"), [([], "not installed"), (["vllm"], "lacks a hook")])
+OF_0_27 = ["vllm", "vllm/plugins/endpoint_plugins", "vllm/model_executor/model_loader/reload"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "words"), [([], "not installed"), (["vllm"], "lacks a hook"), (OF_0_27, "vLLM 0.28")]
+)
 def test_a_missing_or_old_vllm_gets_one_clear_error(warm, tmp_path, folders, words):
     for folder in folders:
         (tmp_path / "site" / folder).mkdir(parents=True)

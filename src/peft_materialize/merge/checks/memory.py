@@ -1,6 +1,7 @@
 """Choosing how a logit check holds its models, and saying before it starts that they will not fit."""
 
 from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.files.memory import total_memory
 from peft_materialize.common.units import format_size
 from peft_materialize.merge.inputs.adapters.methods import needs_peft
 from peft_materialize.merge.planning.adapter_merge import AdapterMerge
@@ -31,13 +32,11 @@ def goes_by_layer(operation: Operation) -> bool:
 
 def check_fits_in_memory(operation: Operation) -> None:
     """Otherwise the check holds one whole model in fp32. A device map is checked when the model is loaded."""
-    import psutil
-
     recipe, needed = operation.recipe, 4 * operation.plan.param_count
-    memory = psutil.virtual_memory().total
+    memory = total_memory()
     if needed > memory and not (recipe.device_map or recipe.max_memory or goes_by_layer(operation)):
         raise MaterializeError(
             f"the logit check needs the whole model in fp32, {format_size(needed)}, "
-            f"and this machine has {format_size(memory)}",
+            f"and this process may use {format_size(memory)}",
             "train with RecordCallback, merge without --verify, serve the output, and run verify DIR --url URL",
         )

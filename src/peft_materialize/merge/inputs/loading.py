@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import psutil
 import torch
 
 from peft_materialize.common.errors import MaterializeError, library_errors
 from peft_materialize.common.files.digests import LocalFile
+from peft_materialize.common.files.memory import total_memory
 from peft_materialize.common.options.recipe import HowToRun
 from peft_materialize.common.units import format_size
 from peft_materialize.formats.architecture.configs import with_vocabulary_of
@@ -86,4 +86,4 @@ def _device_map(base: Base, model_type: Any, config: Any, how: HowToRun) -> Any:
 
 
 def _cpu_limit(how: HowToRun) -> int:
-    return int((how.max_memory or {}).get("cpu") or psutil.virtual_memory().total)
+    return int((how.max_memory or {}).get("cpu") or total_memory())

@@ -1,4 +1,4 @@
-"""The vLLM beside us. It is not imported, which would take many seconds."""
+"""The vLLM that is installed beside us. It is not imported, which would take many seconds."""
 
 import importlib.metadata
 import importlib.util
@@ -8,22 +8,26 @@ from pathlib import Path
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.serve.vllm import NAME
-from peft_materialize.serve.vllm.versions import too_old
+from peft_materialize.serve.vllm.versions import RELOAD_PACKAGE, check_reload_hooks, too_old
 
-_ROUTES = "vllm.endpoint_plugins"
-_RELOAD = "model_executor/model_loader/reload"
-# A folder of vLLM's package -> the hook that it stands for.
-_HOOKS = {"plugins/endpoint_plugins": "endpoint plugins", _RELOAD: "reloading weights"}
+_ENDPOINT_PLUGINS = "vllm.endpoint_plugins"
 
 
-def check_vllm() -> None:
+def vllm_package() -> Path:
+    """Return the folder of vLLM's package, or raise if it is not installed."""
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:
         raise MaterializeError("vLLM is not installed in this environment", "install vllm beside peft-materialize")
-    for folder, hook in _HOOKS.items():
-        if not (Path(spec.origin).parent / folder).is_dir():
-            raise too_old(hook)
-    if NAME not in importlib.metadata.entry_points(group=_ROUTES).names:
+    return Path(spec.origin).parent
+
+
+def check_vllm() -> None:
+    """Raise unless the installed vLLM can serve and swap a merge, and will find our plugins."""
+    package = vllm_package()
+    if not (package / "plugins/endpoint_plugins").is_dir():
+        raise too_old("endpoint plugins")
+    check_reload_hooks(package)
+    if NAME not in importlib.metadata.entry_points(group=_ENDPOINT_PLUGINS).names:
         raise MaterializeError(
             "vLLM cannot find our plugins, as this copy of peft-materialize is not installed with them",
             "run pip install . in its clone again",
@@ -31,21 +35,26 @@ def check_vllm() -> None:
 
 
 def has_bitsandbytes_plugin() -> bool:
+    """Return whether a plugin is installed with which vLLM loads bitsandbytes' format."""
     plugins = importlib.metadata.entry_points(group="vllm.general_plugins")
     return any(re.search(r"bnb|bitsandbytes", f"{plugin.name} {plugin.value}") for plugin in plugins)
 
 
 def has_direct_reload() -> bool:
-    """Newer releases have a second way to reload, which needs every tensor each time."""
-    spec = importlib.util.find_spec("vllm")
-    return bool(spec and spec.origin and (Path(spec.origin).parent / _RELOAD / "direct.py").exists())
+    """Return whether vLLM has the second way to reload of newer releases, which needs every tensor each time."""
+    return (vllm_package() / RELOAD_PACKAGE / "direct.py").exists()
 
 
 def plugins_with_ours() -> str:
-    """VLLM_PLUGINS must name our routes. Once it is set it filters every plugin, so it names the usual ones too."""
+    """Return the value of VLLM_PLUGINS that turns our routes on.
+
+    Once that variable is set, it filters every plugin. So it also names those that vLLM would load without it.
+    """
     if "VLLM_PLUGINS" in os.environ:
         names = set(os.environ["VLLM_PLUGINS"].split(","))
     else:
         points = (point for package in importlib.metadata.distributions() for point in package.entry_points)
-        names = {point.name for point in points if point.group.startswith("vllm.") and point.group != _ROUTES}
-    return ",".join(sorted((names | {NAME}) - {""}))
+        names = {point.name for point in points if point.group.startswith("vllm.") and point.group != _ENDPOINT_PLUGINS}
+    names.add(NAME)
+    names.discard("")
+    return ",".join(sorted(names))
