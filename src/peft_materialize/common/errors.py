@@ -1,4 +1,4 @@
-"""Every error, with its exit code."""
+"""The errors that we raise, each with its exit code, and helpers that turn other libraries' errors into ours."""
 
 import errno
 import importlib
@@ -8,7 +8,10 @@ from types import ModuleType
 
 
 class MaterializeError(Exception):
-    """A refusal or failure. `message` says what and where, and `hint` what to do. This class means bad input."""
+    """A refusal or a failure. `message` says what went wrong and where, and `hint` says what to do about it.
+
+    This class itself stands for bad input. Its subclasses cover the other exit codes.
+    """
 
     exit_code = 2
 
@@ -29,7 +32,7 @@ class NotStreamable(MaterializeError):
 
 
 class CheckFailed(MaterializeError):
-    """A hash, logit or rounding check did not hold."""
+    """A check of the result failed, such as one of its hashes, its logits or its rounding."""
 
     exit_code = 1
 
@@ -49,26 +52,31 @@ class Cancelled(MaterializeError):
         super().__init__(message, hint)
 
 
-_BAD_PATH = {
+_BAD_PATH_ERRNOS = {
     errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG,
     errno.ELOOP, errno.EEXIST,
 }  # fmt: skip
+_DISK_FULL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 @contextmanager
 def os_errors(path: object = None) -> Iterator[None]:
-    """Turn an OSError into one of ours. `path` is named when the error names no file."""
+    """Turn an OSError, a MemoryError or a RecursionError in the block into one of our errors, with a hint.
+
+    The message names `path` if the OSError itself names no file.
+    """
     try:
         yield
     except OSError as error:
         where = error.filename or path
         message = f"{where}: {error.strerror or error}" if where else str(error)
-        if error.errno in _BAD_PATH:
+        if error.errno in _BAD_PATH_ERRNOS:
             raise MaterializeError(message, "check the path and its permissions") from error
         if error.errno == errno.ENOEXEC:
             raise MaterializeError(message, "start the script with a #! line, or name its interpreter") from error
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        raise EnvironmentFailure(message, "free some space, or write elsewhere" if full else "try again") from error
+        if error.errno in _DISK_FULL_ERRNOS:
+            raise EnvironmentFailure(message, "free some space, or write elsewhere") from error
+        raise EnvironmentFailure(message, "try again") from error
     except RecursionError as error:
         raise MaterializeError("a config of the inputs is nested too deep", "restore it from its source") from error
     except MemoryError as error:
@@ -77,7 +85,10 @@ def os_errors(path: object = None) -> Iterator[None]:
 
 @contextmanager
 def library_errors(doing: str, hint: str) -> Iterator[None]:
-    """Name the step in which a library rejected the user's files. Libraries raise every type for that."""
+    """Report any exception in the block as bad input, in a message that starts with `doing`.
+
+    Use it around a library that reads the user's files. Libraries raise exceptions of every type for a bad file.
+    """
     try:
         yield
     except (MaterializeError, MemoryError):
@@ -88,7 +99,7 @@ def library_errors(doing: str, hint: str) -> Iterator[None]:
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import a module that comes with an extra."""
+    """Import an optional dependency. If it is missing, the error names the pip extra that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

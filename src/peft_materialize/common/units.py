@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write them."""
+"""Parsing and formatting of sizes, durations and counts."""
 
 import re
 
@@ -20,14 +20,17 @@ def _parse(text: object, units: dict[str, int], name: str, example: str) -> floa
 
 
 def parse_size(text: object, name: str) -> int:
+    """Return the number of bytes in a size such as "5GB" or "2GiB". An error names the option `name`."""
     return int(_parse(text, _SIZES, name, "5GB, 500MB or 2GiB"))
 
 
 def parse_duration(text: object, name: str) -> float:
+    """Return the number of seconds in a duration such as "90s" or "7d". An error names the option `name`."""
     return _parse(text, _DURATIONS, name, "90s, 30m, 12h or 7d")
 
 
 def format_size(size: float) -> str:
+    """Format a number of bytes in decimal units, as in "272.6 MB"."""
     for unit, step in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= step:
             return f"{size / step:.1f} {unit}"
@@ -35,4 +38,5 @@ def format_size(size: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return the number with its noun in the singular or plural, as in "1 tensor" or "3 tensors"."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

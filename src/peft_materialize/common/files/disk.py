@@ -1,4 +1,4 @@
-"""Writing files durably, and listing them."""
+"""Small helpers for a local disk: durable writes, listing a folder, and checking for free space."""
 
 import errno
 import os
@@ -10,6 +10,7 @@ from peft_materialize.common.units import format_size
 
 
 def sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to disk, so that the files created or renamed in it survive a crash."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:  # a folder can be writable and not readable
@@ -24,6 +25,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def write_synced(path: Path, data: bytes) -> None:
+    """Create a file and flush it to disk. It is an error if the file exists."""
     with path.open("xb") as file:
         file.write(data)
         file.flush()
@@ -31,7 +33,7 @@ def write_synced(path: Path, data: bytes) -> None:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new, also after a crash."""
+    """Write a file atomically: readers see either its old content or the new, even after a crash."""
     temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         write_synced(temporary, data)
@@ -42,12 +44,14 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def is_plain_name(name: str) -> bool:
-    """True for a relative path that stays inside its folder."""
-    return "\0" not in name and "\\" not in name and all(part not in ("", ".", "..") for part in name.split("/"))
+    """Return whether `name` is a relative path that stays inside its folder, such as "1_Pooling/config.json"."""
+    if "\0" in name or "\\" in name:
+        return False
+    return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def list_files(folder: Path) -> list[str]:
-    """Everything below a folder but its subfolders themselves. Links are listed and not followed."""
+    """Return the sorted relative paths of all files below a folder. Symlinks are listed, and not followed."""
     names = []
     for root, folders, files in os.walk(folder):
         links = [name for name in folders if Path(root, name).is_symlink()]
@@ -56,6 +60,7 @@ def list_files(folder: Path) -> list[str]:
 
 
 def require_space(destination: Path, needed: int) -> None:
+    """Raise unless the file system of `destination`, which need not exist yet, has `needed` bytes free."""
     folder = next(path for path in (destination, *destination.parents) if path.exists())
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < needed:  # some FUSE mounts report no size at all

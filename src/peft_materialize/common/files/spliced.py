@@ -1,4 +1,4 @@
-"""A large file with a few small edits, which is never held in memory."""
+"""A view of a large file with a few byte ranges replaced, such as a tokenizer.json with one setting changed."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from .digests import InputFile
 
 
 class Splice(NamedTuple):
-    """`new` takes the place of the bytes from `start` up to `stop`."""
+    """An edit that replaces the bytes from `start` up to `stop` with `new`."""
 
     start: int
     stop: int
@@ -15,7 +15,7 @@ class Splice(NamedTuple):
 
 
 def spliced(original: InputFile | bytes, splices: Iterable[Splice]) -> InputFile | bytes:
-    """The splices must not overlap."""
+    """Return the content with the splices applied. They must not overlap. A file is not read into memory."""
     if isinstance(original, InputFile):
         return SplicedFile(original, splices)
     for start, stop, new in sorted(splices, reverse=True):
@@ -24,8 +24,11 @@ def spliced(original: InputFile | bytes, splices: Iterable[Splice]) -> InputFile
 
 
 class SplicedFile(InputFile):
+    """A file that applies the splices to another file's bytes as they are read."""
+
     def __init__(self, original: InputFile, splices: Iterable[Splice]) -> None:
-        self.label, self._original = original.label, original
+        self.label = original.label
+        self._original = original
         self._pieces: list[bytes | range] = []  # new bytes, or positions in the original
         position = 0
         for start, stop, new in sorted(splices):
@@ -41,4 +44,5 @@ class SplicedFile(InputFile):
                 buffer[: len(wanted)] = wanted
             elif wanted:
                 self._original.read_into(wanted.start, buffer[: len(wanted)])
-            buffer, offset = buffer[len(wanted) :], max(0, offset - len(piece))
+            buffer = buffer[len(wanted) :]
+            offset = max(0, offset - len(piece))

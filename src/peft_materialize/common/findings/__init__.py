@@ -1,6 +1,7 @@
-"""What is known or suspected about a result, and whether that lets it out.
+"""Findings: the problems that are known or suspected in a result, each with a stable code.
 
-An audit turns facts into findings, `Policy.enforce` refuses or passes them, and they are stored with the result.
+An audit turns facts into findings. `Policy.enforce` then refuses the result or lets it pass, and the findings of a
+result that passes are stored with it. `catalogue/` lists every code.
 """
 
 from .catalogue import CATALOGUE, finding

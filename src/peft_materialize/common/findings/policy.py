@@ -1,4 +1,4 @@
-"""The gate: the one place where `--strict` and `--accept` are applied."""
+"""Decides which findings refuse a result. This is the only place where `--strict` and `--accept` are applied."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,32 +9,37 @@ from peft_materialize.common.errors import CheckFailed
 
 from .types import Finding
 
-_SHOWN = 8
+_MOST_FINDINGS_SHOWN = 8
 
 
 class Refused(CheckFailed):
-    """The gate is shut. `findings` has all that was found, whether it passed or not."""
+    """The policy refused a result. `findings` holds all of its findings, including those that would have passed."""
 
     findings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The user's `--strict`, and the codes that they passed to `--accept`."""
+
     strict: bool = False
     accept: tuple[str, ...] = ()
 
     def judge(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Each finding once, marked as accepted or not by this policy, whatever an earlier command accepted."""
-        return list(dict.fromkeys(replace(one, accepted=one.code in self.accept) for one in findings))
+        """Return the findings without duplicates, each marked as accepted only if this policy accepts its code."""
+        marked = (replace(finding, accepted=finding.code in self.accept) for finding in findings)
+        return list(dict.fromkeys(marked))
 
     def refuses(self, finding: Finding) -> bool:
+        """Return whether this finding stops the result. A doubt does so only under `--strict`, and a note never."""
         is_grave = finding.severity == "wrong" or (self.strict and finding.severity == "doubt")
         return is_grave and finding.code not in self.accept
 
     def enforce(self, findings: Iterable[Finding]) -> list[Finding]:
-        """The findings as they are to be stored. Raises `Refused` unless all of them pass."""
+        """Raise `Refused` if any finding stops the result. Otherwise return the findings as they should be stored."""
         judged = self.judge(findings)
-        if refused := [one for one in judged if self.refuses(one)]:
+        refused = [finding for finding in judged if self.refuses(finding)]
+        if refused:
             error = Refused(_message(refused), _hint(refused))
             error.findings = judged
             raise error
@@ -42,15 +47,15 @@ class Policy:
 
 
 def _message(refused: list[Finding]) -> str:
-    lines = [f"{one.message} [{one.code}]" for one in refused[:_SHOWN]]
-    if len(refused) > _SHOWN:
-        lines.append(f"and {len(refused) - _SHOWN} more")
-    if all(one.severity == "doubt" for one in refused):
+    lines = [f"{finding.message} [{finding.code}]" for finding in refused[:_MOST_FINDINGS_SHOWN]]
+    if len(refused) > _MOST_FINDINGS_SHOWN:
+        lines.append(f"and {len(refused) - _MOST_FINDINGS_SHOWN} more")
+    if all(finding.severity == "doubt" for finding in refused):
         lines[0] = f"--strict refuses a doubt: {lines[0]}"
     return "\n  ".join(lines)
 
 
 def _hint(refused: list[Finding]) -> str:
-    fixes = "; ".join(dict.fromkeys(one.hint for one in refused))
-    flags = " ".join(dict.fromkeys(f"--accept {one.code}" for one in refused))
+    fixes = "; ".join(dict.fromkeys(finding.hint for finding in refused))
+    flags = " ".join(dict.fromkeys(f"--accept {finding.code}" for finding in refused))
     return f"{fixes}. To take the result as it is, pass {flags}"
