@@ -25,8 +25,7 @@ KILLER = """
 import json, os, signal, sys
 import torch
 from peft_materialize.cli.main import main
-from peft_materialize.kernels import tiles
-from peft_materialize.operations import adapter_plan
+from peft_materialize.merge.compute.kernels import tiles
 
 def run(moment, folder, arguments):
     changes = iter(range(1, 10**6))

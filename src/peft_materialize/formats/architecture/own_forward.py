@@ -1,4 +1,4 @@
-"""Layers that do more than their weight's plain product, such as an embedding that normalizes its rows.
+"""Finds the layers that do more than multiply by their weight, such as an embedding that normalizes its rows.
 
 PEFT adds a LoRA to such a layer's output, and merging adds it to the weight. Where those two differ, no merge is exact.
 Only running the layer can tell, so a small copy of each kind is run with random weights.
@@ -10,19 +10,26 @@ from typing import Any
 
 import torch
 
-_ROWS = 64  # in place of a vocabulary
+_MOST_ROWS = 64  # of the small copy, whose original may have a row for each token
 
 
 def unmergeable_modules(model: Any) -> list[str]:
-    verdicts: dict[type, bool] = {}
+    """Return the names of the linear layers and embeddings into which a LoRA cannot be merged exactly."""
+    is_unmergeable: dict[type, bool] = {}
     for module in model.modules():
-        kind = next((kind for kind in (torch.nn.Linear, torch.nn.Embedding) if isinstance(module, kind)), None)
-        if kind and type(module).forward is not kind.forward and type(module) not in verdicts:
+        if type(module) not in is_unmergeable and _overrides_forward(module):
             try:
-                verdicts[type(module)] = not _adds_up(_small_copy(module))
+                is_unmergeable[type(module)] = not _merge_matches_lora(_small_copy(module))
             except Exception:  # it takes other inputs or gives other outputs, and PEFT's LoRA cannot run on it either
-                verdicts[type(module)] = False
-    return [name for name, module in model.named_modules(remove_duplicate=False) if verdicts.get(type(module))]
+                is_unmergeable[type(module)] = False
+    return [name for name, module in model.named_modules(remove_duplicate=False) if is_unmergeable.get(type(module))]
+
+
+def _overrides_forward(module: Any) -> bool:
+    for plain_class in (torch.nn.Linear, torch.nn.Embedding):
+        if isinstance(module, plain_class):
+            return type(module).forward is not plain_class.forward
+    return False
 
 
 def _random(shape: Sequence[int], seed: int) -> torch.Tensor:
@@ -30,8 +37,10 @@ def _random(shape: Sequence[int], seed: int) -> torch.Tensor:
 
 
 def _small_copy(module: Any) -> Any:
-    result, (rows, columns) = copy.deepcopy(module).eval(), module.weight.shape
-    shrunk = {rows: min(rows, _ROWS)} if rows != columns else {}
+    """Copy a layer from the meta device to the CPU, with few rows and random values."""
+    result = copy.deepcopy(module).eval()
+    rows, columns = module.weight.shape
+    shrunk = {rows: min(rows, _MOST_ROWS)} if rows != columns else {}
     for part in result.modules():
         for table in (part._parameters, part._buffers):
             for name, tensor in table.items():
@@ -41,8 +50,10 @@ def _small_copy(module: Any) -> Any:
     return result
 
 
-def _adds_up(layer: Any) -> bool:
-    weight, change = layer.weight, _random(layer.weight.shape, 1)
+def _merge_matches_lora(layer: Any) -> bool:
+    """Return whether adding a change to the weight gives the same output as adding it the way PEFT's LoRA does."""
+    weight = layer.weight
+    change = _random(weight.shape, 1)
     if isinstance(layer, torch.nn.Embedding):
         inputs = torch.arange(min(8, len(weight)), device="cpu")[None]
         added = change[inputs] * getattr(layer, "embed_scale", 1)  # the one scaling that PEFT follows

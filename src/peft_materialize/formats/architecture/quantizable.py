@@ -9,8 +9,13 @@ from .layout import Layout
 
 
 def quantized_parameters(layout: Layout, skipped: Sequence[str] | None) -> list[str]:
-    """`skipped` takes the place of the usual exceptions, such as the head."""
-    patterns = [*(layout.usually_unquantized if skipped is None else skipped), *layout.kept_in_fp32]
+    """Return the names of the weights that bitsandbytes quantizes.
+
+    `skipped` is the run's `llm_int8_skip_modules`. If it is given, it replaces the usual exceptions, such as the head.
+    """
+    if skipped is None:
+        skipped = layout.usually_unquantized
+    patterns = [*skipped, *layout.kept_in_fp32]
 
     def is_skipped(name: str) -> bool:
         return any(name.endswith(pattern) or re.match(rf"(?:{pattern})(?:(?<=\.)|\.|$)", name) for pattern in patterns)

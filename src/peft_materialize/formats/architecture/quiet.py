@@ -1,6 +1,7 @@
-"""Using transformers and PEFT without their chatter. What it would say, our own accounting says with a cause.
+"""Context managers that silence the logs, warnings and progress bars of transformers and PEFT.
 
-Only the calling thread is silenced, so the rest of a program that uses us prints, logs and warns as before.
+Our own checks report the same problems, with their causes. Only the calling thread is silenced, so the rest of a
+program that uses us prints, logs and warns as before.
 """
 
 import logging
@@ -19,7 +20,10 @@ _BUILDING = threading.RLock()
 
 
 class _ThisThread(logging.Filter):
-    """Drops this thread's log records. As a warning filter's pattern, it matches this thread's warnings."""
+    """A logging filter that drops the records of the thread that created it.
+
+    It also serves as the message pattern of a warnings filter, where it matches all of that thread's warnings.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,29 +38,32 @@ class _ThisThread(logging.Filter):
 
 @contextmanager
 def building() -> Iterator[None]:
-    """Quiet, and one thread at a time."""
-    ours = _ThisThread()
+    """Silence transformers in this thread, and let only one thread at a time build a model."""
+    this_thread = _ThisThread()
     filters: Any = warnings.filters
 
     def make_bar(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if ours.match():
+        if this_thread.match():
             return factory(*args, **kwargs | {"disable": True})
-        return previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
+        if previous_hook:
+            return previous_hook(factory, args, kwargs)
+        return factory(*args, **kwargs)
 
     with _BUILDING, ExitStack() as undo:
-        filters.insert(0, entry := ("ignore", ours, Warning, None, 0))
-        undo.callback(lambda: entry in filters and filters.remove(entry))
+        ignore_rule = ("ignore", this_thread, Warning, None, 0)
+        filters.insert(0, ignore_rule)
+        undo.callback(lambda: ignore_rule in filters and filters.remove(ignore_rule))
         for handler in transformers.utils.logging.get_logger().handlers:
-            handler.addFilter(ours)
-            undo.callback(handler.removeFilter, ours)
-        previous = transformers.utils.logging.set_tqdm_hook(make_bar)
-        undo.callback(transformers.utils.logging.set_tqdm_hook, previous)
+            handler.addFilter(this_thread)
+            undo.callback(handler.removeFilter, this_thread)
+        previous_hook = transformers.utils.logging.set_tqdm_hook(make_bar)
+        undo.callback(transformers.utils.logging.set_tqdm_hook, previous_hook)
         yield
 
 
 @contextmanager
 def using_peft() -> Iterator[None]:
-    """PEFT starts each adapter with random numbers, which must not shift the caller's."""
+    """Do what `building` does, and also restore torch's random state, which PEFT uses to initialize an adapter."""
     with building(), torch.random.fork_rng(devices=[]):
         if "peft" not in sys.modules and "kernels" not in sys.modules:
             _import_bitsandbytes_offline()
@@ -64,7 +71,7 @@ def using_peft() -> Iterator[None]:
 
 
 def _import_bitsandbytes_offline() -> None:
-    """The optional kernels package makes bitsandbytes fetch code from the Hub on import, which we have no use for."""
+    """Import bitsandbytes with the optional `kernels` package hidden, which would make it fetch code from the Hub."""
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         with suppress(ImportError):

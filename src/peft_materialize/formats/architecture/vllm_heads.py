@@ -14,6 +14,9 @@ ALWAYS_TIED = frozenset({
 
 
 def always_tied_in_vllm(config: dict[str, Any]) -> str | None:
-    """The model type that makes it so: the config's own, or that of the language model inside it."""
-    types = (str(part.get("model_type")) for part in (config, text_settings(config)))
-    return next((name for name in types if name in ALWAYS_TIED), None)
+    """Return the model's type, or that of the language model inside it, if vLLM always ties its head. Else None."""
+    for settings in (config, text_settings(config)):
+        model_type = str(settings.get("model_type"))
+        if model_type in ALWAYS_TIED:
+            return model_type
+    return None

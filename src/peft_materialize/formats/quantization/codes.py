@@ -1,9 +1,13 @@
-"""The numbers that a quantized matrix stores, before any scale. Each is decoded by whole rows, into new memory."""
+"""Unpacks the codes of a quantized matrix to fp32, before any scale is applied.
+
+Each class decodes whole rows into new memory, which the caller may change.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from peft_materialize.formats.tensors.dtypes import ceil_div
 from peft_materialize.formats.tensors.sources import Source
 
 from .dequantized import Dequantized, expect
@@ -12,8 +16,8 @@ if TYPE_CHECKING:
     import torch
 
 
-class Bytes(Dequantized):
-    """One code a byte: FP8 or int8."""
+class ByteCodes(Dequantized):
+    """Codes of one byte each: FP8 or int8."""
 
     def __init__(self, stored: Source) -> None:
         expect(stored.dtype in ("F8_E4M3", "F8_E5M2", "I8"), f"codes of type {stored.dtype}")
@@ -26,14 +30,16 @@ class Bytes(Dequantized):
 
 
 class PackedInts(Dequantized):
-    """Each row is a little-endian stream of unsigned `bits`-bit fields. value = field + offset"""
+    """Integer codes. Each row packs `width` unsigned fields of `bits` bits, little-endian. A code is field + offset."""
 
     def __init__(self, stored: Source, bits: int, width: int, offset: int = 0) -> None:
         *rows, words = stored.shape
         expect(stored.dtype in ("I32", "U32") and 1 <= bits <= 8, f"{bits}-bit codes in {stored.dtype}")
-        expect(words == -(-width * bits // 32), "wrong sizes")
+        expect(words == ceil_div(width * bits, 32), "wrong sizes")
         super().__init__((*rows, width), width)
-        self.stored, self.bits, self.offset = stored, bits, offset
+        self.stored = stored
+        self.bits = bits
+        self.offset = offset
 
     def decode(self, first: int, last: int) -> torch.Tensor:
         words = self.stored.shape[-1]
@@ -43,7 +49,7 @@ class PackedInts(Dequantized):
 
 
 class PackedFp4(Dequantized):
-    """Two E2M1 floats a byte, the first in the low half."""
+    """FP4 (E2M1) codes, two to a byte, with the first in the low half."""
 
     def __init__(self, stored: Source) -> None:
         expect(stored.dtype == "U8", f"4-bit floats in {stored.dtype}")
@@ -55,17 +61,25 @@ class PackedFp4(Dequantized):
 
 
 def e4m3_values(codes: torch.Tensor) -> torch.Tensor:
-    """Several times faster than torch's cast. Moved into an fp16's bits, a code is its value / 256."""
+    """Convert FP8 (E4M3) codes to fp32, several times faster than torch's cast does.
+
+    A code's bits, shifted into place in an fp16, give its value divided by 256.
+    """
     import torch
 
     signed = codes.view(torch.int8)
-    if signed.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:  # only the cast knows NaN
+    has_nan = signed.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF
+    if has_nan:  # which the shift would turn into a number
         return codes.float()
-    return signed.short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16).float().mul_(256)
+    fp16_bits = signed.short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return fp16_bits.view(torch.float16).float().mul_(256)
 
 
 def unpack_e2m1(packed: torch.Tensor) -> torch.Tensor:
-    """Two values for each byte. Moved into an fp16's bits, a code is its value / 2¹⁴."""
+    """Convert bytes of FP4 (E2M1) codes to twice as many fp32 values.
+
+    A code's bits, shifted into place in an fp16, give its value divided by 2¹⁴.
+    """
     import torch
 
     halves = unpack_fields(packed.view(1, -1), 4).view(-1).short()
@@ -74,7 +88,7 @@ def unpack_e2m1(packed: torch.Tensor) -> torch.Tensor:
 
 
 def unpack_fields(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """All the whole fields in each row of a matrix of words."""
+    """Split each row of a matrix of words into unsigned fields of `bits` bits. Leftover bits are dropped."""
     import torch
 
     data = words.view(torch.uint8)

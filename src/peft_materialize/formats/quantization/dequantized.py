@@ -1,4 +1,4 @@
-"""What every format shares: a tensor of floats that is decoded as it is read."""
+"""The base class of every quantized tensor: a source of floats that are decoded as they are read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
-from peft_materialize.formats.tensors.dtypes import Shape
+from peft_materialize.formats.tensors.dtypes import Shape, ceil_div
 from peft_materialize.formats.tensors.sources import Source, transposed
 
 if TYPE_CHECKING:
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 
 class Dequantized(Source):
-    """Decodes to floats in units of `unit` elements. `nominal` is the dtype that the config gives the model."""
+    """A quantized tensor, read as floats. A subclass decodes whole units of `unit` values, such as rows or blocks."""
 
-    nominal = "BF16"
-    is_linear = False  # it is (out, in), whatever kind of layer it came from
-    stored_as: tuple[str, ...] = ()  # the checkpoint's tensors that it stands for: codes, scales and so on
+    nominal = "BF16"  # the dtype that the model's config states, which the output gets by default
+    is_linear = False  # whether the format always stores it as (out, in), even for GPT-2's Conv1D
+    stored_as: tuple[str, ...] = ()  # the names of its parts in the checkpoint: codes, scales and so on
 
     def __init__(self, shape: Shape, unit: int, dtype: str = "F32") -> None:
         super().__init__(shape, dtype)
@@ -26,19 +26,23 @@ class Dequantized(Source):
 
     @abstractmethod
     def decode(self, first: int, last: int) -> torch.Tensor:
-        """The units from `first` up to `last`."""
+        """Return the values of the units from `first` up to `last`, in any shape."""
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         _let_malloc_keep_tiles()
         first = start // self._unit
-        values = self.decode(first, -(-stop // self._unit)).reshape(-1)
+        values = self.decode(first, ceil_div(stop, self._unit)).reshape(-1)
         return values[start - first * self._unit : stop - first * self._unit]
 
 
 class Transposed(Dequantized):
+    """The transpose of a quantized matrix."""
+
     def __init__(self, original: Dequantized) -> None:
         super().__init__(original.shape[::-1], 1, original.dtype)
-        self.nominal, self.stored_as, self._values = original.nominal, original.stored_as, transposed(original)
+        self.nominal = original.nominal
+        self.stored_as = original.stored_as
+        self._values = transposed(original)
 
     def decode(self, first: int, last: int) -> torch.Tensor:
         return self._values.read(first, last)
@@ -46,22 +50,15 @@ class Transposed(Dequantized):
 
 @functools.cache
 def _let_malloc_keep_tiles() -> None:
-    """Decoding a tile takes a few MB for a moment. glibc would return them to the system each time, and the page
-    faults would cost as much as the decoding. It keeps twice the largest block that it has seen freed (mallopt(3)).
+    """Allocate and free 4 MB once, so that glibc keeps the memory that decoding a tile uses.
+
+    It would otherwise return that memory to the system after each tile, and the page faults would cost as much as the
+    decoding. glibc keeps twice the largest block that it has seen freed (see mallopt(3)).
     """
     bytes(4 << 20)
 
 
 def expect(condition: bool, what: str) -> None:
+    """Raise ValueError unless a layer's parts fit together. `what` names the fault, as in "wrong sizes"."""
     if not condition:
         raise ValueError(what)
-
-
-def unpack_nibbles(packed: torch.Tensor, table: torch.Tensor, high_first: bool) -> torch.Tensor:
-    """Two table entries for each byte. Both are fetched as one 64-bit word, which halves the lookups."""
-    import torch
-
-    byte = torch.arange(256, device="cpu")
-    pair = (table[byte >> 4], table[byte & 15])
-    words = torch.stack(pair if high_first else pair[::-1], 1).view(torch.int64).view(-1)
-    return words.index_select(0, packed.int()).view(torch.float32)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .codes import PackedInts
 from .dequantized import Dequantized
-from .format import Format, Parts, Settings, Unsupported
+from .interface import Format, Parts, Settings, Unsupported
 from .scaled import Scaled
 
 if TYPE_CHECKING:
@@ -21,22 +21,24 @@ _REARRANGED = re.compile(r".*\.(embed_q|experts\.gate_proj|share_expert\.gate_pr
 
 
 class Expert(Dequantized):
-    """One matrix of a stack."""
+    """One expert's matrix in a quantized stack of them."""
 
     def __init__(self, stack: Scaled, index: int) -> None:
         super().__init__(stack.shape[1:], stack.shape[2], stack.dtype)
-        self._stack, self._first_row = stack, index * stack.shape[1]
+        self._stack = stack
+        self._first_row = index * stack.shape[1]
 
     def decode(self, first: int, last: int) -> torch.Tensor:
         return self._stack.decode(self._first_row + first, self._first_row + last)
 
 
 def _check_mode(settings: Settings) -> None:
-    if (mode := settings.get("mode", "affine")) != "affine":
+    mode = settings.get("mode", "affine")
+    if mode != "affine":
         raise Unsupported(f"MLX's mode {mode}")
 
 
-def read(parts: Parts, name: str, settings: Settings) -> None:
+def _read(parts: Parts, name: str, settings: Settings) -> None:
     source = parts.tensors[name]
     is_float_stack = name.endswith(".weight") and len(source.shape) > 2 and source.dtype != "U32"
     if _REARRANGED.fullmatch(name) or (is_float_stack and not isinstance(source, Dequantized)):
@@ -44,10 +46,14 @@ def read(parts: Parts, name: str, settings: Settings) -> None:
     if not name.endswith(".scales"):
         return
     module = name.removesuffix(".scales")
-    own = settings[module] if isinstance(settings.get(module), dict) else settings  # a layer may have its own
-    _check_mode(own)
-    words, scales, bits = parts.take(f"{module}.weight"), parts.take(name), int(own["bits"])
-    codes, block = PackedInts(words, bits, words.shape[-1] * 32 // bits), (1, int(own["group_size"]))
+    if isinstance(settings.get(module), dict):  # this layer has settings of its own
+        settings = settings[module]
+    _check_mode(settings)
+    words = parts.take(f"{module}.weight")
+    scales = parts.take(name)
+    bits = int(settings["bits"])
+    codes = PackedInts(words, bits, words.shape[-1] * 32 // bits)
+    block = (1, int(settings["group_size"]))
     floats = Scaled(codes, scales, block, biases=parts.take(f"{module}.biases"), rounded_to=scales.dtype)
     parts.put(f"{module}.weight", floats)
     if len(floats.shape) > 2:
@@ -55,14 +61,16 @@ def read(parts: Parts, name: str, settings: Settings) -> None:
 
 
 def _unstack(parts: Parts, module: str, stack: Scaled) -> None:
-    """mlx-lm stacks the experts that transformers' checkpoints store one by one."""
-    if not (match := _STACK.fullmatch(module)):
+    """Split a stack of experts, which mlx-lm made, into the separate tensors of transformers' checkpoints."""
+    match = _STACK.fullmatch(module)
+    if not match:
         raise Unsupported(f"MLX, in an arrangement of MLX's own ({module})")
-    block, layer = match["block"], match["layer"]
-    layer = _MIXTRAL_NAMES[layer] if block.endswith("block_sparse_moe") else layer
+    block, layer = match.group("block", "layer")
+    if block.endswith("block_sparse_moe"):
+        layer = _MIXTRAL_NAMES[layer]
     del parts.tensors[f"{module}.weight"]
     for index in range(stack.shape[0]):
         parts.put(f"{block}.experts.{index}.{layer}.weight", Expert(stack, index))
 
 
-FORMAT = Format(read, _check_mode)
+FORMAT = Format(_read, _check_mode)

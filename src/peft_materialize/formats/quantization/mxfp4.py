@@ -8,20 +8,24 @@ from peft_materialize.formats.tensors.sources import Source
 
 from .codes import unpack_e2m1
 from .dequantized import Dequantized, expect
-from .format import FloatLayers, Format, Parts, Settings
+from .interface import FloatLayers, Format, Parts, Settings
 
 if TYPE_CHECKING:
     import torch
 
 
 class Mxfp4(Dequantized):
-    """value = e2m1[nibble] · 2^(scale − 127), in groups of 32. A unit is one group of inputs of one expert."""
+    """A stack of experts, as (experts, in, out): value = FP4 code · 2^(scale − 127), with a scale for 32 inputs.
+
+    The unit of decoding is one such group of inputs, for all the outputs of one expert.
+    """
 
     def __init__(self, blocks: Source, scales: Source) -> None:
         experts, outputs, groups, group_bytes = blocks.shape
         expect(scales.shape == blocks.shape[:3] and blocks.dtype == scales.dtype == "U8", "wrong sizes")
         super().__init__((experts, groups * group_bytes * 2, outputs), 2 * group_bytes * outputs)
-        self._blocks, self._scales = blocks, scales
+        self._blocks = blocks
+        self._scales = scales
 
     def decode(self, first: int, last: int) -> torch.Tensor:
         import torch
@@ -30,7 +34,8 @@ class Mxfp4(Dequantized):
         parts = []
         for expert in range(first // groups, (last - 1) // groups + 1):
             wanted = slice(max(first - expert * groups, 0), last - expert * groups)
-            start, stop = expert * outputs * groups, (expert + 1) * outputs * groups
+            start = expert * outputs * groups
+            stop = start + outputs * groups
             data = self._blocks.read(start * group_bytes, stop * group_bytes).view(outputs, groups, -1)[:, wanted]
             powers = torch.exp2(self._scales.read(start, stop).view(outputs, groups, 1)[:, wanted].float() - 127)
             values = unpack_e2m1(data.reshape(-1)).view(outputs, -1, 2 * group_bytes)
@@ -38,14 +43,15 @@ class Mxfp4(Dequantized):
         return torch.cat(parts)
 
 
-def read(parts: Parts, name: str, settings: Settings) -> None:
-    if (weight := name.removesuffix("_blocks")) != name:
+def _read(parts: Parts, name: str, settings: Settings) -> None:
+    if name.endswith("_blocks"):
+        weight = name.removesuffix("_blocks")
         parts.put(weight, Mxfp4(parts.take(name), parts.take(f"{weight}_scales")))
 
 
-def leave_out(settings: Settings, floats: FloatLayers) -> Settings | None:
-    """vLLM reads no list for this format. It takes all experts for MXFP4, and every other layer for floats."""
+def _with_float_layers(settings: Settings, floats: FloatLayers) -> Settings | None:
+    # vLLM reads no list of layers for this format. It loads all experts as MXFP4, and every other layer as floats.
     return None if floats.new else settings
 
 
-FORMAT = Format(read, leave_out=leave_out)
+FORMAT = Format(_read, with_float_layers=_with_float_layers)

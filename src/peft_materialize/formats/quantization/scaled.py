@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from peft_materialize.common.errors import MaterializeError
-from peft_materialize.formats.tensors.dtypes import FLOATS, Shape, torch_dtype
+from peft_materialize.formats.tensors.dtypes import FLOATS, Shape, ceil_div, torch_dtype
 from peft_materialize.formats.tensors.sources import Source
 
 from .codes import e4m3_values
@@ -18,85 +18,103 @@ from .dequantized import Dequantized, expect
 if TYPE_CHECKING:
     import torch
 
-Block = tuple[int, int]  # rows and columns
+Block = tuple[int, int]  # the rows and columns of the codes that share one scale
 
 
 @dataclass(eq=False)
 class Scaled(Dequantized):
-    """value = (code − zero) · scale + bias, for each matrix of a stack. Blocks at the edges may be smaller."""
+    """A matrix, or a stack of them: value = (code − zero) · scale + bias. Blocks at the edges may be smaller."""
 
     codes: Dequantized
-    scales: Source  # floats, or U8 for an exponent alone
+    scales: Source  # floats, or U8 for the exponent of a power of two
     block: Block
     zeros: Source | None = None
     biases: Source | None = None
-    column_blocks: Source | None = None  # the block of each column, where they are not in order
-    # One more scale, of the whole tensor.
-    times: Source | None = None
-    over: Source | None = None
+    column_blocks: Source | None = None  # g_idx: the block of each column, if they are not in order
+    # NVFP4 has one more scale for the whole tensor. ModelOpt multiplies by it, and compressed-tensors divides.
+    global_multiplier: Source | None = None
+    global_divisor: Source | None = None
     # The dtype in which the format's own library decodes. Those are the weights that an adapter was trained against.
     rounded_to: str = "F32"
 
     def __post_init__(self) -> None:
         super().__init__(self.codes.shape, self.codes.shape[-1], self.rounded_to)
         count = block_count(self.shape, self.block)
-        sizes = [(self.scales, count), (self.zeros, count), (self.biases, count), (self.times, 1), (self.over, 1)]
-        sizes.append((self.column_blocks, self.shape[-1]))
-        expect(all(part.numel == size for part, size in sizes if part), "wrong sizes")
+        expected_sizes = [
+            (self.scales, count),
+            (self.zeros, count),
+            (self.biases, count),
+            (self.column_blocks, self.shape[-1]),
+            (self.global_multiplier, 1),
+            (self.global_divisor, 1),
+        ]
+        expect(all(part.numel == size for part, size in expected_sizes if part), "wrong sizes")
         expect(self.scales.dtype in (*FLOATS, "U8", "F8_E4M3", "F8_E8M0"), f"scales of type {self.scales.dtype}")
 
     def unrounded(self) -> Scaled:
-        """The values that a quantized kernel computes with."""
+        """Return the same tensor without the final rounding. These are the values that a quantized kernel uses."""
         return dataclasses.replace(self, rounded_to="F32")
 
     def decode(self, first: int, last: int) -> torch.Tensor:
         values = self.codes.decode(first, last).view(last - first, -1)
-        width, wide = self.shape[-1], self.block[1]
-        columns = self._column_blocks()
-        # Each block's number is broadcast over its columns, or else repeated for them.
-        blocks = values if columns is not None else values.view(len(values), -1, min(wide, width))
+        block_of_column = self._block_of_each_column()
+        if block_of_column is None:  # the blocks are regular, so broadcasting can apply their scales
+            values = values.view(len(values), -1, min(self.block[1], self.shape[-1]))
 
-        def spread(numbers: torch.Tensor) -> torch.Tensor:
-            return numbers[..., None] if columns is None else numbers.index_select(1, columns)
+        def for_columns(by_block: torch.Tensor) -> torch.Tensor:
+            if block_of_column is None:
+                return by_block[..., None]
+            return by_block.index_select(1, block_of_column)
 
         if self.zeros:
-            blocks.sub_(spread(self.for_rows(self.zeros, first, last)))
-        blocks.mul_(spread(self.scales_of_rows(first, last)))
-        rounded = blocks.to(torch_dtype(self.dtype))
-        return rounded.add_(spread(self.for_rows(self.biases, first, last)).to(rounded)) if self.biases else rounded
+            values.sub_(for_columns(self.for_rows(self.zeros, first, last)))
+        values.mul_(for_columns(self.scales_of_rows(first, last)))
+        rounded = values.to(torch_dtype(self.dtype))
+        if self.biases:
+            rounded.add_(for_columns(self.for_rows(self.biases, first, last)).to(rounded))
+        return rounded
 
     def scales_of_rows(self, first: int, last: int) -> torch.Tensor:
-        """(rows, blocks across)"""
+        """Return the complete fp32 scales of some rows, in the shape (rows, blocks in a row)."""
         scales = self.for_rows(self.scales, first, last)
         if self.scales.dtype == "U8":
             scales = (scales - 127).exp2()
-        if self.times:
-            scales = scales * self.times.read(0, 1).float()
-        return scales / self.over.read(0, 1).float() if self.over else scales
+        if self.global_multiplier:
+            scales = scales * self.global_multiplier.read(0, 1).float()
+        if self.global_divisor:
+            scales = scales / self.global_divisor.read(0, 1).float()
+        return scales
 
     def for_rows(self, by_block: Source, first: int, last: int) -> torch.Tensor:
-        """The scales, zero points or biases, in fp32, as (rows, blocks across)."""
+        """Return the stored scales, zero points or biases of some rows in fp32, as (rows, blocks in a row)."""
         import torch
 
-        (rows, width), (tall, wide) = self.shape[-2:], self.block
-        across, index = -(-width // wide), None
-        if tall > 1:
-            row = torch.arange(first, last, device="cpu")
-            index = row // rows * -(-rows // tall) + row % rows // tall
-            first, last = int(index[0]), int(index[-1]) + 1
-        stored = by_block.read(first * across, last * across).view(-1, across)
-        numbers = e4m3_values(stored) if by_block.dtype == "F8_E4M3" else stored.float()
-        return numbers if index is None else numbers[index - first]
+        rows, width = self.shape[-2:]
+        block_rows, block_columns = self.block
+        blocks_in_row = ceil_div(width, block_columns)
 
-    def _column_blocks(self) -> torch.Tensor | None:
-        """None if the blocks of a row are equal and in order."""
+        def read_block_rows(start: int, stop: int) -> torch.Tensor:
+            stored = by_block.read(start * blocks_in_row, stop * blocks_in_row).view(-1, blocks_in_row)
+            return e4m3_values(stored) if by_block.dtype == "F8_E4M3" else stored.float()
+
+        if block_rows == 1:
+            return read_block_rows(first, last)
+        # Rows are counted through the whole stack, and each of its matrices starts a new row of blocks.
+        row = torch.arange(first, last, device="cpu")
+        block_row = row // rows * ceil_div(rows, block_rows) + row % rows // block_rows
+        first_block_row = int(block_row[0])
+        return read_block_rows(first_block_row, int(block_row[-1]) + 1)[block_row - first_block_row]
+
+    def _block_of_each_column(self) -> torch.Tensor | None:
+        """Return the index of each column's block, or None if the blocks are of equal width and in order."""
         import torch
 
-        width, wide = self.shape[-1], self.block[1]
-        is_even = width % wide == 0 or wide >= width
+        width = self.shape[-1]
+        block_columns = self.block[1]
+        is_even = width % block_columns == 0 or block_columns >= width
         if self.column_blocks is None and is_even:
             return None
-        in_order = torch.arange(width, device="cpu") // wide
+        in_order = torch.arange(width, device="cpu") // block_columns
         given = self.column_blocks.load().long() if self.column_blocks else in_order
         if given.equal(in_order) or (given == -1).all():  # compressed-tensors saves an unused order as -1
             return None if is_even else in_order
@@ -108,16 +126,19 @@ class Scaled(Dequantized):
 
 
 def block_count(shape: Shape, block: Block) -> int:
+    """Return the number of blocks, and so of scales, in a tensor of this shape."""
     *stack, rows, width = shape
     expect(min(block) > 0, f"blocks of {block}")
-    return math.prod(stack) * -(-rows // block[0]) * -(-width // block[1])
+    return math.prod(stack) * ceil_div(rows, block[0]) * ceil_div(width, block[1])
 
 
 def find_block(shape: Shape, scales: Source, declared: Iterable[Block]) -> Block:
-    """The one of the config's blocks that these scales fit. A scale for each row, or for all, needs no declaring."""
+    """Return the block size that fits the scales: one that the config declares, the whole matrix, or a row."""
     rows, width = shape[-2:]
     fitting = [block for block in (*declared, (rows, width), (1, width)) if block_count(shape, block) == scales.numel]
     expect(bool(fitting), "wrong sizes")
     # A grid of blocks can have as many scales as the matrix has rows, so their shape decides.
-    exact = (block for block in fitting if scales.shape[-2:] == (-(-rows // block[0]), -(-width // block[1])))
-    return next(exact, fitting[0])
+    for block in fitting:
+        if scales.shape[-2:] == (ceil_div(rows, block[0]), ceil_div(width, block[1])):
+            return block
+    return fitting[0]

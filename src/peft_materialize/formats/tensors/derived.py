@@ -1,4 +1,4 @@
-"""Tensors that are made of several others."""
+"""Sources that are computed from several others."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Block(NamedTuple):
-    """A matrix times `factor`, and where its first value lies in a stack."""
+    """One block of an `Assembled` tensor: `values` times `factor`, from `row` and `column` of one of its matrices."""
 
     values: Source
     matrix: int
@@ -22,11 +22,13 @@ class Block(NamedTuple):
 
 
 class Assembled(Computed):
-    """A stack of matrices that is zero but for some blocks, with its dimensions then put in `order`."""
+    """A tensor of shape `stack` that is zero outside some blocks, permuted by `order` and then viewed as `shape`."""
 
     def __init__(self, shape: Shape, stack: Shape, order: tuple[int, ...], blocks: list[Block]) -> None:
         super().__init__(shape, "F32")
-        self._stack, self._order, self._blocks = stack, order, blocks
+        self._stack = stack
+        self._order = order
+        self._blocks = blocks
 
     def compute(self) -> torch.Tensor:
         import torch
@@ -39,11 +41,12 @@ class Assembled(Computed):
 
 
 class Product(Computed):
-    """left · right, with each seen as a matrix of its first dimension and all the rest."""
+    """The matrix product of two tensors, each flattened after its first dimension, as for a LoRA on a convolution."""
 
     def __init__(self, shape: Shape, left: Source, right: Source) -> None:
         super().__init__(shape, "F32")
-        self._left, self._right = left, right
+        self._left = left
+        self._right = right
 
     def compute(self) -> torch.Tensor:
         return self._left.load().float().flatten(1) @ self._right.load().float().flatten(1)

@@ -1,4 +1,4 @@
-"""The dtypes of the safetensors format, and torch's memory for them."""
+"""The dtypes of the safetensors format. Throughout the package, a dtype is one of its codes, such as "BF16"."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-# safetensors code -> (name, bits). The names are torch's, which has no 6-bit types.
+# The name in torch and the size in bits, for each code. torch itself has no 6-bit types.
 DTYPES = {
     "F64": ("float64", 64), "F32": ("float32", 32), "F16": ("float16", 16), "BF16": ("bfloat16", 16),
     "F8_E4M3": ("float8_e4m3fn", 8), "F8_E5M2": ("float8_e5m2", 8), "F8_E8M0": ("float8_e8m0fnu", 8),
@@ -26,11 +26,18 @@ CODES = {name: code for code, (name, _) in DTYPES.items()}
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 
+def ceil_div(numerator: int, denominator: int) -> int:
+    """Divide two integers, rounding up."""
+    return -(-numerator // denominator)
+
+
 def byte_size(count: int, code: str) -> int:
+    """Return the number of bytes that `count` values of a dtype take."""
     return count * DTYPES[code][1] // 8
 
 
 def torch_dtype(code: str) -> torch.dtype:
+    """Return torch's dtype for a code, or uint8 if torch has none."""
     import torch
 
     dtype: torch.dtype = getattr(torch, DTYPES[code][0], torch.uint8)
@@ -38,18 +45,24 @@ def torch_dtype(code: str) -> torch.dtype:
 
 
 def code_of(dtype: torch.dtype) -> str:
+    """Return the code of one of torch's dtypes."""
     return CODES[str(dtype).removeprefix("torch.")]
 
 
 def byte_view(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
+    """Return the bytes of a contiguous CPU tensor as a writable view, without copying them."""
     import torch
 
-    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
+    if not tensor.numel():
+        return memoryview(bytearray())
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-def scratch(shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
-    """Uninitialised. malloc would keep large ones after use, and so double the memory of a high-rank merge."""
+def empty_tensor(shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Do what `torch.empty` does, but give a large tensor's memory back to the system when it is dropped.
+
+    malloc would keep that memory, which doubles the peak of a high-rank merge.
+    """
     import torch
 
     size = math.prod(shape) * dtype.itemsize

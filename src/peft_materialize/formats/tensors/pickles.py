@@ -1,4 +1,9 @@
-"""Reading torch's pickles without running them. Nothing that they name is imported: each name gets a stand-in."""
+"""Reads the files of `torch.save` without torch, and without running any code that they name.
+
+Such a file is a zip archive. It holds a pickle, and the raw bytes of each tensor's storage as a member of its own.
+We unpickle each tensor as a `Source` that points into the archive, and each object of another class as a `StandIn`.
+Start with `read_saved`.
+"""
 
 import io
 import math
@@ -16,6 +21,7 @@ from peft_materialize.common.files.digests import InputFile
 from .dtypes import CODES, byte_size
 from .sources import Computed, Source, Stored
 
+# The dtype of each of torch's storage classes, such as `FloatStorage`.
 _STORAGES = {
     "Double": "F64", "Float": "F32", "Half": "F16", "BFloat16": "BF16", "Long": "I64", "Int": "I32", "Short": "I16",
     "Char": "I8", "Byte": "U8", "Bool": "BOOL",
@@ -29,11 +35,11 @@ _ALLOWED = re.compile(
 
 
 class StandIn:
-    """An object of any class: what it would have been built from, and no behaviour."""
+    """Takes the place of a pickled object. It records what the object would have been built from, and runs nothing."""
 
-    kind = ""
-    arguments: tuple[Any, ...]
-    state: Any = None
+    kind = ""  # the name of the real class, such as "DTensor"
+    arguments: tuple[Any, ...]  # those of its constructor
+    state: Any = None  # usually a dict of its attributes
 
     def __new__(cls, *arguments: Any, **_: Any) -> "StandIn":
         self = super().__new__(cls)
@@ -42,19 +48,23 @@ class StandIn:
 
     def __setstate__(self, state: Any) -> None:
         has_slots = isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict)
-        self.state = (state[0] or {}) | state[1] if has_slots else state  # its __dict__, and then its slots
+        if has_slots:
+            attributes, slots = state
+            state = (attributes or {}) | slots
+        self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """A subclass of dict is filled in this way."""
-        self.state = {} if self.state is None else self.state
+        """Record an item. Pickle fills a subclass of dict this way."""
+        if self.state is None:
+            self.state = {}
         self.state[key] = value
 
     def extend(self, items: Any) -> None:
-        """A subclass of list is filled in this way."""
+        """Record some items. Pickle fills a subclass of list this way."""
         self.arguments += tuple(items)
 
     def __getitem__(self, name: str) -> Any:
-        """An attribute that it would have had."""
+        """Return an attribute that the real object would have had."""
         return self.state[name]
 
 
@@ -63,36 +73,48 @@ def _stand_in(kind: str) -> type:
 
 
 class _Strided(Computed):
+    """A tensor that is not contiguous. `span` is the range of its storage that holds its values."""
+
     def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], span: Source) -> None:
         super().__init__(shape, span.dtype)
-        self._strides, self._span = strides, span
+        self._strides = strides
+        self._span = span
 
     def compute(self) -> Any:
         return self._span.load().as_strided(self.shape, self._strides)
 
 
 def _tensor(storage: Stored, start: int, shape: Any, strides: Any, dtype: str) -> Source:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if math.prod(shape) else 0
-    if min(start, *shape, *strides, 0) < 0 or (
-        span and byte_size(start + span, dtype) > storage.numel * storage.itemsize
-    ):
+    """Return the tensor that starts `start` values into a storage."""
+    span = 0  # the number of values from its first to its last
+    if math.prod(shape):
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    has_negative = min(start, *shape, *strides, 0) < 0
+    overruns = span and byte_size(start + span, dtype) > storage.numel * storage.itemsize
+    if has_negative or overruns:
         raise ValueError("a tensor lies outside its storage")
-    place = storage.file, storage.offset + byte_size(start, dtype)
-    if all(size < 2 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)):
-        return Stored(shape, dtype, *place)
-    return _Strided(shape, strides, Stored((span,), dtype, *place))
+    offset = storage.offset + byte_size(start, dtype)
+    is_contiguous = all(size < 2 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+    if is_contiguous:
+        return Stored(shape, dtype, storage.file, offset)
+    return _Strided(shape, strides, Stored((span,), dtype, storage.file, offset))
 
 
 def _subclass(build: Callable[..., Any], kind: type[StandIn], arguments: Any, state: Any) -> Any:
-    if isinstance(plain := build(*arguments), Source):  # a tensor that only had attributes
+    """Rebuild an instance of a subclass of Tensor, such as a DTensor."""
+    plain = build(*arguments)
+    if isinstance(plain, Source):  # an ordinary tensor that only had extra attributes
         return plain
     tensor = kind(*arguments)
     tensor.__setstate__(state)
     return tensor
 
 
-def _own_meaning(module: str, name: str) -> Any:
-    """Fresh objects, since a pickle can set attributes on whatever it is given."""
+def _replacement(module: str, name: str) -> Any:
+    """Return our own version of a name that torch's pickles use, or None if it needs none.
+
+    Each function is a new lambda, because a pickle can set attributes on any object that it is given.
+    """
     if module == "torch" and name.removesuffix("Storage") in _STORAGES:
         return _STORAGES[name.removesuffix("Storage")]
     if module == "torch" and name in CODES:
@@ -114,11 +136,14 @@ class _Unpickler(pickle.Unpickler):
         self, data: bytes, label: str, storage: Callable[[str, str], Stored] | None = None, any_class: bool = False
     ) -> None:
         super().__init__(io.BytesIO(data))
-        self._label, self._storage, self._any_class = label, storage, any_class
+        self._label = label
+        self._storage = storage
+        self._any_class = any_class
 
     def find_class(self, module: str, name: str) -> Any:
-        if (meaning := _own_meaning(module, name)) is not None:
-            return meaning
+        replacement = _replacement(module, name)
+        if replacement is not None:
+            return replacement
         if not self._any_class and not _ALLOWED.fullmatch(f"{module}.{name}"):
             raise MaterializeError(
                 f"{self._label} names {module}.{name}, so it holds more than tensors",
@@ -134,26 +159,31 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file, for zipfile."""
+    """A byte range of an input file, as the file object that zipfile needs."""
 
     def __init__(self, file: InputFile, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._at = file, start, size, 0
+        self._file = file
+        self._start = start
+        self._size = size
+        self._position = 0
 
     def seekable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(0, offset + (0, self._at, self._size)[whence])
-        return self._at
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
+        self._position = max(0, origin + offset)
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._size - self._at))
-        memoryview(buffer)[:count] = self._file.read(self._start + self._at, count)
-        self._at += count
+        count = max(0, min(len(buffer), self._size - self._position))
+        memoryview(buffer)[:count] = self._file.read(self._start + self._position, count)
+        self._position += count
         return count
 
 
 def read_pickle(file: InputFile) -> Any:
+    """Read a bare pickle that holds no tensors, such as the `.metadata` of a distributed checkpoint."""
     return _Unpickler(file.read(0, file.size), file.label).load()
 
 
@@ -162,9 +192,10 @@ class Compressed(ValueError):
 
 
 def read_saved(file: InputFile, start: int, size: int, any_class: bool = False) -> Any:
-    """What `torch.save` wrote in that stretch of the file. Its tensors come as sources, and are not read yet.
+    """Return the object that `torch.save` wrote in a byte range of the file, with a `Source` for each tensor.
 
-    `any_class` is for a file that also holds a trainer's own objects. They get stand-ins too.
+    A class that has nothing to do with tensors or shards is refused. Pass `any_class` for a file that also holds a
+    trainer's own objects, which then get stand-ins too.
     """
     with zipfile.ZipFile(_Window(file, start, size)) as archive:
         root = archive.namelist()[0].partition("/")[0]

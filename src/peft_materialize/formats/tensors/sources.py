@@ -1,4 +1,8 @@
-"""Tensors whose shape and dtype are known, and whose values are read on demand."""
+"""A `Source` is a tensor whose shape and dtype are known, and whose values are read on demand.
+
+A merge is planned on sources without reading any weights, and then reads each in small ranges, which bounds its memory.
+`Stored` is the usual kind, and the others are views of it. torch is imported only when it is needed.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +15,15 @@ from typing import TYPE_CHECKING, Any
 
 from peft_materialize.common.files.digests import InputFile
 
-from .dtypes import DTYPES, Shape, byte_size, byte_view, code_of, scratch, torch_dtype
+from .dtypes import DTYPES, Shape, byte_size, byte_view, code_of, empty_tensor, torch_dtype
 
 if TYPE_CHECKING:
     import torch
 
 
 class Source(ABC):
+    """A tensor that is read on demand. Positions count the values of the flattened tensor, not bytes."""
+
     def __init__(self, shape: Shape, dtype: str) -> None:
         self.shape = tuple(shape)
         self.dtype = dtype
@@ -26,22 +32,23 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> torch.Tensor:
-        """A range of the flattened tensor. The caller must not change it."""
+        """Return the values from `start` up to `stop`, as a flat CPU tensor. The caller must not change them."""
 
     @property
     def origin(self) -> object:
-        """Equal for two sources only if they have the same values."""
+        """A hashable identity. Two sources with equal origins have the same values."""
         return self
 
     def read_into(self, start: int, buffer: memoryview) -> None:
-        """As many values from `start` as fill the buffer."""
+        """Fill the buffer with the bytes of the values from `start` on."""
         buffer[:] = byte_view(self.read(start, start + len(buffer) // self.itemsize).contiguous())
 
     def load(self) -> torch.Tensor:
+        """Return the whole tensor, in its own shape."""
         return self.read(0, self.numel).view(self.shape)
 
     def floats(self, start: int, stop: int) -> Any:
-        """The same range as a numpy array of fp32. The usual sources give it without torch."""
+        """Return a range of values as a numpy array of fp32. The usual sources do this without importing torch."""
         return self.read(start, stop).float().numpy()
 
 
@@ -49,7 +56,7 @@ Tensors = dict[str, Source]
 
 
 class Stored(Source):
-    """Contiguous bytes in a file."""
+    """A tensor whose bytes lie contiguously in a file, from `offset` on."""
 
     def __init__(self, shape: Shape, dtype: str, file: InputFile, offset: int) -> None:
         super().__init__(shape, dtype)
@@ -64,46 +71,54 @@ class Stored(Source):
         self.file.read_into(self.offset + byte_size(start, self.dtype), buffer)
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        values = scratch((stop - start,), torch_dtype(self.dtype))
+        values = empty_tensor((stop - start,), torch_dtype(self.dtype))
         self.read_into(start, byte_view(values))
         return values
 
     def floats(self, start: int, stop: int) -> Any:
         import numpy
 
-        values = numpy.empty(stop - start, "uint16" if self.dtype == "BF16" else DTYPES[self.dtype][0])
+        if self.dtype == "BF16":  # numpy has no such type. A bfloat16 is the upper half of an fp32
+            bits = numpy.empty(stop - start, "uint16")
+            self.read_into(start, bits.view("uint8").data)
+            return (bits.astype("uint32") << 16).view("float32")
+        values = numpy.empty(stop - start, DTYPES[self.dtype][0])
         self.read_into(start, values.view("uint8").data)
-        return (
-            (values.astype("uint32") << 16).view("float32")
-            if self.dtype == "BF16"
-            else values.astype("float32", copy=False)
-        )
+        return values.astype("float32", copy=False)
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        """Return the raw bytes of a range of values. From a remote file, this fetches only those bytes."""
+        return self.file.read(self.offset + byte_size(start, self.dtype), byte_size(stop - start, self.dtype))
 
 
-class _Recent(threading.local):
-    """Keeps alive the computed tensors that a thread has used lately, each with the last turn that it is kept for."""
+class _RecentlyComputed(threading.local):
+    """Keeps alive the values of the `Computed` sources that this thread has read lately."""
 
     def __init__(self) -> None:
-        self.values: dict[tuple[Source, str], tuple[Any, int]] = {}  # the least recently used first
-        self.turn = 0
+        # The number of output tensors that this thread has started.
+        self.tensor_count = 0
+        # The values, and the last count at which they are kept. The least recently used come first.
+        self.entries: dict[tuple[Source, str], tuple[Any, int]] = {}
 
 
-_recent = _Recent()
-_RECENT_COUNT = 16
+_recent = _RecentlyComputed()
+_MOST_RECENT_ENTRIES = 16
 
 
-def next_turn() -> None:
-    """This thread starts on another output tensor, and lets go of what the last few did not use."""
-    _recent.turn += 1
-    for key in [key for key, (_, last_turn) in _recent.values.items() if last_turn < _recent.turn]:
-        del _recent.values[key]
+def start_next_output_tensor() -> None:
+    """Note that this thread starts on another output tensor, and free the computed values that have expired."""
+    _recent.tensor_count += 1
+    expired = [key for key, (_, kept_until) in _recent.entries.items() if kept_until < _recent.tensor_count]
+    for key in expired:
+        del _recent.entries[key]
 
 
 class Computed(Source):
-    """A tensor that can only be made whole. Threads that need it at the same time share one copy."""
+    """A tensor that can only be computed whole. It is kept briefly, and threads that need it share one copy."""
 
-    # An expert's gate, up and down matrices are written in turn, and the next expert's need the same factors.
-    kept_for_turns = 3
+    # The values are freed once this many further output tensors have not read them. An expert's gate, up and down
+    # matrices are written in turn, and the next expert then needs the same LoRA factors.
+    kept_for_tensors = 3
 
     def __init__(self, shape: Shape, dtype: str) -> None:
         super().__init__(shape, dtype)
@@ -111,30 +126,39 @@ class Computed(Source):
         self._lock = threading.Lock()
 
     @abstractmethod
-    def compute(self) -> torch.Tensor: ...
+    def compute(self) -> torch.Tensor:
+        """Return the whole tensor."""
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         values: torch.Tensor = self._kept("torch", lambda: self.compute().contiguous().view(-1))
         return values[start:stop]
 
     def _kept(self, form: str, compute: Callable[[], Any]) -> Any:
-        recent, key = _recent.values, (self, form)
-        if (values := recent.pop(key, (None,))[0]) is None:
+        """Return the values in one form, "torch" or "numpy". They are computed only if no thread still holds them."""
+        recent = _recent.entries
+        key = (self, form)
+        if key in recent:
+            values, _ = recent.pop(key)
+        else:
             with self._lock:
-                if (values := self._alive.get(form)) is None:
-                    values = self._alive[form] = compute()
-        recent[key] = values, _recent.turn + self.kept_for_turns
-        if len(recent) > _RECENT_COUNT:
+                values = self._alive.get(form)
+                if values is None:
+                    values = compute()
+                    self._alive[form] = values
+        recent[key] = values, _recent.tensor_count + self.kept_for_tensors
+        if len(recent) > _MOST_RECENT_ENTRIES:
             del recent[next(iter(recent))]
         return values
 
 
 class Permuted(Computed):
-    """Another tensor, seen in the shape `view`, with its dimensions put in `order`."""
+    """The tensor `original.view(view).permute(order).reshape(shape)`."""
 
     def __init__(self, shape: Shape, original: Source, view: Shape, order: tuple[int, ...]) -> None:
         super().__init__(shape, original.dtype)
-        self._original, self._view, self._order = original, view, order
+        self._original = original
+        self._view = view
+        self._order = order
 
     def compute(self) -> torch.Tensor:
         return self._original.load().view(self._view).permute(self._order)
@@ -147,11 +171,12 @@ class Permuted(Computed):
 
 
 class Part(Source):
-    """A contiguous stretch of another tensor."""
+    """A contiguous range of another tensor's values, from `start` on, in a shape of its own."""
 
     def __init__(self, shape: Shape, whole: Source, start: int) -> None:
         super().__init__(shape, whole.dtype)
-        self._whole, self._start = whole, start
+        self._whole = whole
+        self._start = start
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         return self._whole.read(self._start + start, self._start + stop)
@@ -164,6 +189,8 @@ class Part(Source):
 
 
 class InMemory(Source):
+    """A torch tensor that is already loaded, on any device."""
+
     def __init__(self, tensor: torch.Tensor) -> None:
         super().__init__(tuple(tensor.shape), code_of(tensor.dtype))
         self._values = tensor.detach().contiguous().view(-1)
@@ -173,7 +200,7 @@ class InMemory(Source):
 
 
 class Resized(Source):
-    """Another tensor with rows cut off, or with rows of zeros added."""
+    """Another tensor with rows cut off or rows of zeros added, as in a resized embedding. With none, it is all zero."""
 
     def __init__(self, shape: Shape, dtype: str, original: Source | None) -> None:
         super().__init__(shape, dtype)
@@ -183,32 +210,33 @@ class Resized(Source):
         import torch
 
         values = torch.zeros(stop - start, dtype=torch_dtype(self.dtype), device="cpu")
-        if self.original and start < (end := min(stop, self.original.numel)):
+        if self.original and start < min(stop, self.original.numel):
+            end = min(stop, self.original.numel)
             values[: end - start] = self.original.read(start, end)
         return values
 
 
 def transposed(source: Source) -> Source:
-    """Each matrix of a stack, or the one."""
+    """Return the source with its last two dimensions swapped."""
     *stack, rows, columns = source.shape
     return Permuted((*stack, columns, rows), source, (-1, rows, columns), (0, 2, 1))
 
 
-def kept_whole(source: Source) -> Source:
-    """Read once for the several output tensors that need all of it."""
-    return source if isinstance(source, Computed) else Permuted(source.shape, source, (-1,), (0,))
+def read_once(source: Source) -> Source:
+    """Return a source that reads the whole tensor once, and keeps it while several output tensors use it."""
+    if isinstance(source, Computed):
+        return source
+    return Permuted(source.shape, source, (-1,), (0,))
 
 
 def same_values(first: Source, second: Source) -> bool:
-    if first is second or first.shape != second.shape:
-        return first is second
+    """Return whether two tensors have the same shape and values. They are compared in pieces, to bound the memory."""
+    if first is second:
+        return True
+    if first.shape != second.shape:
+        return False
     step = 1 << 20
     ranges = [(start, min(start + step, first.numel)) for start in range(0, first.numel, step)]
     if isinstance(first, Stored) and isinstance(second, Stored) and first.dtype == second.dtype:
-        size = first.itemsize
-        return all(
-            first.file.read(first.offset + a * size, (b - a) * size)
-            == second.file.read(second.offset + a * size, (b - a) * size)
-            for a, b in ranges
-        )
-    return all(first.read(a, b).double().equal(second.read(a, b).double()) for a, b in ranges)
+        return all(first.read_bytes(start, stop) == second.read_bytes(start, stop) for start, stop in ranges)
+    return all(first.read(start, stop).double().equal(second.read(start, stop).double()) for start, stop in ranges)

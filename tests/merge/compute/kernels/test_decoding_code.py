@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from peft_materialize.common.files.digests import LocalFile
-from peft_materialize.formats.quantization.codes import Bytes, PackedFp4, PackedInts
+from peft_materialize.formats.quantization.codes import ByteCodes, PackedFp4, PackedInts
 from peft_materialize.formats.quantization.scaled import Scaled, block_count
 from peft_materialize.formats.tensors.dtypes import byte_view, torch_dtype
 from peft_materialize.formats.tensors.files import read_tensors
@@ -15,8 +15,8 @@ from peft_materialize.merge.compute.kernels.machine_code import widest_block
 pytestmark = pytest.mark.skipif(not widest_block(), reason="this CPU has no fused multiply-add, so torch does it all")
 
 CODES = {
-    "e4m3": (torch.float8_e4m3fn, Bytes),
-    "int8": (torch.int8, Bytes),
+    "e4m3": (torch.float8_e4m3fn, ByteCodes),
+    "int8": (torch.int8, ByteCodes),
     "e2m1": (torch.uint8, PackedFp4),
     "packed int4": (torch.int32, lambda stored: PackedInts(stored, 4, 512, -8)),
     "packed int8": (torch.int32, lambda stored: PackedInts(stored, 8, 256, -128)),

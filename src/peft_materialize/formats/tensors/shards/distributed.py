@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint: `.metadata` says where each block lies in the `.distcp` files."""
+"""Reads the format of `torch.distributed.checkpoint`, whose `.metadata` locates each block in the `.distcp` files."""
 
 from __future__ import annotations
 
@@ -19,15 +19,18 @@ if TYPE_CHECKING:
     import torch
 
 METADATA = ".metadata"
+# The hint for a sharded checkpoint that is incomplete or damaged.
 AGAIN = "copy every rank's files into the folder, or use another checkpoint"
 
 
 class _Block(Source):
-    """Each is a `torch.save` of its own, which is opened only when it is read: there can be a million."""
+    """One block, stored as a `torch.save` of its own. It is parsed only when read, since there can be a million."""
 
     def __init__(self, shape: Shape, dtype: str, file: InputFile, start: int, size: int) -> None:
         super().__init__(shape, dtype)
-        self._file, self._start, self._size = file, start, size
+        self._file = file
+        self._start = start
+        self._size = size
 
     @functools.cached_property
     def _saved(self) -> Source:
@@ -42,7 +45,10 @@ class _Block(Source):
 
 
 def _model_names(metadata: Any) -> dict[str, str]:
-    """Stored key -> name in the model. A trainer nests the state dict under "model", perhaps beside an optimizer's."""
+    """Map the stored key of each of the model's tensors to its name in the model.
+
+    A trainer usually nests the state dict under "model", perhaps beside the optimizer's state.
+    """
     keys = [key for key, entry in metadata["state_dict_metadata"].items() if entry.kind == "TensorStorageMetadata"]
     paths = {key: (metadata["planner_data"] or {}).get(key, (key,)) for key in keys}
     nested = {key: path[-1] for key, path in paths.items() if path[-2:-1] == ("model",)}
@@ -50,26 +56,32 @@ def _model_names(metadata: Any) -> dict[str, str]:
 
 
 def model_stretches(metadata_file: InputFile) -> dict[str, list[range]] | None:
-    """Where the model's blocks lie in each file. None if there are no others, such as an optimizer's."""
-    metadata, stretches = read_pickle(metadata_file), defaultdict(list)
-    if (keys := _model_names(metadata).keys()) == metadata["state_dict_metadata"].keys():
+    """Return the byte ranges that hold the model in each file, or None if the files hold nothing but the model."""
+    metadata = read_pickle(metadata_file)
+    model_keys = _model_names(metadata).keys()
+    if model_keys == metadata["state_dict_metadata"].keys():
         return None
+    stretches = defaultdict(list)
     for index, place in metadata["storage_data"].items():
-        if index["fqn"] in keys:
+        if index["fqn"] in model_keys:
             stretches[place["relative_path"]].append(range(place["offset"], place["offset"] + place["length"]))
     return stretches
 
 
 def read_distributed(files: Mapping[str, InputFile]) -> Tensors:
-    metadata, label = read_pickle(files[METADATA]), files[METADATA].label
+    """Return the model's tensors, given the checkpoint's files by name."""
+    metadata = read_pickle(files[METADATA])
+    label = files[METADATA].label
     places: dict[str, dict[Shape, Any]] = defaultdict(dict)
     for index, place in metadata["storage_data"].items():
         places[index["fqn"]][index.state.get("offset")] = place
 
-    def block(shape: Shape, dtype: str, place: Any) -> Source:
-        if (file := files.get(place["relative_path"])) is None:
+    def open_block(shape: Shape, dtype: str, place: Any) -> Source:
+        file = files.get(place["relative_path"])
+        if file is None:
             raise MaterializeError(f"{label} names {place['relative_path']}, which is not beside it", AGAIN)
-        if (end := place["offset"] + place["length"]) > file.size:
+        end = place["offset"] + place["length"]
+        if end > file.size:
             raise MaterializeError(f"{file.label} is cut short: it has {file.size} bytes and needs {end}", AGAIN)
         if place.state.get("transform_descriptors"):
             raise MaterializeError(f"{file.label} is compressed or encrypted", "save it without extensions")
@@ -79,6 +91,9 @@ def read_distributed(files: Mapping[str, InputFile]) -> Tensors:
     for key, name in _model_names(metadata).items():
         entry = metadata["state_dict_metadata"][key]
         dtype = entry["properties"].state[0]
-        blocks = {one["offsets"]: block(one["sizes"], dtype, places[key][one["offsets"]]) for one in entry["chunks"]}
+        blocks = {}
+        for chunk in entry["chunks"]:
+            corner = chunk["offsets"]
+            blocks[corner] = open_block(chunk["sizes"], dtype, places[key][corner])
         tensors[name] = joined(name, entry["size"], blocks)
     return tensors

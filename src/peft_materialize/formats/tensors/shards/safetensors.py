@@ -1,4 +1,4 @@
-"""torch's sharded safetensors, as NeMo-RL and Automodel save them. Each file says where its blocks lie."""
+"""Reads torch's sharded safetensors, as NeMo-RL and Automodel save them. Each file's metadata locates its blocks."""
 
 import json
 from collections import defaultdict
@@ -13,7 +13,10 @@ from .blocks import joined
 
 
 def read_sharded_safetensors(files: Iterable[InputFile]) -> Tensors:
-    """No file states a tensor's whole shape, so a missing last block shows only against the model's config."""
+    """Return the model's tensors, given every rank's file.
+
+    No file states a tensor's whole shape, so a missing last block is noticed only later, against the model's config.
+    """
     blocks: dict[str, dict[Shape, Source]] = defaultdict(dict)
     for file in files:
         tensors, metadata = read_header(file)
@@ -25,5 +28,6 @@ def read_sharded_safetensors(files: Iterable[InputFile]) -> Tensors:
 
 
 def _extent(blocks: dict[Shape, Source]) -> Shape:
-    ends = [[at + size for at, size in zip(corner, block.shape, strict=True)] for corner, block in blocks.items()]
+    """Return the smallest shape that holds all the blocks."""
+    ends = [[start + size for start, size in zip(corner, block.shape, strict=True)] for corner, block in blocks.items()]
     return tuple(map(max, zip(*ends, strict=True)))

@@ -95,7 +95,7 @@ class ModuleMerger:
 class _Merged(Computed):
     """Kept while its tensor is written, which may take several passes, and no longer."""
 
-    kept_for_turns = 0
+    kept_for_tensors = 0
 
     def __init__(self, merger: ModuleMerger, parameter: str, shape: Shape) -> None:
         super().__init__(shape, "F32")

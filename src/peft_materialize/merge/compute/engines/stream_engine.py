@@ -9,7 +9,7 @@ from peft_materialize.common.errors import NotStreamable
 from peft_materialize.formats.architecture.layout import Placement
 from peft_materialize.formats.tensors.derived import Product
 from peft_materialize.formats.tensors.dtypes import Shape
-from peft_materialize.formats.tensors.sources import Source, kept_whole
+from peft_materialize.formats.tensors.sources import Source, read_once
 from peft_materialize.merge.compute.edits import Add, Edit, LowRank, Renormalize, Replace, ReplaceRows
 from peft_materialize.merge.compute.plan import Change
 from peft_materialize.merge.inputs.adapters.binding import Binding
@@ -48,7 +48,7 @@ class StreamEngine:
 
 def _read_once(lora: Lora) -> Lora:
     """For all its experts. Their columns are interleaved in B. A small A costs less whole than in many reads."""
-    return dataclasses.replace(lora, a=kept_whole(lora.a) if lora.a.numel <= _SMALL else lora.a, b=kept_whole(lora.b))
+    return dataclasses.replace(lora, a=read_once(lora.a) if lora.a.numel <= _SMALL else lora.a, b=read_once(lora.b))
 
 
 def _require_whole(placement: Placement, what: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy
 from llvmlite import ir
 
-from peft_materialize.formats.quantization.codes import Bytes, PackedFp4, PackedInts
+from peft_materialize.formats.quantization.codes import ByteCodes, PackedFp4, PackedInts
 from peft_materialize.formats.quantization.scaled import Scaled
 from peft_materialize.formats.tensors.sources import Source
 
@@ -35,7 +35,7 @@ def fastest_reader(source: Source) -> Callable[[int, memoryview], None]:
     if width % wide or wide % _LANES:
         return source.read_into
     match source.codes:
-        case Bytes(stored=stored) if stored.dtype in ("F8_E4M3", "I8"):
+        case ByteCodes(stored=stored) if stored.dtype in ("F8_E4M3", "I8"):
             codes = _Codes(stored.dtype, 8)
         case PackedInts(stored=stored, bits=4 | 8 as bits, offset=offset):
             codes = _Codes("unsigned", bits, offset)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from peft_materialize.common.files.sink import DiscardSink, MemorySink, Sink
 from peft_materialize.formats.tensors.dtypes import FLOATS, byte_size, byte_view, torch_dtype
-from peft_materialize.formats.tensors.sources import Stored, next_turn
+from peft_materialize.formats.tensors.sources import Stored, start_next_output_tensor
 
 if TYPE_CHECKING:
     import torch
@@ -60,7 +60,7 @@ class Kernel:
             return None
         if not tensor.size:
             return None
-        next_turn()
+        start_next_output_tensor()
         with ExitStack() as stack:
             return _OneTensor(self, tensor, in_pool, stack).write(sink)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from peft_materialize.formats.tensors.dtypes import scratch
+from peft_materialize.formats.tensors.dtypes import empty_tensor
 from peft_materialize.formats.tensors.sources import Source
 from peft_materialize.merge.compute.edits import (
     Add,
@@ -103,7 +103,7 @@ def _low_rank(edit: LowRank, matrix: Matrix) -> TileStep:
     if abs(math.frexp(edit.scale)[0]) == 0.5 and len(right) <= 64:
         scaled = left * edit.scale
         return TileStep(lambda tile, row: tile.addmm_(scaled[row : row + len(tile)], right), True, energy, bounded)
-    product = scratch((matrix.tile_rows, matrix.columns), left.dtype, left.device)
+    product = empty_tensor((matrix.tile_rows, matrix.columns), left.dtype, left.device)
 
     def apply(tile: Tensor, row: int) -> None:
         tile.add_(product[: len(tile)].addmm_(left[row : row + len(tile)], right, beta=0).mul_(edit.scale))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.files.sink import Sink
-from peft_materialize.formats.tensors.dtypes import DTYPES, scratch, torch_dtype
+from peft_materialize.formats.tensors.dtypes import DTYPES, empty_tensor, torch_dtype
 from peft_materialize.formats.tensors.sources import Stored
 from peft_materialize.merge.compute.edits import LowRank
 from peft_materialize.merge.compute.plan import Change, PlannedTensor
@@ -41,7 +41,7 @@ class Renderer:
         self._tile_rows = rows_of_a_tile(self._rows, self._columns, max(least))
         self._experts = max([self._matrices] + [edit.experts for edit in products])
         exact = torch.float64 if "F64" in (tensor.source.dtype, tensor.dtype) else torch.float32
-        self._work = scratch((self._tile_rows, self._columns), exact, device)
+        self._work = empty_tensor((self._tile_rows, self._columns), exact, device)
         self._rounder = StochasticRounder(tensor.seed or tensor.name) if stochastic and tensor.changes else None
         # Rows that the base lacks have no change to measure.
         self._old_rows = min([self._rows] + [c.old_rows for c in tensor.changes if c.old_rows is not None])

@@ -1,4 +1,4 @@
-"""A model's hyperparameters, in GGUF's terms."""
+"""Writes a model's hyperparameters as GGUF metadata, and refuses those that llama.cpp cannot reproduce."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy
 
 from peft_materialize.common.errors import MaterializeError
 
+# The hint for a model that our export does not cover.
 CONVERTER = "use llama.cpp's convert_hf_to_gguf.py"
 _ARCHITECTURES = {
     "LlamaForCausalLM": "llama",
@@ -19,14 +20,15 @@ _ARCHITECTURES = {
 
 
 def as_language_model(config: dict[str, Any]) -> dict[str, Any]:
-    """A backbone's config, such as LlamaModel's, as transformers reads it when it is asked for a language model."""
+    """Return the config with one architecture. A bare backbone, such as LlamaModel, becomes its causal LM."""
     guess = f"{str(config.get('model_type')).capitalize()}ForCausalLM"
     name = str((config.get("architectures") or [guess])[0])
-    whole = name.removesuffix("Model") + "ForCausalLM"
-    return config | {"architectures": [whole if whole in _ARCHITECTURES else name]}
+    causal_lm = name.removesuffix("Model") + "ForCausalLM"
+    return config | {"architectures": [causal_lm if causal_lm in _ARCHITECTURES else name]}
 
 
 def architecture_of(config: dict[str, Any], label: str) -> str:
+    """Return llama.cpp's name for the model's architecture, or raise if our export does not cover it."""
     [name] = as_language_model(config)["architectures"]
     if name not in _ARCHITECTURES:
         raise MaterializeError(
@@ -38,15 +40,20 @@ def architecture_of(config: dict[str, Any], label: str) -> str:
 
 
 def head_size(config: Any) -> int:
+    """Return the dimension of one attention head, given transformers' config object."""
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
 def add_hyperparameters(writer: Any, config: Any, warn: Callable[[str], None]) -> dict[str, Any]:
-    """`config` is transformers' object, which knows the defaults. Returns tensors that llama.cpp needs besides."""
+    """Add the hyperparameters to a `GGUFWriter`, and return any extra tensors that llama.cpp needs, by name.
+
+    `config` is transformers' config object, which knows the defaults.
+    """
     if config.hidden_act != "silu":
         raise MaterializeError(f"GGUF export does not cover the activation {config.hidden_act}", CONVERTER)
     context = config.max_position_embeddings
-    if (window := getattr(config, "sliding_window", None)) and window < context:
+    window = getattr(config, "sliding_window", None)
+    if window and window < context:
         warn(f"llama.cpp has no sliding window for this architecture, so the context is set to the window, {window}")
         context = window
     writer.add_context_length(context)
@@ -66,8 +73,9 @@ def add_hyperparameters(writer: Any, config: Any, warn: Callable[[str], None]) -
 def _add_rope(writer: Any, config: Any) -> dict[str, Any]:
     rope = {name: value for name, value in config.rope_parameters.items() if value is not None}
     kind = rope.get("rope_type", "default")
-    tuned = {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"} & rope.keys()
-    if kind not in ("default", "linear", "yarn", "llama3") or tuned or rope.get("partial_rotary_factor", 1) != 1:
+    extra_fields = {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"} & rope.keys()
+    is_partial = rope.get("partial_rotary_factor", 1) != 1
+    if kind not in ("default", "linear", "yarn", "llama3") or extra_fields or is_partial:
         raise MaterializeError(f"GGUF export does not cover this rope scaling: {rope}", CONVERTER)
     writer.add_rope_freq_base(rope["rope_theta"])
     original = rope.get("original_max_position_embeddings", config.max_position_embeddings)
@@ -76,12 +84,19 @@ def _add_rope(writer: Any, config: Any) -> dict[str, Any]:
         writer.add_rope_scaling_factor(rope["factor"])
     if kind == "yarn":
         writer.add_rope_scaling_orig_ctx_len(original)
-    if kind != "llama3":
-        return {}
-    # Each frequency is divided by `factor` if it turns few times in the original context, by 1 if many, and by a
-    # blend of the two in between.
-    size = head_size(config)
-    turns = original * rope["rope_theta"] ** (-numpy.arange(0, size, 2) / size) / (2 * math.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    if kind == "llama3":
+        return {"rope_freqs.weight": _llama3_frequency_divisors(rope, head_size(config), original)}
+    return {}
+
+
+def _llama3_frequency_divisors(rope: dict[str, Any], size: int, original_context: int) -> Any:
+    """Return what Llama 3's RoPE scaling divides each frequency by.
+
+    That is `factor` for one that turns few times within the original context, 1 for one that turns many times, and a
+    blend of the two in between.
+    """
+    turns = original_context * rope["rope_theta"] ** (-numpy.arange(0, size, 2) / size) / (2 * math.pi)
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
     unscaled = numpy.clip((turns - low) / (high - low), 0, 1) if high != low else turns > low
-    return {"rope_freqs.weight": (1 / (unscaled + (1 - unscaled) / rope["factor"])).astype(numpy.float32)}
+    return (1 / (unscaled + (1 - unscaled) / rope["factor"])).astype(numpy.float32)

@@ -9,10 +9,10 @@ from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.findings import finding
 from peft_materialize.common.units import format_size
 from peft_materialize.formats.architecture.layout import Layout
-from peft_materialize.formats.quantization.codes import Bytes
+from peft_materialize.formats.quantization.codes import ByteCodes
 from peft_materialize.formats.quantization.compressed_tensors import fp8_dynamic
 from peft_materialize.formats.quantization.dequantized import Dequantized
-from peft_materialize.formats.quantization.format import Settings
+from peft_materialize.formats.quantization.interface import Settings
 from peft_materialize.formats.quantization.scaled import Scaled
 from peft_materialize.formats.tensors.dtypes import FLOATS
 from peft_materialize.merge.compute.plan import Fp8Rows, Plan, PlannedTensor
@@ -84,7 +84,7 @@ def _other_towers(layout: Layout) -> list[str]:
 def _codes_and_scales(tensor: PlannedTensor, will_change: bool) -> list[PlannedTensor]:
     name, source, old_grid = tensor.name, tensor.source, None
     scale_dtype = "BF16" if tensor.dtype == "BF16" else "F32"  # fp16 has too few bits for such small numbers
-    if isinstance(source, Scaled) and isinstance(source.codes, Bytes) and source.codes.stored.dtype == "F8_E4M3":
+    if isinstance(source, Scaled) and isinstance(source.codes, ByteCodes) and source.codes.stored.dtype == "F8_E4M3":
         codes, scales = source.codes.stored, source.scales
         has_the_scheme = scales.shape == (tensor.shape[0], 1) and scales.dtype in FLOATS and not source.zeros
         if has_the_scheme and not tensor.changes and not will_change:

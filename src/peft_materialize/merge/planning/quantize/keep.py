@@ -8,8 +8,8 @@ from peft_materialize.common.findings import finding
 from peft_materialize.formats.architecture.layout import Layout
 from peft_materialize.formats.quantization import modelopt
 from peft_materialize.formats.quantization.dequantized import Dequantized
-from peft_materialize.formats.quantization.format import FloatLayers, Settings
 from peft_materialize.formats.quantization.formats import FORMATS
+from peft_materialize.formats.quantization.interface import FloatLayers, Settings
 from peft_materialize.formats.quantization.settings import method_of
 from peft_materialize.merge.compute.plan import Plan, PlannedTensor
 from peft_materialize.merge.inputs.base import Base
@@ -26,7 +26,7 @@ def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]
             "drop the flag, or use --quantize fp8",
         )
     method = str(method_of(base.quantization))
-    if not (leave_out := FORMATS[method].leave_out):
+    if not (with_float_layers := FORMATS[method].with_float_layers):
         raise MaterializeError(
             f"--quantize keep does not apply to {base.label}, which is quantized with {method}",
             "use --quantize fp8, or drop the flag to write floats",
@@ -37,7 +37,7 @@ def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]
     # A new head, or one that was untied, is floats that the base's settings do not know of.
     added = {name for name in plan.tensors.keys() - base.tensors.keys() if len(plan.tensors[name].shape) > 1}
     floats = FloatLayers(layer_names(floated | added, layout), float_layer_names(plan, set(quantized), layout))
-    settings = leave_out(base.quantization, floats)
+    settings = with_float_layers(base.quantization, floats)
     if settings is None and not floated:
         settings = base.quantization
     if settings is None or not kept:
@@ -58,7 +58,7 @@ def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]
     tensors |= {name: copy(name) for name in _run_time_scales(base, quantized, floated)}
     files = dict(plan.side_files)
     if method == "modelopt" and (file := base.side_files.get(modelopt.SIDE_FILE)):  # NVIDIA's own servers read it
-        files[modelopt.SIDE_FILE] = json_bytes(modelopt.leave_out(file.read_object(), floats))
+        files[modelopt.SIDE_FILE] = json_bytes(modelopt.with_float_layers(file.read_object(), floats))
     return dataclasses.replace(plan, tensors=tensors, side_files=files, as_floats=plan), settings
 
 

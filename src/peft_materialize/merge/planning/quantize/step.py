@@ -8,8 +8,8 @@ from peft_materialize.common.findings import finding
 from peft_materialize.common.locations.side_files import side_object
 from peft_materialize.formats.architecture.lookup import declared_layout
 from peft_materialize.formats.quantization import modelopt
-from peft_materialize.formats.quantization.format import ACTIVATIONS
 from peft_materialize.formats.quantization.formats import quantized_at_run_time
+from peft_materialize.formats.quantization.interface import ACTIVATIONS
 from peft_materialize.formats.quantization.settings import with_settings
 from peft_materialize.merge.compute.plan import Plan
 from peft_materialize.merge.inputs.base import CONFIG, Base
