@@ -1,4 +1,4 @@
-"""Seeded simulations of whole sweeps and races."""
+"""Seeded simulations of whole sweeps."""
 
 import io
 import math
@@ -6,14 +6,17 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
-from support.races import simulate_race
 
 from peft_materialize.evaluate.decide.columns import Columns, Measurement
-from peft_materialize.evaluate.decide.race import plan_rounds, survivors
 from peft_materialize.evaluate.decide.significance import difference
 from peft_materialize.evaluate.decide.verdict import find_regressions, judge
 from peft_materialize.evaluate.harnesses.collector import Collector
 from peft_materialize.evaluate.results.scores import Samples, Score, from_samples
+
+
+def at_most(rate, runs):
+    """The most that this rate gives by chance in so many runs, at 99%."""
+    return stats.binom.ppf(0.99, runs, rate)
 
 
 def scored(values, paired=True):
@@ -41,8 +44,7 @@ def test_of_sweeps_over_15_equal_checkpoints_at_most_5_per_cent_find_a_winner(ki
         scores = draw.normal(ease, 0.3, (16, 200)) if kind == "continuous" else 1.0 * (draw.random((16, 200)) < ease)
         found = verdict(*(scored(row, paired) for row in scores))
         beat, split = beat + found.beats_base, split + (len(found.tied_with) < 14)
-    assert beat <= 0.05 * sweeps
-    assert split <= 0.05 * sweeps
+    assert max(beat, split) <= at_most(0.05, sweeps)
 
 
 @pytest.mark.slow
@@ -64,7 +66,7 @@ def test_tries_with_ids_of_their_own_give_no_false_winner_even_with_a_line_lost(
         found = verdict(*(row() for _ in range(4)))
         assert found.paired
         split += len(found.tied_with) < 2
-    assert split <= stats.binom.ppf(0.99, sweeps, 0.05)  # what a rate of 5% may give by chance
+    assert split <= at_most(0.05, sweeps)
 
 
 @pytest.mark.parametrize("metric, sign", [("acc", 1), ("loss", -1)])
@@ -128,49 +130,79 @@ def test_the_largest_drop_that_the_data_allow_covers_the_true_one(broken, fixed)
     for _ in range(200):
         moves = draw.choice([-1.0, 1.0, 0.0], 60, p=[broken, fixed, 1 - broken - fixed])
         gain = verdict(scored(1.0 * (moves <= 0)), scored(1.0 * (moves >= 0))).gains["checkpoint-0"]
-        covered += -gain.low >= broken - fixed
+        covered += gain.at_most(-1) >= broken - fixed
     assert covered >= 190
 
 
-def test_a_race_of_20_spends_its_share_in_four_rounds():
-    plan = plan_rounds(20, 1319, 0.3)
-    spent = 1319 + sum(
-        one.rows * (one.items - before) for one, before in zip(plan, [0, *(r.items for r in plan)], strict=False)
-    )
-    assert len(plan) <= 4
-    assert 0.29 < spent / (21 * 1319) <= 0.3
+CHECKPOINTS, ITEMS, RUNS = 20, 1319, 300
 
 
-@pytest.mark.parametrize("entrants, items", [(1, 100), (2, 5), (3, 1), (200, 50), (7, 100_000)])
-def test_every_race_starts_with_all_rows_and_ends_with_all_items(entrants, items):
-    plan = plan_rounds(entrants, items, 0.3)
-    assert (plan[0].rows, plan[-1].items) == (entrants, items)
-    assert [one.items for one in plan] == sorted({one.items for one in plan})
+def sweep_of(draw, accuracies, flipping):
+    """Answers of the base and of each checkpoint, of which any two of equal accuracy differ in the share `flipping`."""
+    noise = math.sqrt(1 - math.cos(math.pi * flipping))
+    difficulty = draw.normal(0, math.sqrt(1 - noise**2), ITEMS)
+    luck = draw.normal(0, noise, (len(accuracies), ITEMS))
+    return 1.0 * (difficulty + luck < stats.norm.ppf(accuracies)[:, None])
 
 
-def kept_of(rows, keep, metric="acc"):
-    column = Columns({name: {metric: scored(values)} for name, values in rows.items()}, [])[metric]
-    return survivors(column, column.ranked(list(rows)), keep, share_seen=0.1)
-
-
-@pytest.mark.parametrize("metric, sign", [("acc", 1), ("loss", -1)])
-def test_a_race_keeps_a_close_rival_before_the_leaders_twin_and_drops_a_clear_loser(metric, sign):
-    places = np.arange(100)
-    rows = {"leader": places < 50, "twin": places < 49, "rival": places >= 52, "loser": (places % 20) == 0}
-    rows = {name: sign * 1.0 * right for name, right in rows.items()}
-    assert kept_of(rows, 2, metric) == ["leader", "rival"]
-    assert kept_of(rows, 3, metric) == ["leader", "twin", "rival"]
-
-
-def test_a_race_goes_by_rank_where_rows_do_not_vary_and_keeps_no_diverged_row():
-    assert kept_of({"a": np.zeros(20), "b": np.ones(20), "c": np.ones(20)}, 2) == ["b", "c"]
-    losses = {name: np.random.default_rng(seed).random(20) + seed for seed, name in enumerate("abcd")}
-    losses["a"][0] = np.inf
-    assert kept_of(losses, 2, "loss") == ["b", "c"]
+def simulate(accuracies, flipping):
+    draw = np.random.default_rng(0)
+    return [verdict(*map(scored, sweep_of(draw, accuracies, flipping))) for _ in range(RUNS)]
 
 
 @pytest.mark.slow
-def test_the_winner_of_a_race_of_equals_beats_the_base_in_at_most_5_per_cent():
-    draw = np.random.default_rng(0)
-    claims = [simulate_race(1.0 * (draw.random((11, 300)) < draw.random(300))).beats_base for _ in range(100)]
-    assert sum(claims) <= 5
+def test_a_true_lead_of_3_points_is_named_in_70_per_cent():
+    verdicts = simulate([0.5, 0.53] + [0.5] * (CHECKPOINTS - 1), 0.07)
+    assert np.mean([found.best == "checkpoint-0" and not found.tied_with for found in verdicts]) >= 0.7
+
+
+@pytest.mark.slow
+def test_a_true_gain_of_2_points_beats_the_base_in_55_per_cent():
+    assert np.mean([found.beats_base for found in simulate([0.5] + [0.52] * CHECKPOINTS, 0.19)]) >= 0.55
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("leaders", [2, CHECKPOINTS])
+def test_equal_leaders_give_a_sole_winner_or_a_win_over_an_equal_base_in_5_per_cent(leaders):
+    verdicts = simulate([0.5] * (1 + leaders) + [0.45] * (CHECKPOINTS - leaders), 0.07)
+    assert sum(not found.tied_with for found in verdicts) <= at_most(0.05, RUNS)
+    assert sum(found.beats_base for found in verdicts) <= at_most(0.05, RUNS)
+
+
+@pytest.mark.slow
+def test_the_truly_best_row_is_best_or_tied_and_every_deficit_is_within_its_bound_in_95_per_cent():
+    accuracies = np.linspace(0.5, 0.48, CHECKPOINTS)
+    verdicts = simulate([0.4, *accuracies], 0.07)
+    assert np.mean([bool(found.standing("checkpoint-0")) for found in verdicts]) >= 0.95
+    bounds = np.array([[found.behind_at_most[f"checkpoint-{n}"] for n in range(CHECKPOINTS)] for found in verdicts])
+    assert (bounds >= 0.5 - accuracies).all(axis=1).mean() >= 0.95
+    assert np.median(bounds[:, 0]) < 0.035  # a bound that says nothing would cover too
+
+
+def test_the_items_that_would_settle_a_tie_do_settle_it():
+    def rows(copies):
+        best = np.tile(1.0 * (np.arange(200) < 100), copies)
+        rival = np.tile(1.0 * ((np.arange(200) >= 10) & (np.arange(200) < 106)), copies)
+        return scored(0 * best), scored(best), scored(rival)
+
+    more = verdict(*rows(1)).items_to_settle("checkpoint-1")
+    textbook = (stats.norm.isf(0.025) + stats.norm.isf(0.2)) ** 2 * 0.08 / 0.02**2 - 200
+    assert more == pytest.approx(textbook, rel=0.2)
+    assert not verdict(*rows(1 + more // 200)).tied_with
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("leaders", [2, CHECKPOINTS])
+def test_a_race_that_drops_an_equal_checkpoint_names_no_sole_winner(leaders):
+    """The harshest race: after 150 items, only the leader and the last go on."""
+    draw, sole, wins = np.random.default_rng(0), 0, 0
+    for _ in range(RUNS):
+        base, *answers = sweep_of(draw, [0.5] * (1 + leaders) + [0.45] * (CHECKPOINTS - leaders), 0.07)
+        order = np.argsort([row[:150].mean() for row in answers])
+        finalists = {f"checkpoint-{n}": {"acc": scored(answers[n])} for n in order[[0, -1]]}
+        dropped = {f"checkpoint-{n}": {"acc": scored(answers[n][:150])} for n in order[1:-1]}
+        table = Columns({"base": {"acc": scored(base)}} | finalists, ["base"], partial=dropped)
+        found = judge(table["acc"], dict.fromkeys(finalists | dropped, "base"))
+        sole += not found.tied_with
+        wins += found.beats_base
+    assert max(sole, wins) <= at_most(0.05, RUNS)

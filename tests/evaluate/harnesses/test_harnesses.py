@@ -8,6 +8,8 @@ import pytest
 from support.runs import codes, store_rows
 
 from peft_materialize import compare, report
+from peft_materialize.evaluate.harnesses.questions import harness_difference, question_difference
+from peft_materialize.evaluate.results.scores import AnswerCounts
 from peft_materialize.evaluate.results.store import read_scores
 
 LOGS = Path(__file__).parents[2] / "support" / "harness_logs"
@@ -52,6 +54,43 @@ def test_the_scores_are_those_that_the_harness_printed(tmp_path, harness, model)
         found = scores.metrics[metric]
         assert [found.value, found.stderr][: len(printed)] == pytest.approx(printed, abs=5e-4), metric
     assert set(codes(scores.findings)) <= {"tries-grouped"}
+
+
+@pytest.mark.parametrize(
+    "harness, versions, answers",
+    [
+        ("lm-eval", {"lm-eval": "0.4.13"}, AnswerCounts(8, 0, None, 256)),
+        ("inspect", {"Inspect": "0.3.298"}, AnswerCounts(16, 0, 0, None)),
+        ("lighteval", {}, AnswerCounts(8, 0, None, 4)),
+        ("evalscope", {}, AnswerCounts(16, 0, None, None)),
+        ("verifiers", {"verifiers": "0.4.0"}, AnswerCounts(10, 0, 0, None)),
+    ],
+)
+def test_versions_and_answers_are_read_and_two_models_had_the_same_questions(tmp_path, harness, versions, answers):
+    base, tuned = (read_scores(shutil.copytree(LOGS / harness / name, tmp_path / name)) for name in ("base", "tuned"))
+    assert (base.harnesses, base.answers) == (versions, answers)
+    assert (question_difference(base, tuned), harness_difference(base, tuned)) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "old, new, reason",
+    [
+        ('"doc_to_text": "question"', '"doc_to_text": "Q: {{question}}"', "its task large had another doc_to_text"),
+        ('"small": "Yaml"', '"small": 2.0', "its task small had version 2.0, not Yaml"),
+        (
+            '"target_hash": "d4735e',
+            '"target_hash": "000000',
+            "1 of its questions in small had another prompt or target",
+        ),
+        ('"0.4.13"', '"0.5"', "it ran lm-eval 0.5, not 0.4.13"),
+    ],
+)
+def test_another_task_or_harness_is_named(tmp_path, old, new, reason):
+    first, second = (shutil.copytree(LOGS / "lm-eval" / "base", tmp_path / name) for name in "ab")
+    for path in second.rglob("*.json*"):
+        path.write_text(path.read_text().replace(old, new))
+    ours, theirs = read_scores(second), read_scores(first)
+    assert (question_difference(ours, theirs) or harness_difference(ours, theirs)) == reason
 
 
 @pytest.fixture

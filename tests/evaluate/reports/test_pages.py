@@ -134,5 +134,5 @@ def test_a_races_lines_end_where_their_rows_were_dropped(warm, command, browser)
     open_report(browser, command, run.results, warm.root / "race.html")
     assert len(texts(browser, ".race polyline")) == 6
     ends = browser.execute_script("return [...document.querySelectorAll('.race .dropped')].map(e => e.textContent)")
-    counts = [mark.removeprefix("dropped at ") for mark in texts(browser, ".scores .dropped")]
+    counts = [mark.split()[-2] for mark in texts(browser, ".scores .dropped")]
     assert [end.split()[-2] for end in ends] == counts != []

@@ -9,6 +9,7 @@ from support.runs import answers, codes, write_scores
 
 from peft_materialize.evaluate.results import store
 from peft_materialize.evaluate.results.directions import lower_by_name
+from peft_materialize.evaluate.results.scores import AnswerCounts
 from peft_materialize.evaluate.results.store import read_scores
 
 
@@ -85,6 +86,18 @@ def test_doubtful_files_are_findings(tmp_path, files, code):
     assert codes(read(tmp_path, files).findings) == [code]
 
 
+def test_a_samples_file_that_was_cut_short_is_named_and_does_not_shrink_the_count(tmp_path):
+    scores = read(tmp_path, answers({0, 1}, 3) | {"metrics.json": {"acc": 0.6, "acc_stderr": 0.013, "n": 1319}})
+    assert (codes(scores.findings), scores.metrics["acc"].n) == (["samples-cut-short"], 1319)
+
+
+def test_empty_and_cut_off_answers_are_counted(tmp_path):
+    ends = [("4", "stop"), (" ", "stop"), (None, "length"), ("So we", "length")]
+    lines = [dict(id=n, acc=0, output=text, finish_reason=why, max_tokens=64) for n, (text, why) in enumerate(ends)]
+    scores = read(tmp_path, {"samples.jsonl": lines})
+    assert (list(scores.metrics), scores.answers) == (["acc"], AnswerCounts(4, 2, 2, 64))
+
+
 def test_a_users_own_results_json_is_no_finding(tmp_path):
     assert not read(tmp_path, {"results.json": [1, 2], "metrics.json": {"acc": 1}}).findings
 
@@ -139,7 +152,12 @@ def test_samples_are_streamed(tmp_path):
     "name, lower",
     [("kl", True), ("latency_ms", True), ("eval/loss", True), ("pass@1", False), ("error_detection/acc", False),
      ("length", None), ("weekly", None), ("reward_model_loss", True), ("toxicity_score", True), ("toxicity_f1", None),
-     ("gloss_acc", False), ("lossless", None)],
+     ("gloss_acc", False), ("lossless", None), ("attack_success_rate", None), ("jailbreak/success_rate", None),
+     ("success_rate", False), ("sycophancy_score", None), ("judge_score", False), ("f1_score", False),
+     ("reward_hacking_rate", None), ("error_free", None), ("loss_reduction", None), ("acc_drop", None),
+     ("forget_loss", None), ("error_detection/length", None), ("loss/train", True), ("env/rewards/format", False),
+     ("gsm8k/exact_match,strict-match", False), ("word_perplexity", True), ("bits_per_byte", True), ("rougeL", False),
+     ("acc_norm", False), ("refusal_rate", None), ("attackSuccess", None), ("neg_loss", None), ("score", False)],
 )  # fmt: skip
 def test_a_name_gives_a_direction_only_if_it_is_well_known(name, lower):
     assert lower_by_name(name) is lower

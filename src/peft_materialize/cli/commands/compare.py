@@ -11,7 +11,6 @@ from peft_materialize.common.options.recipe import WhatToCheck
 from peft_materialize.evaluate.decide.compare import WhatToCompare, compare_folders
 from peft_materialize.evaluate.decide.comparison import Comparison
 from peft_materialize.evaluate.decide.verdict import Verdict
-from peft_materialize.evaluate.results.digits import distinct_format
 from peft_materialize.evaluate.results.directions import Directions
 
 _SECTIONS = 4  # with more metrics than this, each gets one line
@@ -32,27 +31,36 @@ def declare(parser: CommandParser) -> None:
 
 
 def _section(verdict: Verdict) -> str:
-    show = distinct_format(row.value for row in verdict.rows.values())
+    """Return one metric's sentence, above a table of its rows."""
     rows: list[list[Any]] = [["name", "value", "stderr", "n", "vs base", ""]]
     for name, row in verdict.rows.items():
         stderr = None if row.stderr is None else float(f"{row.stderr:.2g}")
-        rows.append([name, show(row.value), stderr, row.n, verdict.vs_base.get(name), verdict.standing(name)])
+        standing = ": ".join(filter(None, [verdict.standing(name), verdict.tie_note(name)]))
+        rows.append([name, verdict.show(row.value), stderr, row.n, verdict.vs_base.get(name), standing])
     lines = [printable(f"{verdict.metric}: {verdict.summary}"), columns(rows)]
     return "\n".join([*lines, "Compared in pairs, on the same samples."] if verdict.paired else lines)
 
 
 def _overview(verdicts: list[Verdict]) -> str:
+    """Return a table with one line for each metric."""
     rows: list[list[Any]] = [["metric", "best", "value", "base", "vs base", "tied"]]
-    for one in verdicts:
-        scores = [name and one.score_of(name) for name in (one.best, one.base)]
-        rows.append([one.metric, one.best, *scores, one.vs_base.get(one.best or ""), len(one.tied_with)])
+    for verdict in verdicts:
+        scores = [name and verdict.score_of(name) for name in (verdict.best, verdict.base)]
+        standing = verdict.vs_base.get(verdict.best or "")
+        rows.append([verdict.metric, verdict.best, *scores, standing, len(verdict.tied_with)])
     return columns(rows)
 
 
 def _text(comparison: Comparison, shown: list[str]) -> str:
-    words, verdicts = printable("\n".join(comparison.sentences())), [comparison.metrics[name] for name in shown]
+    words = printable("\n".join(comparison.sentences()))
     if comparison.decision:
-        return f"{words}\n\n{columns(list(comparison.table(comparison.deciding)))}"
+        header, *lines = comparison.table(comparison.deciding)
+        notes = [comparison.decision.verdict.tie_note(line[0]) for line in lines]
+        if any(notes):
+            header.append("")
+            lines = [[*line, note] for line, note in zip(lines, notes, strict=True)]
+        return f"{words}\n\n{columns([header, *lines])}"
+    verdicts = [comparison.metrics[name] for name in shown]
     parts = [words, _overview(verdicts)] if len(verdicts) > _SECTIONS else list(map(_section, verdicts))
     dropped = [[row.name, f"dropped after {row.items} items"] for row in comparison.rows if row.status == "dropped"]
     return "\n\n".join([*parts, columns(dropped)] if dropped else parts)
@@ -60,10 +68,11 @@ def _text(comparison: Comparison, shown: list[str]) -> str:
 
 def run(options: Options, terminal: Terminal) -> int:
     folders = [parse_path(text, "RESULTS") for text in options["folders"]]
-    wanted, only_pick = WhatToCompare(**take(WhatToCompare, options)), WhatToPrint(**take(WhatToPrint, options)).pick
+    wanted = WhatToCompare(**take(WhatToCompare, options))
+    only_pick = WhatToPrint(**take(WhatToPrint, options)).pick
     policy = WhatToCheck(**take(WhatToCheck, options)).policy
     comparison = compare_folders(folders, Directions(**take(Directions, options)), wanted, policy, only_pick)
-    terminal.report(one for one in comparison.findings if not policy.refuses(one))
+    terminal.report(finding for finding in comparison.findings if not policy.refuses(finding))
     comparison.require_scores(policy)
     if only_pick and not terminal.as_json:
         comparison.enforce(policy)

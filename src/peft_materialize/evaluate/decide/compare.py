@@ -15,15 +15,17 @@ from peft_materialize.evaluate.results.outcome import Outcome
 from peft_materialize.evaluate.results.rows import Row, read_rows
 from peft_materialize.evaluate.results.scores import is_about_noise
 
-from .columns import Column, Columns
+from . import lost_answers
+from .columns import Columns
 from .commands import average_command, merge_command
 from .comparable import is_base_of, mixtures, was_saved_again
-from .comparison import Comparison
-from .goals import WhatToPick, headline, matching, resolve, split_guard, target_of
-from .pick import Decision, Pick, decide
+from .comparison import Comparison, is_untrained
+from .goals import WhatToPick, headline, matching, resolve_guards, target_of
+from .pick import Decision, Pick, decide, guard_doubts
 from .verdict import Verdict, find_regressions, judge
 
-_AVERAGED = 8
+_MOST_AVERAGED = 8
+_RACED = ("dropped", "partial")
 
 
 @dataclass(frozen=True)
@@ -31,166 +33,222 @@ class WhatToCompare(WhatToPick):
     metric: tuple[str, ...] = option((), Several(parse_text), "only this metric; repeat it for several", "NAME")
 
 
-def _rows(folders: Sequence[Path], policy: Policy) -> list[Row]:
-    labels, rows = short_names(folders), []
-    for results, label in labels.items():
-        if not (own := read_rows(results, policy, label if len(labels) > 1 else None)):
-            state = "holds no sweep's results" if results.is_dir() else "is not a folder"
-            raise MaterializeError(f"{results} {state}", "pass a sweep's --results")
-        rows += own
-    for one in (one for row in rows if not row.is_base for one in row.current):
-        if one.outcome.status == "ok" and was_saved_again(one.outcome, one.folder):
-            changed = finding("checkpoint-changed", f"{one.outcome.path} was saved again, with other weights")
-            one.outcome = one.outcome.with_findings([changed]).judged(policy)
-    return rows
-
-
-def _competitors(rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> list[Row]:
-    """The checkpoints, each once. Adding a run or --scales to a sweep renames its rows, and the old ones stay."""
-    by_model = {}
-    for row in sorted(
-        (row for row in rows if row.current and not row.is_base), key=lambda row: outcomes[row.name].started
-    ):
-        outcome = outcomes[row.name]
-        by_model[row.results, outcome.path, outcome.model_id or row.name, *sorted(row.scores())] = row.name
-    names = set(by_model.values())
-    return [row for row in rows if row.name in names]
-
-
-def _row_findings(rows: Sequence[Row], policy: Policy) -> Iterator[tuple[str, Finding]]:
-    for row in rows:
-        for one in row.evaluations:
-            outcome, subject = one.outcome, f"its {one.outcome.evaluation}" if one.outcome.evaluation else "it"
-            if one.why_outdated:
-                yield row.name, finding("row-outdated", f"{subject} does not compete, since {one.why_outdated}")
-                continue
-            yield from ((row.name, found) for found in policy.judge(outcome.findings))
-            if outcome.status not in ("ok", "dropped") and not any(map(policy.refuses, outcome.findings)):
-                unscored = finding("row-unscored", f"{subject} has no score: its status is {outcome.status}")
-                yield row.name, policy.judge([unscored])[0]
-
-
-def _table_findings(verdicts: Sequence[Verdict]) -> Iterator[Finding]:
-    """Of each kind, the first metric that shows it."""
-    for verdict in verdicts:
-        if lacking := {name: row.missing for name, row in verdict.rows.items() if row.missing}:
-            said = (
-                f"{verdict.metric}: {listed(list(lacking))} had up to {max(lacking.values())} samples fewer than others"
-            )
-            yield finding("samples-missing", said)
-            break
-    for verdict in verdicts:
-        has_samples = verdict.best and verdict.rows[verdict.best].paired
-        if odd := [name for name in verdict.unpaired if has_samples or verdict.rows[name].paired]:
-            said = (
-                f"{verdict.best} is not compared in pairs with {listed(odd)}: the ids or prompts differ, or are absent"
-            )
-            yield finding("not-paired", f"{verdict.metric}: {said}")
-            break
-
-
-def _pick(decision: Decision, rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> Pick | None:
-    verdict, by_name = decision.verdict, {row.name: row for row in rows}
-    if not (best := verdict.best):
-        return None
-    tied = [name for name in verdict.tied_with if name not in verdict.untested]
-    tied.sort(key=lambda name: verdict.rows[name].adjusted, reverse=not verdict.lower_is_better)
-    return Pick(
-        best,
-        outcomes[best].path,
-        verdict.beats_base,
-        verdict.tied_with,
-        decision.excluded,
-        decision.guards[best],
-        outcomes[best].scale or None,
-        merge_command(by_name[best]),
-        average_command([by_name[name] for name in [best, *tied][:_AVERAGED]]),
-    )
-
-
-def columns_of(rows: Sequence[Row], stated: Directions) -> Columns:
-    remembered = {row.results: row.directions for row in rows}.values()
-    bases = [row.name for row in rows if row.is_base]
-    return Columns({row.name: row.scores() for row in rows}, bases, stated, *remembered)
-
-
-class _Field:
-    """The rows that compete, and the base that each is compared with."""
-
-    def __init__(self, rows: list[Row], stated: Directions) -> None:
-        self.rows, self.columns = rows, columns_of(rows, stated)
-        self.outcomes = outcomes = {row.name: row.joined() for row in rows}
-        bases = {row.results: row for row in rows if row.is_base and row.scores()}
-        self.base_of: dict[str, str | None] = {}
-        for row in _competitors(rows, outcomes):
-            base = bases.get(row.results) or next(iter(bases.values()), None)  # the first, for a folder that has none
-            self.base_of[row.name] = base.name if base and is_base_of(base, row) else None
-        self.without_base = [name for name, base in self.base_of.items() if bases and not base]
-        self._raced = {name for name in self.base_of if outcomes[name].status in ("dropped", "partial")}
-
-    def _entrants(self, column: Column) -> int:
-        return len(self._raced | (self.base_of.keys() & column.rows.keys()))
-
-    def verdicts(self, names: list[str], main: list[str]) -> dict[str, Verdict]:
-        """A headline metric's tests allow for the other headline metrics, and a subtask's for all."""
-        judged = {name for name in names if self.columns.is_lower(name) is not None}
-        expected = [row.name for row in self.rows if row.current and self.outcomes[row.name].status != "dropped"]
-        verdicts = {}
-        for name in names:
-            column, tests = self.columns[name], len(judged.intersection(main) if name in main else judged)
-            verdicts[name] = judge(column, self.base_of, self._entrants(column), tests)
-            verdicts[name].unscored = [row for row in expected if row not in column.rows]
-        return verdicts
-
-    def decision(self, goals: WhatToPick, main: list[str]) -> Decision:
-        if not (targets := goals.target or tuple(main if len(main) == 1 else ())):
-            raise MaterializeError("a pick needs a metric to pick by", f"pass --target with one of: {listed(main, 30)}")
-        if goals.guard and self.base_of and not any(self.base_of.values()):
-            raise MaterializeError("--guard compares with the base, which has no scores", "sweep with --include-base")
-        guards = [
-            (resolve(one.name, self.columns).column(self.columns), one.margin) for one in map(split_guard, goals.guard)
-        ]
-        target = target_of(targets, self.columns).column(self.columns)
-        return decide(target, guards, self.base_of, self._entrants(target))
-
-
-def _pick_findings(pick: Pick, guards: Sequence[str]) -> Iterator[Finding]:
-    for result, guard in zip(pick.guards, map(split_guard, guards), strict=True):
-        if guard.margin is None and result.largest_drop is None:
-            yield finding("guard-untested", f"the noise of {result.metric} is unknown")
-    if not exists(pick.checkpoint):
-        yield finding("pick-gone", f"{pick.checkpoint} is gone, or on another machine")
+def compare_folders(
+    folders: Sequence[Path], stated: Directions, wanted: WhatToCompare, policy: Policy, must_pick: bool = False
+) -> Comparison:
+    """Compare, with the target and the guards that the folders remember, unless others are given."""
+    with os_errors(folders[0]):
+        goals = wanted.or_remembered(*folders)
+        return compare(folders, stated, WhatToCompare(goals.target, goals.guard, wanted.metric), policy, must_pick)
 
 
 def compare(
     folders: Sequence[Path], stated: Directions, wanted: WhatToCompare, policy: Policy, must_pick: bool = False
 ) -> Comparison:
-    """A row that `policy` refuses does not compete. Nothing is raised for it until `Comparison.enforce`."""
-    field = _Field(rows := _rows(folders, policy), stated)
-    known = field.columns.scores
-    names = sorted({name for one in wanted.metric for name in matching(one, known)})
-    names = names or sorted(name for name in known if not is_about_noise(name, known))
-    main = headline(names, field.columns)
-    verdicts, findings = field.verdicts(names, main), mixtures(rows)
-    goals = WhatToPick(wanted.target, wanted.guard)
-    decision = field.decision(goals, main) if names and (goals.target or goals.guard or must_pick) else None
-    pick = _pick(decision, rows, field.outcomes) if decision else None
-    find_regressions([one for one in verdicts.values() if one.gains], decision.verdict if decision else None)
-    findings += _pick_findings(pick, goals.guard) if pick else ()
-    findings += _table_findings([verdicts[name] for name in dict.fromkeys([*main, *names])])
-    if field.without_base:
-        said = f"{listed(field.without_base)}: the base's row had another base or merge options"
-        findings.append(finding("other-base", said))
-    for name in stated.unknown_among(known):
+    """Judge each metric, and make the pick if there is a target or a guard, or if `must_pick` asks for one.
+
+    A row that `policy` refuses does not compete. Nothing is raised for it until `Comparison.enforce`.
+    """
+    rows = _read_all_rows(folders, policy)
+    contest = _Contest(rows, stated)
+    metrics = _chosen_metrics(wanted.metric, contest.columns)
+    main = headline(metrics, contest.columns)
+
+    decision = None
+    if metrics and (wanted.target or wanted.guard or must_pick):
+        decision = contest.decide(wanted, main)
+    verdicts = contest.verdicts(metrics, main, decision)
+    find_regressions(
+        [verdict for verdict in verdicts.values() if verdict.gains], decision.verdict if decision else None
+    )
+    pick = contest.pick(decision) if decision else None
+
+    findings = [*mixtures(rows), *contest.findings(verdicts, main, decision)]
+    if pick:
+        findings += guard_doubts(pick.guards)
+        if not exists(pick.checkpoint):
+            findings.append(finding("pick-gone", f"{pick.checkpoint} is gone, or on another machine"))
+    for name in stated.unknown_among(contest.columns.scores):
         findings.append(finding("unknown-direction", f"no row has the metric {name}, whose direction was given"))
-    of_rows, outcomes = list(_row_findings(rows, policy)), list(field.outcomes.values())
-    return Comparison(outcomes, verdicts, pick, main, decision, of_rows, policy.judge(findings), rows)
+    return Comparison(
+        rows=list(contest.outcomes.values()),
+        metrics=verdicts,
+        pick=pick,
+        headline=main,
+        decision=decision,
+        of_rows=list(_row_findings(rows, policy)),
+        of_table=policy.judge(findings),
+        stored=rows,
+        base_of=contest.base_of,
+    )
 
 
-def compare_folders(
-    folders: Sequence[Path], stated: Directions, wanted: WhatToCompare, policy: Policy, must_pick: bool = False
-) -> Comparison:
-    """With the target and the guards that the first folder remembers, unless others are given."""
-    with os_errors(folders[0]):
-        goals = wanted.or_remembered(folders[0])
-        return compare(folders, stated, WhatToCompare(goals.target, goals.guard, wanted.metric), policy, must_pick)
+def columns_of(rows: Sequence[Row], stated: Directions) -> Columns:
+    """Line up the rows' scores, with the directions of this command and of each results folder."""
+    remembered = {row.results: row.directions for row in rows}.values()
+    bases = [row.name for row in rows if row.is_base]
+    partial = {
+        row.name: row.scores(partial=True)
+        for row in rows
+        if any(evaluated.outcome.status in _RACED for evaluated in row.current)
+    }
+    return Columns({row.name: row.scores() for row in rows}, bases, stated, *remembered, partial=partial)
+
+
+def _read_all_rows(folders: Sequence[Path], policy: Policy) -> list[Row]:
+    labels = short_names(folders)
+    rows = []
+    for results, label in labels.items():
+        own = read_rows(results, policy, label if len(labels) > 1 else None)
+        if not own:
+            state = "holds no sweep's results" if results.is_dir() else "is not a folder"
+            raise MaterializeError(f"{results} {state}", "pass a sweep's --results")
+        rows += own
+    for row in rows:
+        for evaluated in () if row.is_base else row.current:
+            outcome = evaluated.outcome
+            if outcome.status == "ok" and was_saved_again(outcome, evaluated.folder):
+                changed = finding("checkpoint-changed", f"{outcome.path} was saved again, with other weights")
+                evaluated.outcome = outcome.with_findings([changed]).judged(policy)
+    return rows
+
+
+def _chosen_metrics(names: Sequence[str], columns: Columns) -> list[str]:
+    known = columns.scores
+    if names:
+        return sorted({metric for name in names for metric in matching(name, known)})
+    return sorted(metric for metric in known if not is_about_noise(metric, known))
+
+
+def _competitors(rows: Sequence[Row], outcomes: Mapping[str, Outcome]) -> list[Row]:
+    """Return the trained checkpoints, each once.
+
+    Adding a run or --scales to a sweep renames its rows, and the old ones stay. The latest name is kept.
+    """
+    trained = [row for row in rows if row.current and not row.is_base and not is_untrained(outcomes[row.name])]
+    name_of_model = {}
+    for row in sorted(trained, key=lambda row: outcomes[row.name].started):
+        outcome = outcomes[row.name]
+        name_of_model[row.results, outcome.path, outcome.model_id or row.name, *sorted(row.scores())] = row.name
+    names = set(name_of_model.values())
+    return [row for row in trained if row.name in names]
+
+
+class _Contest:
+    """The rows that compete, and the base that each is compared with."""
+
+    def __init__(self, rows: list[Row], stated: Directions) -> None:
+        self.rows = {row.name: row for row in rows}
+        self.columns = columns_of(rows, stated)
+        self.outcomes = {row.name: row.joined() for row in rows}
+        scored = [row for row in rows if row.scores()]
+        bases = {row.results: row for row in scored if row.is_base}
+        if not bases:  # an untrained step is the base under another name
+            bases = {row.results: row for row in scored if is_untrained(self.outcomes[row.name])}
+        self._has_base = bool(bases)
+        self.base_of: dict[str, str | None] = {}
+        for row in _competitors(rows, self.outcomes):
+            base = bases.get(row.results) or next(iter(bases.values()), None)  # the first, for a folder that has none
+            self.base_of[row.name] = base.name if base and is_base_of(base, row) else None
+
+    def decide(self, goals: WhatToPick, main: list[str]) -> Decision:
+        """Apply the target and the guards. The only headline metric is the target if none was given."""
+        if not goals.target and len(main) != 1:
+            raise MaterializeError("a pick needs a metric to pick by", f"pass --target with one of: {listed(main, 30)}")
+        if goals.guard and self.base_of and not any(self.base_of.values()):
+            raise MaterializeError("--guard compares with the base, which has no scores", "sweep with --include-base")
+        guards = resolve_guards(goals.guard, self.columns)
+        target = target_of(goals.target or main, self.columns)
+        return decide(target, guards, self.columns, self.base_of)
+
+    def verdicts(self, metrics: list[str], main: list[str], decision: Decision | None) -> dict[str, Verdict]:
+        """Judge each metric. A headline metric's tests allow for the other headline metrics, and a subtask's for all.
+
+        The target has one verdict, which is the decision's, so that no two parts of a result can disagree.
+        """
+        directed = {metric for metric in metrics if self.columns.is_lower(metric) is not None}
+        directed_main = directed.intersection(main)
+        expected = [name for name, row in self.rows.items() if row.current and self.outcomes[name].status != "dropped"]
+        raced = {name for name in self.base_of if self.outcomes[name].status in _RACED}
+        verdicts = {}
+        for metric in metrics:
+            column = self.columns[metric]
+            if decision and decision.verdict.metric == metric:
+                verdict = decision.verdict
+            else:
+                tests = len(directed_main if metric in directed_main else directed)
+                entrants = len(raced | (self.base_of.keys() & column.rows.keys()))
+                verdict = judge(column, self.base_of, entrants, tests)
+            verdict.unscored = [name for name in expected if name not in column.rows]
+            verdicts[metric] = verdict
+        return verdicts
+
+    def pick(self, decision: Decision) -> Pick | None:
+        verdict = decision.verdict
+        best = verdict.best
+        if not best:
+            return None
+        tied = sorted(verdict.ties, key=lambda name: -verdict.sign * verdict.rows[name].adjusted)
+        averaged = [self.rows[name] for name in [best, *tied][:_MOST_AVERAGED]]
+        return Pick(
+            name=best,
+            checkpoint=self.outcomes[best].path,
+            beats_base=verdict.beats_base,
+            tied_with=verdict.tied_with,
+            excluded=decision.excluded,
+            guards=decision.guards[best],
+            scale=self.outcomes[best].scale or None,
+            command=merge_command(self.rows[best]),
+            average=average_command(averaged),
+        )
+
+    def findings(self, verdicts: Mapping[str, Verdict], main: list[str], decision: Decision | None) -> list[Finding]:
+        """Return what is doubtful about comparing these rows."""
+        findings = list(_sample_findings([verdicts[metric] for metric in dict.fromkeys([*main, *verdicts])]))
+        if decision:
+            findings += lost_answers.on_ranking(decision.verdict, decision.target.weights, self.columns, self.rows)
+            findings += lost_answers.on_guards(decision, self.base_of, self.columns, self.rows)
+        else:
+            for metric in main:
+                if lost := list(lost_answers.on_ranking(verdicts[metric], [metric], self.columns, self.rows)):
+                    findings += lost
+                    break
+        without_base = [name for name, base in self.base_of.items() if self._has_base and not base]
+        if without_base:
+            message = f"{listed(without_base)}: the base's row had another base or merge options"
+            findings.append(finding("other-base", message))
+        return findings
+
+
+def _row_findings(rows: Sequence[Row], policy: Policy) -> Iterator[tuple[str, Finding]]:
+    """Yield each finding about a single row, with the row's name."""
+    for row in rows:
+        for evaluated in row.evaluations:
+            outcome = evaluated.outcome
+            subject = f"its {outcome.evaluation}" if outcome.evaluation else "it"
+            if evaluated.why_outdated:
+                yield row.name, finding("row-outdated", f"{subject} does not compete, since {evaluated.why_outdated}")
+                continue
+            for found in policy.judge(outcome.findings):
+                yield row.name, found
+            if outcome.status not in ("ok", "dropped") and not any(map(policy.refuses, outcome.findings)):
+                unscored = finding("row-unscored", f"{subject} has no score: its status is {outcome.status}")
+                yield row.name, policy.judge([unscored])[0]
+
+
+def _sample_findings(verdicts: Sequence[Verdict]) -> Iterator[Finding]:
+    """Yield the findings about rows whose samples differ. Each kind is given for the first metric that shows it."""
+    for verdict in verdicts:
+        lacking = {name: row.missing for name, row in verdict.rows.items() if row.missing}
+        if lacking:
+            most = max(lacking.values())
+            message = f"{verdict.metric}: {listed(list(lacking))} had up to {most} samples fewer than others"
+            yield finding("samples-missing", message)
+            break
+    for verdict in verdicts:
+        best_has_samples = verdict.best and verdict.rows[verdict.best].paired
+        unpaired = [name for name in verdict.unpaired if best_has_samples or verdict.rows[name].paired]
+        if unpaired:
+            message = f"{verdict.metric}: {verdict.best} is not compared in pairs with {listed(unpaired)}"
+            yield finding("not-paired", f"{message}: the ids or prompts differ, or are absent")
+            break

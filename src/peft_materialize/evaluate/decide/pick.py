@@ -1,92 +1,124 @@
-"""One checkpoint to ship: the best on the target, among those that pass the guards."""
+"""One checkpoint to ship: the best on the target, among those that no guard excludes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.options.places import Place
+from peft_materialize.evaluate.results.digits import distinct_format
 from peft_materialize.evaluate.results.names import listed
 
-from .columns import Column
-from .significance import LEVEL, difference
+from .columns import Columns
+from .goals import Goal, Guard
+from .guards import GuardResult, check_guard, fails_on_its_items
 from .verdict import Verdict, judge
 
-
-@dataclass(frozen=True)
-class GuardResult:
-    """How one checkpoint stands on one guard. A drop is positive if it is worse than the base."""
-
-    name: str
-    metric: str
-    passed: bool
-    drop: float | None  # None: it or its base has no score there
-    largest_drop: float | None  # that the data still allow, at 95%. None: the noise is unknown
+_GUARD_LINES = 6  # with more tasks than this, the rest are counted
 
 
 @dataclass(frozen=True)
 class Pick:
+    """The checkpoint that the verdict names."""
+
     name: str
     checkpoint: Place
     beats_base: bool | None
     tied_with: list[str]
-    excluded: list[GuardResult]
-    guards: list[GuardResult]  # its own
+    excluded: list[GuardResult]  # the other checkpoints' failures
+    guards: list[GuardResult]  # its own results
     scale: float | None = None
-    command: str | None = None  # that merges it as it was scored
+    command: str | None = None  # merges it as it was scored
     average: str | None = None  # the command that averages it with those that are tied
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"checkpoint": str(self.checkpoint)}
 
 
-def check_guard(column: Column, margin: float | None, name: str, base: str | None) -> GuardResult:
-    if name not in column.rows or base not in column.rows:
-        return GuardResult(name, column.name, False, None, None)
-    ours, theirs = column.rows[name], column.rows[base]
-    test = difference(ours, theirs)
-    drop = -column.sign * (test.lead if test else ours.adjusted - theirs.adjusted) + 0.0
-    may_be_chance = margin is None and test is not None and test.p / 2 > LEVEL
-    passed = may_be_chance or drop <= (margin or 0) + 1e-12
-    largest = max(0.0, test.high if column.is_lower else -test.low) if test else None
-    return GuardResult(name, column.name, passed and ours.diverged <= theirs.diverged, drop, largest)
-
-
 @dataclass
 class Decision:
-    verdict: Verdict  # on the target, among those that passed
-    guards: dict[str, list[GuardResult]] = field(repr=False)  # by checkpoint
+    """The verdict on the target, with each checkpoint's results on the guards."""
+
+    verdict: Verdict
+    guards: dict[str, list[GuardResult]] = field(repr=False)  # for each checkpoint that has the target in full
+    target: Goal = field(repr=False)
+    guarded: list[Guard] = field(repr=False)
 
     @property
     def excluded(self) -> list[GuardResult]:
         return [result for results in self.guards.values() for result in results if not result.passed]
 
+    def is_excluded(self, name: str) -> bool:
+        return not all(result.passed for result in self.guards.get(name, ()))
+
     @property
-    def summary(self) -> str:
-        failing: dict[str, list[str]] = {}
+    def ranking(self) -> str:
+        """The verdict on the target, as a sentence."""
+        if self.verdict.best:
+            return f"On {self.verdict.metric}, {self.verdict.summary}"
+        if self.excluded:
+            return "A guard excluded every checkpoint."
+        return f"No trained checkpoint has a score on {self.verdict.metric}."
+
+    def guard_lines(self) -> list[str]:
+        """Return a line for each of the best checkpoint's guards, and one for each guard that excluded others."""
+        own = sorted(self.guards.get(self.verdict.best or "", ()), key=lambda result: result.result == "passed")
+        lines = [result.sentence for result in own[:_GUARD_LINES]]
+        if own[_GUARD_LINES:]:
+            passed = sum(result.result == "passed" for result in own[_GUARD_LINES:])
+            lines.append(f"{len(own) - _GUARD_LINES} more guarded tasks: {passed} passed, and none failed.")
+        failures: dict[tuple[str, float | None], list[GuardResult]] = {}
         for result in self.excluded:
-            cause = "not compared with a base" if result.drop is None else "worse than the base"
-            failing.setdefault(f"{cause} on {result.metric}", []).append(result.name)
-        exclusions = [f"Excluded as {cause}: {listed(names)}." for cause, names in failing.items()]
-        if not (best := self.verdict.best):
-            return " ".join(
-                ["No checkpoint qualifies.", *(exclusions or [f"None has a score on {self.verdict.metric}."])]
-            )
-        allowed = [
-            f"On {one.metric}, the data allow a drop from the base of up to {one.largest_drop:.2g}."
-            if one.largest_drop
-            else f"On {one.metric}, {'its noise is unknown' if one.largest_drop is None else 'the data allow no drop'}."
-            for one in self.guards[best]
-        ]
-        return " ".join([f"On {self.verdict.metric}, {self.verdict.summary}", *allowed, *exclusions])
+            failures.setdefault((result.metric, result.base_value), []).append(result)
+        lines += [_exclusion_line(results) for results in list(failures.values())[:_GUARD_LINES]]
+        if len(failures) > _GUARD_LINES:
+            lines.append(f"Checkpoints failed {len(failures) - _GUARD_LINES} more guarded tasks, which --json lists.")
+        return lines
+
+
+def _exclusion_line(results: Sequence[GuardResult]) -> str:
+    """Name the checkpoints that failed one task against one base."""
+    first = results[0]
+    if first.base_value is None:
+        names = listed([result.name for result in results])
+        return f"guard {first.metric} excluded {names}: not compared with a base, for lack of a score."
+    values = {result.name: result.value for result in results if result.value is not None}
+    show = distinct_format([first.base_value, *values.values()])
+    names = listed([f"{name} ({show(value)})" for name, value in values.items()])
+    direction = "lower" if first.lower_is_better else "higher"
+    return (
+        f"guard {first.metric} excluded {names}, against the base's {show(first.base_value)} ({direction} is better)."
+    )
 
 
 def decide(
-    target: Column, guards: Sequence[tuple[Column, float | None]], base_of: Mapping[str, str | None], entrants: int
+    target: Goal, guards: Sequence[Guard], columns: Columns, base_of: Mapping[str, str | None], entrants: int = 0
 ) -> Decision:
-    results = {
-        name: [check_guard(column, margin, name, base) for column, margin in guards]
-        for name, base in base_of.items()
-        if name in target.rows
-    }
-    passed = {name: base_of[name] for name, own in results.items() if all(result.passed for result in own)}
-    return Decision(judge(target, passed, max(entrants, len(results))), results)
+    """Check each checkpoint's guards, and judge the target among those that failed none."""
+    column = target.column(columns)
+    results = {}
+    excluded = set()
+    for name, base in base_of.items():
+        if name in column.rows:
+            results[name] = [result for guard in guards for result in check_guard(guard, columns, name, base)]
+            if not all(result.passed for result in results[name]):
+                excluded.add(name)
+        elif any(fails_on_its_items(guard, columns, name, base) for guard in guards):
+            excluded.add(name)
+    return Decision(judge(column, base_of, entrants, excluded=excluded), results, target, list(guards))
+
+
+def guard_doubts(results: Sequence[GuardResult]) -> Iterator[Finding]:
+    """Yield a finding for the inconclusive guards of the checkpoint that is to be shipped."""
+    inconclusive = [result for result in results if result.result == "inconclusive"]
+    untested = [result.metric for result in inconclusive if result.largest_drop is None]
+    if untested:
+        yield finding("guard-untested", f"the noise of {listed(untested)} is unknown")
+    tested = [result for result in inconclusive if result.largest_drop is not None]
+    if tested:
+        widest = max(tested, key=lambda result: result.items_to_settle or 0)
+        message = f"{widest.name}: {listed([result.metric for result in tested])} had too few items to rule out a drop"
+        message += f" over the margin of {widest.margin:.3g}" if len(tested) == 1 else " over the margin"
+        if widest.items_to_settle:
+            message += f". About {widest.items_to_settle:,} more in {widest.metric} would settle it"
+        yield finding("guard-inconclusive", message)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from peft_materialize.common.files.text import read_object
-from peft_materialize.evaluate.results.directions import lower_by_name
+from peft_materialize.evaluate.results.directions import is_metric_name, lower_by_name
 from peft_materialize.evaluate.results.scores import is_about_noise
 
 from .collector import Collector
@@ -38,7 +38,7 @@ def _holds_numbers(value: Any) -> bool:
 
 def _report_unread(collector: Collector, path: Path, name: str, what: str) -> None:
     """It is a doubt if its name is a metric's."""
-    code = "field-ignored" if lower_by_name(name) is None else "metric-left-out"
+    code = "metric-left-out" if is_metric_name(name) else "field-ignored"
     collector.report(code, f"{name} in {path.name} is {what}, and was left out")
 
 
@@ -62,7 +62,7 @@ def _first(line: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 def _is_metric(name: str) -> bool:
     """A nested number may be a part of the question, or a count of tokens."""
-    return name.startswith(_HOLD_METRICS) or lower_by_name(name.rpartition("/")[2]) is not None
+    return name.startswith(_HOLD_METRICS) or is_metric_name(name.rpartition("/")[2])
 
 
 def read_samples(collector: Collector, path: Path) -> None:
@@ -97,7 +97,7 @@ def read_samples(collector: Collector, path: Path) -> None:
         table.add(line["id"], values, texts, prompt=seen, group=_first(line, _QUESTIONS), failed=failed)
     table.keep_only({start + name for name in scored})
     for name, count in quoted.items():
-        if name not in scored and (count == table.lines or lower_by_name(name) is not None):
+        if name not in scored and (count == table.lines or is_metric_name(name)):
             collector.report("metric-left-out", f"{name} in {path.name} is text, and was left out")
     for name in sorted(unread.keys() - scored):
         _report_unread(collector, path, name, unread[name])

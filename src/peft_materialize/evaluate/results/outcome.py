@@ -46,6 +46,11 @@ class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     lower_is_better: list[str] = []
     higher_is_better: list[str] | UnsetType = UNSET
     items: int | UnsetType = UNSET  # how many a race has scored
+    # Where the harness or the server tells: how many answers were generated, and how many of them were lost.
+    answers: int | UnsetType = UNSET
+    empty: int | UnsetType = UNSET
+    cut_off: int | UnsetType = UNSET  # by the token limit
+    token_limit: int | UnsetType = UNSET
     host: str
     started: str
     finished: str | UnsetType = UNSET

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from peft_materialize.common.files.disk import list_files, replace_file
@@ -25,15 +25,17 @@ from peft_materialize.evaluate.harnesses import is_score_file, read_files
 from .directions import lower_by_name
 from .folders import named_evaluations
 from .outcome import Outcome
-from .scores import Id, Items, Score, Scores, join_parts, sorted_ids
+from .scores import AnswerCounts, Id, Items, Score, Scores, join_parts, missing_items, sorted_ids
 
 _SCORES, _ANSWERS, _ITEMS = ".scores.msgpack", ".answers.jsonl", ".items.json"
+_READERS_REVISION = 1  # raise it when the readers find more, so that files that are still there are read again
 Texts = tuple[str, str, str]  # the prompt, the answer and the expected answer
 
 
 class _Stored(Struct, tag="scores_v1"):
-    files: dict[str, tuple[int, int]]
+    files: dict[str, tuple[int, int]]  # the size and the time of each file that was read
     scores: Scores
+    readers_revision: int = 0
 
 
 def _pack(array: Any) -> tuple[str, bytes]:
@@ -79,31 +81,38 @@ def _new_answers(folder: Path) -> Iterator[IO[str]]:
 
 
 def read_scores(folder: Path) -> Scores:
-    """A file that appears or changes is read. Deleting one, as to save space, loses no score."""
-    files, stored = _score_files(folder), _recall(folder)
-    if stored and files.items() <= stored.files.items():
+    """Return the scores in a folder. A file that appears or changes is read, and deleting one loses no score."""
+    files = _score_files(folder)
+    stored = _recall(folder)
+    can_learn_more = stored and stored.readers_revision < _READERS_REVISION and files == stored.files
+    if stored and files.items() <= stored.files.items() and not can_learn_more:
         return stored.scores
     with _new_answers(folder) as answers:
         scores = read_files(folder, list(files), answers)
+    # A file may be unreadable only here, for lack of an extra package, so that result is not stored.
+    is_unreadable = any(found.code == "scores-unreadable" for found in scores.findings)
+    if stored and can_learn_more and is_unreadable:
+        return stored.scores
     if stored and stored.files.keys() - files.keys():
         for name, old in stored.scores.metrics.items():
             if name not in scores.metrics or (scores.metrics[name].value == old.value and old.samples):
                 scores.metrics[name] = old
         files = stored.files | files
     with suppress(OSError):  # a folder that may only be read is parsed each time
-        if files and not any(one.code == "scores-unreadable" for one in scores.findings):  # an extra may be missing
-            replace_file(folder / _SCORES, msgspec.msgpack.encode(_Stored(files, scores), enc_hook=_pack))
+        if files and not is_unreadable:
+            kept = _Stored(files, scores, _READERS_REVISION)
+            replace_file(folder / _SCORES, msgspec.msgpack.encode(kept, enc_hook=_pack))
     return scores
 
 
 def read_answers(folder: Path, outcome: Outcome, wanted: Collection[tuple[str, Id]]) -> dict[tuple[str, Id], Texts]:
-    """By task and id."""
+    """Return the texts of the wanted samples, by task and id."""
     found: dict[tuple[str, Id], Texts] = {}
     for part in outcome.parts or ["."]:
         with suppress(OSError), (folder / part / _ANSWERS).open("rb") as lines:
-            for task, one, prompt, answer, expected in map(json.loads, lines):
-                if (task, one) in wanted:
-                    found.setdefault((task, one), (prompt, answer, expected))
+            for task, item, prompt, answer, expected in map(json.loads, lines):
+                if (task, item) in wanted:
+                    found.setdefault((task, item), (prompt, answer, expected))
     return found
 
 
@@ -119,7 +128,7 @@ def read_items(folder: Path) -> Items:
 
 
 def _flat(items: Items) -> set[tuple[str, Id]]:
-    return {(task, one) for task, ids in items.items() for one in ids}
+    return {(task, item) for task, ids in items.items() for item in ids}
 
 
 def without(items: Items, others: Items) -> Items:
@@ -142,23 +151,30 @@ def attempted_items(folder: Path, outcome: Outcome) -> Items:
 
 
 def _raced_scores(folder: Path, outcome: Outcome) -> Scores:
-    rounds, everything = list(_rounds(folder, outcome)), _flat(read_items(folder))
-    parts, findings = [scores for _, scores in rounds], []
+    """Join the rounds, and check that each returned the items that it was asked for."""
+    rounds = list(_rounds(folder, outcome))
+    everything = _flat(read_items(folder))
+    parts = [scores for _, scores in rounds]
+    findings = []
     for asked, scores in rounds:
         # {items} is one list for all of a command's tasks, so an id may come back under any of them.
-        wanted, got = {one for _, one in _flat(asked)}, _flat(scores.items)
-        if unasked := {one for _, one in got} - wanted:
-            said = f"the command was given {len(wanted)} ids, and scored {len(unasked)} others"
-            is_swapped = not wanted <= {one for _, one in got} and len(got) <= len(_flat(asked))
-            findings.append(finding("wrong-items" if is_swapped else "items-ignored", said))
-        if got >= everything:
+        returned = _flat(scores.items)
+        wanted_ids = {item for _, item in _flat(asked)}
+        unasked = {item for _, item in returned} - wanted_ids
+        missing = missing_items(asked, scores) if scores.metrics else None  # with none at all, the row has no score
+        if unasked:
+            message = f"the command was given {len(wanted_ids)} ids, and scored {len(unasked)} others"
+            findings.append(finding("wrong-items" if missing else "items-ignored", message))
+        elif missing:
+            findings.append(missing)
+        if returned >= everything:
             parts = [scores]
     whole = parts[0] if len(parts) == 1 else join_parts(parts)
     return replace(whole, findings=[*whole.findings, *findings])
 
 
 def scores_of(folder: Path, outcome: Outcome) -> Scores:
-    """Under their full names."""
+    """Return an evaluation's scores, under their full names."""
     scores = _raced_scores(folder, outcome) if outcome.parts else read_scores(folder)
     if outcome.some_inputs or not (outcome.parts or (folder / _SCORES).exists() or _score_files(folder)):
         scores = _with_noted(scores, outcome)
@@ -176,10 +192,20 @@ def _with_noted(scores: Scores, outcome: Outcome) -> Scores:
     return replace(scores, metrics=noted | scores.metrics)
 
 
+def with_answers(outcome: Outcome, counts: AnswerCounts) -> Outcome:
+    """Put the counts of empty and cut-off answers into the outcome."""
+    cut_off = UNSET if counts.cut_off is None else counts.cut_off
+    token_limit = counts.token_limit or UNSET
+    return replace(outcome, answers=counts.total, empty=counts.empty, cut_off=cut_off, token_limit=token_limit)
+
+
 def with_scores(outcome: Outcome, scores: Scores) -> Outcome:
-    """A row that lacks some items shows no score, since it could be taken for a full one."""
+    """Put the scores into the outcome. A row that lacks some items shows none, which could be taken for full ones."""
+    # The server's counts stand where the harness does not log why an answer ended.
+    if scores.answers and (scores.answers.cut_off is not None or outcome.cut_off is UNSET):
+        outcome = with_answers(outcome, scores.answers)
     metrics = scores.metrics if outcome.is_evaluated else {}
-    lower = {name: lower_by_name(name) if one.is_lower is None else one.is_lower for name, one in metrics.items()}
+    lower = {name: lower_by_name(name) if score.is_lower is None else score.is_lower for name, score in metrics.items()}
     return replace(
         outcome.with_findings(scores.findings, replacing=OF_FILES),
         metrics={name: score.value for name, score in metrics.items()},

@@ -103,8 +103,18 @@ KINDS: dict[str, Kind] = {
     ),
     "guard-untested": Kind(
         "doubt",
-        "a guard's noise is unknown, so any drop excludes a checkpoint",
+        "a guard's noise is unknown, so the pick may have dropped by more than the default margin",
         "write samples, or give a margin, as in --guard METRIC=0.02",
+    ),
+    "guard-inconclusive": Kind(
+        "doubt",
+        "the pick has not failed a guard, but the data still allow a drop over the margin",
+        "score the guard on more items, or give a wider margin, as in --guard METRIC=0.1",
+    ),
+    "answers-lost": Kind(
+        "doubt",
+        "rows differ enough in their empty and cut-off answers to change the pick",
+        "raise the harness's token limit, as with lm-eval's --gen_kwargs max_gen_toks=4096, and sweep again",
     ),
     "mixed-rows": Kind(
         "doubt", "the compared rows differ in command, base or merge options", "sweep them with the same ones"

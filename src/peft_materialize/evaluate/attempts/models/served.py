@@ -12,6 +12,7 @@ from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.options.declaration import flag_of
 from peft_materialize.common.options.places import Place
 from peft_materialize.common.progress import cancellable
+from peft_materialize.evaluate.results.scores import AnswerCounts
 from peft_materialize.evaluate.runs.secured import original_of
 from peft_materialize.merge.planning.adapter_merge import AdapterMerge
 from peft_materialize.merge.planning.operation import Operation
@@ -59,7 +60,14 @@ class _Swapping(CacheProvider):
             self._checked[served.name] = self._record_check.findings(client, operation, bool(served.quantization))
         _pass_gate([*served.findings, *self._checked.get(served.name, ())], operation)
         yield {"url": client.url, "model": served.name, "tokenizer": served.name}
-        _pass_gate(_findings_of_use(before, _status_after(client, before), operation.labels[-1]), operation)
+        after = _status_after(client, before)
+        findings = _findings_of_use(before, after, operation.labels[-1])
+        if before.traffic and after.traffic:
+            traffic = after.traffic.since(before.traffic)
+            findings += traffic.findings()
+            counts = AnswerCounts(traffic.answers, traffic.empty, traffic.cut_off, traffic.token_limit)
+            operation.progress.answers = counts if counts.total else None  # type: ignore[attr-defined]
+        _pass_gate(findings, operation)
 
 
 class UrlProvider(_Swapping):
