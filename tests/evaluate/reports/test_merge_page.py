@@ -5,6 +5,7 @@ from support.cases import edit_tensors
 
 from peft_materialize.evaluate.reports.heat_maps import heat_maps
 from peft_materialize.evaluate.reports.merge_page import merge_page
+from peft_materialize.merge.checks.verification import describe_logits
 from peft_materialize.merge.manifest import MergeManifest, read_manifest
 from peft_materialize.merge.planning.audits.rounding import wider_output
 
@@ -15,6 +16,11 @@ def layers(count, size):
 
 def test_the_default_rounding_is_called_auto(trained):
     assert "rounding auto" in merge_page(read_manifest(trained.merge().path))["facts"]["Options"]
+
+
+def test_the_result_of_verify_is_shown(trained):
+    manifest = read_manifest(trained.merge(verify=True).path)
+    assert merge_page(manifest)["facts"]["Verified"] == describe_logits(manifest.logits)
 
 
 def test_a_finding_shows_as_accepted(trained):

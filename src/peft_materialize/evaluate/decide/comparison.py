@@ -114,6 +114,19 @@ class Comparison:
         return self.metrics[self.headline[0]] if len(self.headline) == 1 else None
 
     @property
+    def leader(self) -> str | None:
+        """The best checkpoint on the leading metric, or else the one that is best or tied on most headline metrics."""
+        if self.lead:
+            return self.lead.best
+        leader = max(self.base_of, key=self._top_places, default=None)
+        return leader if leader and self._top_places(leader)[0] else None
+
+    def _top_places(self, name: str) -> tuple[int, int]:
+        """Return on how many headline metrics the row is best or tied, and on how many it is best."""
+        standings = [self.metrics[metric].standing(name) for metric in self.headline]
+        return sum(map(bool, standings)), standings.count("best")
+
+    @property
     def _is_worse_than_base(self) -> bool:
         return bool(self.lead and self.lead.vs_base.get(self.lead.best or "") == "worse")
 
@@ -124,7 +137,9 @@ class Comparison:
         if self._is_worse_than_base or (self.decision and not self.pick and self.decision.excluded):
             return "Keep the base"
         if not (self.pick and lead):
-            return None
+            # With several metrics and no target, the base is to be kept if it beats the best checkpoint on each.
+            standings = {self.metrics[name].vs_base.get(self.metrics[name].best or "") for name in self.headline}
+            return "Keep the base" if standings == {"worse"} else None
         if self.pick.beats_base or not self.has_base:
             return f"Ship {self.pick.name}"
         if lead.base and lead.sign * (lead.rows[self.pick.name].adjusted - lead.rows[lead.base].adjusted) <= 0:
@@ -168,10 +183,10 @@ class Comparison:
             return self._decision_sentences(self.decision)
         if len(self.headline) <= _MOST_SENTENCES:
             return [f"{name}: {self.metrics[name].summary}" for name in self.headline]
-        verdicts = [self.metrics[name] for name in self.headline]
-        tops = {row.name: sum(bool(verdict.standing(row.name)) for verdict in verdicts) for row in self.rows}
-        leader = max(tops, key=lambda name: (tops[name], sum(verdict.best == name for verdict in verdicts)))
-        text = f"{len(verdicts)} metrics: {leader} is best or tied on {tops[leader]}"
+        leader = self.leader
+        if not leader:
+            return [f"{len(self.headline)} metrics, and no checkpoint is best on any."]
+        text = f"{len(self.headline)} metrics: {leader} is best or tied on {self._top_places(leader)[0]}"
         for standing, most in (("worse", 12), ("better", 4)):
             metrics = [verdict.metric for verdict in self.metrics.values() if verdict.vs_base.get(leader) == standing]
             if metrics:

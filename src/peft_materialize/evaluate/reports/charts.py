@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 WIDTH, HEIGHT, RIGHT, TOP, BOTTOM = 380, 230, 372, 12, 192
@@ -17,7 +17,7 @@ class Datum:
     value: float | None  # None: a gap
     stderr: float | None = None
     title: str = ""
-    standing: str = ""  # such as "best" or "tied"
+    standing: str = ""  # such as "pick", "best", "tied" or "excluded"
     label: str = ""
 
 
@@ -28,7 +28,7 @@ class Style:
 
 
 def styles_of(lines: Sequence[tuple[str, str]]) -> dict[str, Style]:
-    """For each run and each of its series, so that a run has one colour in every chart. Its scales differ in dashes."""
+    """Return the style of each run and series. A run has one colour in every chart, and its scales differ in dashes."""
     by_run: dict[str, list[str]] = {}
     for run, series in dict.fromkeys(lines):
         by_run.setdefault(run, []).append(series)
@@ -56,7 +56,8 @@ class Line:
     colour: str
     dashes: str
     stretches: list[list[Point]]  # a gap lies between each two
-    gaps: list[tuple[float, str]]
+    gaps: list[tuple[float, str]]  # each with its place and its reason
+    in_legend: bool
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Chart:
 
 
 def _round_values(low: float, high: float) -> list[float]:
-    """About four, at steps of 1, 2 or 5 times a power of ten."""
+    """Return about four values for an axis, at steps of 1, 2 or 5 times a power of ten."""
     rough = (high - low) / 5
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -77,16 +78,23 @@ def _round_values(low: float, high: float) -> list[float]:
 
 
 def _value_range(data: list[Datum]) -> tuple[float, float]:
-    ends = [one.value + side * (one.stderr or 0) for one in data if one.value is not None for side in (-1, 1)]
-    low, high = min(ends), max(ends)
+    """Return the ends of the vertical axis, with room for the error bands."""
+    ends = [datum.value + side * (datum.stderr or 0) for datum in data if datum.value is not None for side in (-1, 1)]
+    low, high = min(ends, default=0), max(ends, default=1)
     margin = max(0.1 * (high - low), 1e-6 * abs(low), 1e-300) if high > low else max(0.1 * abs(low), 1e-3)
     return low - margin, high + margin
 
 
-def chart(series: dict[str, list[Datum]], styles: Mapping[str, Style], bases: Sequence[Datum] = ()) -> Chart:
+def chart(
+    series: dict[str, list[Datum]],
+    styles: Mapping[str, Style],
+    bases: Sequence[Datum] = (),
+    unnamed: Container[str] = (),
+) -> Chart:
+    """Lay out a line for each series, and a level line for each base. The legend leaves out the `unnamed` series."""
     data = [datum for line in series.values() for datum in line]
     low, high = _value_range([*data, *bases])
-    first, last = min(one.step for one in data), max(one.step for one in data)
+    first, last = min(datum.step for datum in data), max(datum.step for datum in data)
     labels = {value: f"{value:.10g}" for value in _round_values(low, high)}
     left = 10 + 7 * max(map(len, labels.values()))
 
@@ -105,7 +113,7 @@ def chart(series: dict[str, list[Datum]], styles: Mapping[str, Style], bases: Se
         parts = itertools.groupby(line, key=lambda datum: datum.value is not None)
         stretches = [list(map(point, part)) for has_value, part in parts if has_value]
         gaps = [(x(datum.step), datum.title) for datum in line if datum.value is None]
-        lines.append(Line(name, styles[name].colour, styles[name].dashes, stretches, gaps))
+        lines.append(Line(name, styles[name].colour, styles[name].dashes, stretches, gaps, name not in unnamed))
     steps = [step for step in _round_values(first, last) if step == int(step)] if last > first else [first]
     x_ticks, y_ticks = [(x(step), f"{step:.0f}") for step in steps], [(y(at), labels[at]) for at in labels]
     labelled: list[tuple[Point, float]] = []

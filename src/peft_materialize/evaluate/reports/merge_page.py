@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from peft_materialize.common.findings import Policy
+from peft_materialize.merge.checks.verification import describe_logits
 from peft_materialize.merge.manifest import BlendManifest, Manifest, MergeManifest
 from peft_materialize.merge.planning.audits.results import stored_findings
 
@@ -24,23 +25,31 @@ def _inputs(manifest: Manifest) -> dict[str, Any]:
         return {
             "Base": manifest.base_model,
             "Base commit": manifest.base_commit,
-            "Adapter": ", ".join(one.path for one in manifest.adapters) or manifest.adapter,
+            "Adapter": ", ".join(adapter.path for adapter in manifest.adapters) or manifest.adapter,
             "Adapter sha256": manifest.adapter_sha256,
             "Options": _listed(manifest.options),  # those in `contents` call the default rounding "nearest"
         }
     return {}
 
 
+def _verification(manifest: Manifest) -> str | None:
+    """Return the result of `--verify`, as the command printed it."""
+    if not isinstance(manifest, MergeManifest):
+        return None
+    return describe_logits(manifest.logits) if manifest.logits else "not when it was built"
+
+
 def merge_page(manifest: Manifest) -> dict[str, Any]:
-    """The values of merge.html. A finding shows as accepted if the command that made the merge accepted it."""
+    """Return the values of merge.html. A finding shows as accepted if the command that made the merge accepted it."""
     facts = _inputs(manifest) | {
         "Change kept": None if manifest.delta_kept is None else f"{manifest.delta_kept:.1%}",
+        "Verified": _verification(manifest),
         "Model": f"{manifest.param_count:,} parameters, {manifest.dtype}",
         "Built": manifest.created and f"{manifest.created}, {manifest.engine} engine",
         "Versions": _listed(manifest.versions),
         "Key": manifest.key,
     }
-    as_merged = Policy(accept=tuple(one.code for one in manifest.findings if one.accepted))
+    as_merged = Policy(accept=tuple(finding.code for finding in manifest.findings if finding.accepted))
     return {
         "facts": {name: value for name, value in facts.items() if value},
         "findings": as_merged.judge(stored_findings(manifest)),

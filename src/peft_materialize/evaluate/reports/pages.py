@@ -11,6 +11,7 @@ from peft_materialize.common.files.publish import new_file
 from peft_materialize.common.findings import Finding, Policy
 from peft_materialize.common.units import format_size
 from peft_materialize.evaluate.decide.compare import WhatToCompare, compare_folders
+from peft_materialize.evaluate.decide.comparison import Comparison
 from peft_materialize.evaluate.results.directions import Directions
 from peft_materialize.evaluate.results.rows import stored_evaluations
 from peft_materialize.merge.manifest import read_manifest
@@ -31,8 +32,13 @@ _TEMPLATES.filters["size"] = format_size
 
 
 def heat_maps_html(manifest: dict[str, Any]) -> str:
-    """With its own styles, to be put into any page."""
+    """Return a merge's heat maps with their own styles, to be put into any page."""
     return _TEMPLATES.get_template("heat_maps.html").render(maps=heat_maps(manifest.get("tensors", {})))
+
+
+def sweep_html(folders: Sequence[Path], comparison: Comparison, policy: Policy) -> str:
+    """Return the page of a comparison."""
+    return _TEMPLATES.get_template("sweep.html").render(sweep_page(folders, comparison, policy))
 
 
 def _is_ours(path: Path) -> bool:
@@ -43,7 +49,7 @@ def _is_ours(path: Path) -> bool:
 def write_report(
     folders: Sequence[Path], target: Path, directions: Directions, wanted: WhatToCompare, policy: Policy
 ) -> list[Finding]:
-    """Returns the findings, for the gate. The page is written in any case, since it is where they are explained."""
+    """Write the page, and return the findings, for the gate. It is written in any case, since it explains them."""
     with library_errors(f"the records in {', '.join(map(str, folders))} are damaged", "merge or sweep it again"):
         manifest = read_manifest(folders[0]) if len(folders) == 1 else None
         if manifest:
@@ -56,7 +62,7 @@ def write_report(
             )
         else:
             comparison = compare_folders(folders, directions, wanted, policy)
-            page = _TEMPLATES.get_template("sweep.html").render(sweep_page(folders, comparison))
+            page = sweep_html(folders, comparison, policy)
             findings = comparison.findings
     with new_file(target, _is_ours, "choose another name; only an earlier report is replaced") as staged:
         staged.write_text(page, encoding="utf-8", errors="replace")
