@@ -1,1 +1,6 @@
-"""The plan as plain data (`plan.py`, `edits.py`), and the kernels and engines that compute its tensors."""
+"""Describes each output tensor as data, and computes it. Read the parts in this order:
+
+plan.py, edits.py   a `Plan`: for each output tensor, its source and the edits to apply
+engines/            turn an adapter into those edits
+kernels/            do the arithmetic, and round the result
+"""

@@ -1,4 +1,4 @@
-"""The kernel that needs no torch, against torch's."""
+"""The compiled LoRA kernel, against the plain formula and against the kernel in torch."""
 
 import functools
 import json
@@ -15,8 +15,8 @@ from peft_materialize.common.files.sink import DiscardSink
 from peft_materialize.formats.tensors.files import read_tensors
 from peft_materialize.merge.compute.edits import LowRank
 from peft_materialize.merge.compute.kernels import kernel, plain_lora
+from peft_materialize.merge.compute.kernels.jit import widest_block
 from peft_materialize.merge.compute.kernels.kernel import Kernel
-from peft_materialize.merge.compute.kernels.machine_code import widest_block
 from peft_materialize.merge.compute.plan import Change, PlannedTensor
 
 pytestmark = pytest.mark.skipif(not widest_block(), reason="this CPU has no fused multiply-add, so torch does it all")
@@ -56,6 +56,23 @@ def test_it_is_within_a_rounding_step_of_torch_in_rare_weights(
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape, rank, scale", [((2048, 1024), 16, 2.0), ((301, 1000), 3, -0.37)])
+@pytest.mark.parametrize("name", ["compiled", "torch"])
+def test_each_kernel_computes_the_reference_formula(tmp_path, monkeypatch, name, dtype, shape, rank, scale):
+    if name == "torch":
+        monkeypatch.setattr(plain_lora, "widest_block", lambda: 0)
+    weight = (0.02 * torch.randn(shape)).to(dtype)
+    tensor = planned(tmp_path, weight, rank, scale)
+    [lora] = tensor.changes[0].edits
+    expected = plain_lora.reference_merge(weight, lora.a.load(), lora.b.load(), scale)
+    assert Kernel().name_for([tensor]) == name
+    merged = Kernel().load(tensor)
+    # A sum in another order can fall on the other side of a tie.
+    assert (merged != expected).sum() <= 1e-4 * weight.numel() < (weight != expected).sum()
+    torch.testing.assert_close(merged, expected, rtol=torch.finfo(dtype).eps, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_bases_own_infinities_stay_and_a_new_one_is_refused(tmp_path, dtype):
     weight = torch.tensor([[-torch.inf, torch.nan, 0, torch.finfo(dtype).max]] * 4).to(dtype)
     merged = Kernel().load(planned(tmp_path, weight, 4, 1.0))
@@ -74,8 +91,8 @@ def test_a_merge_on_a_known_base_imports_no_torch(warm):
 def test_without_llvmlite_torch_merges_and_the_manifest_says_so(warm, monkeypatch):
     assert warm.merge().manifest["kernel"] == "compiled"
     monkeypatch.setitem(sys.modules, "llvmlite", None)
-    monkeypatch.delitem(sys.modules, "peft_materialize.merge.compute.kernels.machine_code")
-    for name in ("_module", "_has_llvmlite"):
+    monkeypatch.delitem(sys.modules, "peft_materialize.merge.compute.kernels.jit")
+    for name in ("_module", "_can_run_compiled_code"):
         monkeypatch.setattr(kernel, name, functools.cache(getattr(kernel, name).__wrapped__))
     assert warm.merge(scale=1.001).manifest["kernel"] == "torch"
     assert warm.error() < 0.04

@@ -7,7 +7,7 @@ from support.cases import ENGINES, codes, edit_tensors, lora, read_json, snapsho
 
 from peft_materialize import MaterializeError, materialize, merged
 from peft_materialize.merge.compute.kernels import measure
-from peft_materialize.merge.compute.kernels.rounding import StochasticRounder
+from peft_materialize.merge.compute.kernels.stochastic import StochasticRounder
 
 LARGE = dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=1)
 

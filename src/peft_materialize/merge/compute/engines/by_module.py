@@ -1,4 +1,7 @@
-"""Any PEFT method, a module at a time. PEFT merges a model that holds one module alone, when its tensor is written."""
+"""Lets PEFT merge any of its methods without loading the whole model.
+
+When a module's tensor is about to be written, we build a model that holds only that module, and PEFT merges that.
+"""
 
 from __future__ import annotations
 
@@ -21,54 +24,47 @@ from .template import Template
 if TYPE_CHECKING:
     import torch
 
-_KINDS = ("linear", "conv1d", "embedding")
+_MERGEABLE_KINDS = ("linear", "conv1d", "embedding")
 
 
 class ModuleMerger:
-    """One adapter's modules. Raises NotStreamable if one of them cannot be merged alone."""
+    """Merges one adapter's modules on demand. Creating it raises NotStreamable if one cannot be merged alone."""
 
     def __init__(self, binding: Binding, template: Template) -> None:
-        self._binding, layout, method = binding, binding.layout, binding.adapter.config.method
-        if method in WHOLE_MODEL:
-            raise NotStreamable(f"what {method} does to one module depends on the others")
+        self._binding = binding
         self._modules = [*binding.peft_modules, *(name.rpartition(".")[0] for name in binding.loras)]
-        self._before: dict[str, PlannedTensor] = {}  # by parameter, as earlier adapters have left it
-        entangled = {*binding.rows, *binding.resized, *layout.rearranged_on_load}
-        if moves_base(binding.adapter.config):  # it moves a weight for all who share it, and before any is replaced
-            entangled |= {*binding.saved, *(name for group in layout.ties for name in group)}
-        for module in self._modules:
-            if layout.modules[module] not in _KINDS and method != "LN_TUNING":
-                raise NotStreamable(f"it uses {method} on {module}, which is neither linear nor an embedding")
-            for parameter in layout.shapes.keys() & {f"{module}.weight", f"{module}.bias"}:
-                places = template.places(parameter)
-                is_whole = len(places) == 1 and all(place.whole for place in places.values())
-                if not is_whole or parameter in entangled or module in layout.unmergeable:
-                    raise NotStreamable(f"it uses {method} on {parameter}, which is rearranged, tied or replaced")
-                tensor, saved = template.tensors[next(iter(places))], binding.saved.get(parameter)
-                self._before[parameter] = PlannedTensor(tensor.name, saved, "F32") if saved else tensor
-        self._keys: dict[str | None, list[str]] = defaultdict(list)  # by module, and None for what all share
+        self._before = _parameters_before_merge(self._modules, binding, template)
+        # The keys of the adapter's tensors for each module. Those that all modules share are under None.
+        self._keys: dict[str | None, list[str]] = defaultdict(list)
         for key in binding.peft_tensors:
-            self._keys[None if is_shared(key.removeprefix(PEFT_PREFIX)) else self._module_of(key)].append(key)
+            self._keys[self._module_of(key)].append(key)
         self._lock = threading.Lock()
-        self._last: dict[str, torch.Tensor] = {}  # of the last module, what has not been asked for yet
+        # The parameters of the latest merged module that have not been taken yet.
+        self._pending: dict[str, torch.Tensor] = {}
 
     def _module_of(self, key: str) -> str | None:
         name = key.removeprefix(PEFT_PREFIX)
+        if is_shared(name):
+            return None
         while name and name not in self._binding.peft_modules:
             name = name.rpartition(".")[0]
         return name or None
 
     def results(self) -> dict[str, Source]:
-        """By parameter. A bias is among them, since some methods scale it."""
+        """Return a source of the merged values of each parameter. Biases are included, as some methods scale them."""
         return {parameter: _Merged(self, parameter, tensor.shape) for parameter, tensor in self._before.items()}
 
     def take(self, parameter: str) -> torch.Tensor:
-        """One module at a time, whatever the number of workers, and on a thread that may use every core."""
+        """Return a merged parameter in fp32, and keep no reference to it.
+
+        Only one module is merged at a time, which bounds the memory. That happens in a new thread, because torch is
+        limited to one core in the calling worker.
+        """
         with self._lock, ThreadPoolExecutor(1) as thread:
-            if parameter not in self._last:
-                self._last = {}
-                self._last = thread.submit(self._merge, parameter.rpartition(".")[0]).result()
-            return self._last.pop(parameter)
+            if parameter not in self._pending:
+                self._pending = {}  # frees the previous module first
+                self._pending = thread.submit(self._merge, parameter.rpartition(".")[0]).result()
+            return self._pending.pop(parameter)
 
     def _merge(self, module: str) -> dict[str, torch.Tensor]:
         from peft_materialize.formats.architecture.quiet import using_peft
@@ -76,13 +72,16 @@ class ModuleMerger:
 
         from .lone_module import merge_alone
 
-        # Tensors that all modules share are sized for all, so one of each other shape stands beside this one.
-        shapes = {self._before[f"{name}.weight"].shape: name for name in [*self._modules, module] if self._keys[None]}
-        present, tensors = {module, *shapes.values()}, self._binding.peft_tensors
+        present = {module}
+        if self._keys[None]:
+            # Shared tensors, as in VeRA, are sized to fit all modules. So one module of each shape must be present.
+            module_by_shape = {self._before[f"{name}.weight"].shape: name for name in [*self._modules, module]}
+            present.update(module_by_shape.values())
+        tensors = self._binding.peft_tensors
         binding = dataclasses.replace(
             self._binding,
             loras={name: lora for name, lora in self._binding.loras.items() if name == f"{module}.weight"},
-            peft_modules={now: then for now, then in self._binding.peft_modules.items() if now in present},
+            peft_modules={name: saved for name, saved in self._binding.peft_modules.items() if name in present},
             peft_tensors={key: tensors[key] for name in (None, *present) for key in self._keys[name]},
             saved={}, rows={}, resized={}, verbatim=False,
             layout=dataclasses.replace(self._binding.layout, ties=[]),
@@ -92,14 +91,40 @@ class ModuleMerger:
             return merge_alone(module, binding, before)
 
 
+def _parameters_before_merge(modules: list[str], binding: Binding, template: Template) -> dict[str, PlannedTensor]:
+    """Return the modules' parameters as earlier adapters left them, or raise if a module cannot be merged alone."""
+    layout = binding.layout
+    method = binding.adapter.config.method
+    if method in WHOLE_MODEL:
+        raise NotStreamable(f"what {method} does to one module depends on the others")
+    entangled = {*binding.rows, *binding.resized, *layout.rearranged_on_load}
+    if moves_base(binding.adapter.config):
+        # Its initialization changes a weight under all of its tied names, and before any saved weight replaces it.
+        entangled |= {*binding.saved, *(name for group in layout.ties for name in group)}
+    before = {}
+    for module in modules:
+        if layout.modules[module] not in _MERGEABLE_KINDS and method != "LN_TUNING":
+            raise NotStreamable(f"it uses {method} on {module}, which is neither linear nor an embedding")
+        for parameter in layout.shapes.keys() & {f"{module}.weight", f"{module}.bias"}:
+            places = template.places(parameter)
+            is_whole = len(places) == 1 and all(place.whole for place in places.values())
+            if not is_whole or parameter in entangled or module in layout.unmergeable:
+                raise NotStreamable(f"it uses {method} on {parameter}, which is rearranged, tied or replaced")
+            [name] = places
+            saved = binding.saved.get(parameter)
+            before[parameter] = PlannedTensor(name, saved, "F32") if saved else template.tensors[name]
+    return before
+
+
 class _Merged(Computed):
-    """Kept while its tensor is written, which may take several passes, and no longer."""
+    """A merged parameter. It is kept only while its tensor is being written, which may take several passes."""
 
     kept_for_tensors = 0
 
     def __init__(self, merger: ModuleMerger, parameter: str, shape: Shape) -> None:
         super().__init__(shape, "F32")
-        self._merger, self._parameter = merger, parameter
+        self._merger = merger
+        self._parameter = parameter
 
     def compute(self) -> torch.Tensor:
         return self._merger.take(self._parameter)

@@ -1,6 +1,7 @@
-"""The factors that PiSSA and OLoRA took out of a weight before training, remembered for a run's other checkpoints.
+"""Recomputes the factors that PiSSA and OLoRA took out of a weight before training.
 
-They come from an SVD or a QR of the whole weight, which takes far longer than the merge.
+They come from an SVD or a QR of the whole weight, which takes far longer than the merge. So they are kept in the cache
+for the run's other checkpoints, as safetensors files.
 """
 
 import hashlib
@@ -21,26 +22,30 @@ METHODS = ("pissa", "olora")
 
 
 def residual(weight: torch.Tensor, method: str, rank: int, scale: float) -> torch.Tensor:
-    """What the initialisation left of a linear layer's weight: W − scale · B₀·A₀."""
+    """Return what the initialization left of a linear layer's weight: W − scale · B₀·A₀."""
     content = hashlib.sha256(byte_view(weight)).hexdigest()
     name = digest_of([content, list(weight.shape), method, rank, scale, peft.__version__])
-    if (factors := _recalled(name)) is None:
-        data = save(factors := _initialised(weight, method, rank, scale))
+    factors = _recalled(name)
+    if factors is None:
+        factors = _initialised(weight, method, rank, scale)
+        data = save(factors)
         with suppress(OSError):
             replace_file(cache_folder(FACTORS) / f"{name}.{sha256_of(data)}", data)
     return weight - scale * factors["b"] @ factors["a"]
 
 
 def _recalled(name: str) -> dict[str, torch.Tensor] | None:
-    """A file's suffix is its own digest, since damaged factors would give a wrong model."""
+    """Return the stored factors, or None. A file's suffix is its own sha256, so that damage is noticed."""
     for path in (cache_root() / FACTORS).glob(f"{name}.*"):
         with suppress(OSError, safetensors.SafetensorError):
-            if path.suffix == f".{sha256_of(data := path.read_bytes())}":
+            data = path.read_bytes()
+            if path.suffix == f".{sha256_of(data)}":
                 return load(data)
     return None
 
 
 def _initialised(weight: torch.Tensor, method: str, rank: int, scale: float) -> dict[str, torch.Tensor]:
+    """Let PEFT initialize a LoRA on this weight, and return its factors."""
     layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
     config = peft.LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=["0"], init_lora_weights=method)

@@ -1,40 +1,58 @@
-"""Checking that PEFT's merge of a layer computes what the live layer did."""
+"""Runs PEFT's merge, and checks that each merged layer computes what the live layer did.
 
-from collections.abc import Callable
-from typing import Any
+With some options, or on some kinds of layer, PEFT's methods merge without complaint into something else.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 
-from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.errors import MaterializeError, library_errors
 from peft_materialize.merge.inputs.adapters.binding import Binding
 
+# The hint for an adapter that cannot be merged.
 UNMERGED = "evaluate it unmerged, with PeftModel.from_pretrained"
 
 
-def probe_layers(model: Any, binding: Binding) -> Callable[[], None]:
-    """Run each adapted layer now, and return a check that the merged layer gives the same.
+class _Probe(NamedTuple):
+    """Random inputs for one layer, and its outputs before the merge."""
 
-    Some methods merge without complaint into something else, with some options or on some kinds of layer.
-    """
-    generator = torch.Generator().manual_seed(0)
-    probes = []
-    for name in binding.peft_modules:
-        layer, kind = model.get_submodule(name), binding.layout.modules[name]
-        if kind in ("linear", "conv1d", "embedding") and hasattr(layer, "get_base_layer"):
-            shape = binding.layout.shapes[f"{name}.weight"]
-            x = torch.randn(1, 8, shape[kind == "linear"], generator=generator)
-            x = torch.randint(shape[0], (1, 8), generator=generator) if kind == "embedding" else x
-            x = x.to(layer.get_base_layer().weight.device)
-            probes.append((name, x, layer(x), layer.get_base_layer()(x)))
+    module: str
+    inputs: torch.Tensor
+    with_adapter: torch.Tensor
+    without_adapter: torch.Tensor
 
-    def check() -> None:
-        for name, x, live, plain in probes:
-            error = (model.get_submodule(name)(x) - live).norm()
-            if not error <= 0.01 * (live - plain).norm() + 1e-4 * live.norm():
+
+def merge_and_check(live: Any, model: Any, binding: Binding) -> None:
+    """Merge the adapter into `model`, which the PEFT model `live` wraps. Raise if a layer's output changes."""
+    with library_errors(f"PEFT cannot merge {binding.adapter.files.label}", UNMERGED):
+        probes = _probe_layers(model, binding)
+        live.merge_and_unload()
+        for probe in probes:
+            error = (model.get_submodule(probe.module)(probe.inputs) - probe.with_adapter).norm()
+            effect = (probe.with_adapter - probe.without_adapter).norm()
+            if not error <= 0.01 * effect + 1e-4 * probe.with_adapter.norm():
                 raise MaterializeError(
-                    f"{binding.adapter.files.label}: PEFT's merge of {name} does not compute what the live "
+                    f"{binding.adapter.files.label}: PEFT's merge of {probe.module} does not compute what the live "
                     f"{binding.adapter.config.method} layer does",
                     UNMERGED,
                 )
 
-    return check
+
+def _probe_layers(model: Any, binding: Binding) -> list[_Probe]:
+    generator = torch.Generator().manual_seed(0)
+    probes = []
+    for name in binding.peft_modules:
+        layer = model.get_submodule(name)
+        kind = binding.layout.modules[name]
+        if kind not in ("linear", "conv1d", "embedding") or not hasattr(layer, "get_base_layer"):
+            continue
+        rows, columns = binding.layout.shapes[f"{name}.weight"]
+        if kind == "embedding":
+            inputs = torch.randint(rows, (1, 8), generator=generator)
+        else:
+            inputs = torch.randn(1, 8, columns if kind == "linear" else rows, generator=generator)
+        base_layer = layer.get_base_layer()
+        inputs = inputs.to(base_layer.weight.device)
+        probes.append(_Probe(name, inputs, layer(inputs), base_layer(inputs)))
+    return probes

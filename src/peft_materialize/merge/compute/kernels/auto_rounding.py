@@ -1,6 +1,7 @@
-"""`--rounding auto`: to nearest where the change survives that, else with gains, else stochastically.
+"""`--rounding auto`, which chooses for each tensor a way of rounding that keeps its change.
 
-A sink takes each byte once, so the choice is made before anything is written.
+It rounds to nearest if the change survives that. Otherwise it tries gains (see `gains.py`), and last stochastic
+rounding. A sink takes each byte only once, so the choice is made before anything is committed.
 """
 
 from collections.abc import Callable
@@ -12,28 +13,36 @@ from peft_materialize.merge.compute.plan import PlannedTensor
 from .gains import Array, Trial, solve_gains
 from .measure import Measure
 
-# A tensor up to this size is rounded to nearest in the sink's own buffer, and only then judged, which costs nothing.
+# A tensor up to this size fits the sink's buffer. It is rounded to nearest there and judged afterwards, which is free.
 _SMALL_BYTES = 7 << 19
 
 
 class Writer(Protocol):
-    def write(self, sink: Sink, gains: Array | None = None) -> Measure: ...
+    """Computes one tensor. `PlainLora` and `Renderer` are the two implementations."""
+
+    def write(self, sink: Sink, gains: Array | None = None) -> Measure:
+        """Write the whole tensor, and measure its rounding. With `gains`, the measure is empty: the trial has it."""
 
     def probe(self) -> Measure:
-        """Rounding to nearest, measured on a few rows."""
+        """Estimate, from a few rows, what rounding to nearest would keep."""
 
-    def try_gains(self, gains: Array) -> Trial: ...
+    def try_gains(self, gains: Array) -> Trial:
+        """Measure what rounding with these gains would keep for each input, without writing anything."""
 
 
 def write_auto(
     tensor: PlannedTensor,
     sink: Sink,
     nearest: Writer,
-    with_gains: Callable[[], Writer],
-    stochastic: Callable[[], Measure],
+    writer_for_gains: Callable[[], Writer],
+    stochastic_writer: Callable[[], Writer],
 ) -> Measure:
-    """`with_gains` gives a writer that can take this tensor's gains, and `stochastic` writes it that way."""
-    if tensor.size <= _SMALL_BYTES:
+    """Write a tensor with the first way of rounding that keeps its change, and return the measure of that.
+
+    The last two writers are created on demand, since they may import torch.
+    """
+    is_small = tensor.size <= _SMALL_BYTES
+    if is_small:
         estimate = nearest.write(MemorySink(sink.reserve(tensor.size)))
         if estimate.survives:
             sink.commit(tensor.size)
@@ -44,16 +53,23 @@ def write_auto(
             estimate = nearest.write(DiscardSink())
         if estimate.survives:
             return nearest.write(sink)
+
     matrices, rows, columns = tensor.grid
-    share = estimate.kept / estimate.delta
-    # In a vector, each input has one weight. A blend does not know which way its matrices lie.
+    share_kept = estimate.kept / estimate.delta
+    # Gains need many weights for each input. A vector has only one, and a blend sees every tensor as a vector.
     if columns > 1:
-        writer = with_gains()
-        if solution := solve_gains(writer.try_gains, (matrices, rows if tensor.inputs_are_rows else columns), share):
-            (nearest if solution.gains is None else writer).write(sink, solution.gains)
+        writer = writer_for_gains()
+        inputs = rows if tensor.inputs_are_rows else columns
+        solution = solve_gains(writer.try_gains, (matrices, inputs), share_kept)
+        if solution:
+            if solution.gains is None:
+                nearest.write(sink)
+            else:
+                writer.write(sink, solution.gains)
             return solution.measure
-    elif tensor.size > _SMALL_BYTES and share > 0.5 and nearest.write(DiscardSink()).survives:
+    elif not is_small and share_kept > 0.5 and nearest.write(DiscardSink()).survives:  # the probe was too pessimistic
         return nearest.write(sink)
-    measure = stochastic()
+
+    measure = stochastic_writer().write(sink)
     measure.rounding = "stochastic"
     return measure

@@ -1,4 +1,4 @@
-"""Where the arithmetic runs."""
+"""Opens the device that `--device` names."""
 
 import importlib
 
@@ -8,6 +8,7 @@ from peft_materialize.common.errors import MaterializeError
 
 
 def open_device(name: str) -> torch.device:
+    """Return the device for a name such as "cuda:1", or raise if this machine lacks it."""
     kind, _, index = name.partition(":")
     hint = "use --device cpu, or a machine and a build of torch that have one"
     if kind == "npu":

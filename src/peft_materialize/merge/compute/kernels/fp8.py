@@ -13,7 +13,7 @@ from peft_materialize.formats.tensors.dtypes import byte_view, torch_dtype
 from peft_materialize.merge.compute.plan import Fp8Rows, PlannedTensor
 
 from .measure import Measure
-from .rounding import StochasticRounder
+from .stochastic import StochasticRounder
 from .tiles import Renderer
 
 _LARGEST, _LEAST_NORMAL = 448.0, 2.0**-6  # of E4M3
@@ -43,7 +43,7 @@ def write_fp8(tensor: PlannedTensor, device: torch.device, stochastic: bool, sin
             base_scales = _scales(base, row, tensor.fp8)
             moved = e4m3_values(codes) * scales - e4m3_values(_codes(base / base_scales, noise)) * base_scales
             measure.add(base, after, base + moved, weight)
-    measure.extend(tensor.source.numel)
+    measure.extrapolate_base(tensor.source.numel)
     return measure if tensor.changes and tensor.fp8.part == "codes" else None
 
 

@@ -1,4 +1,7 @@
-"""The bytes of a planned tensor. Copies and plain LoRA need no torch, which is loaded only for the rest."""
+"""`Kernel` computes the bytes of a planned tensor, with the cheapest code that can.
+
+A copy and a plain LoRA need no torch, which takes seconds to import. So this module imports the others on demand.
+"""
 
 from __future__ import annotations
 
@@ -21,120 +24,155 @@ if TYPE_CHECKING:
     from .auto_rounding import Writer
     from .measure import Measure
 
-_COPY_BYTES = 1 << 21
+_COPY_CHUNK_BYTES = 1 << 21
 
 
 @functools.cache
 def _module(name: str) -> Any:
-    """One of ours that needs numpy, which a cache hit must not import. An import statement for each tensor is slow."""
+    """Import a module of this package on demand. An `import` statement in a function would be slow for each tensor."""
     return importlib.import_module(f".{name}", __package__)
 
 
 @functools.cache
-def _has_llvmlite() -> bool:
+def _can_run_compiled_code() -> bool:
     try:
-        _module("machine_code")
-    except (ImportError, OSError):  # it is missing, or its library does not load here: torch then does it all
+        _module("jit")
+    except (ImportError, OSError):  # llvmlite is missing, or its library does not load here
         return False
     return True
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """Computes planned tensors on one device, with one of the values of `--rounding`."""
+
     device: str = "cpu"
     rounding: str = "nearest"
 
     def check(self) -> None:
+        """Raise if the device is not available."""
         if self.device != "cpu":
             from .devices import open_device
 
             open_device(self.device)
 
     def write(self, tensor: PlannedTensor, sink: Sink, in_pool: bool = False) -> Measure | None:
-        """Returns what rounding did, for a tensor that changes."""
-        if tensor.is_copy and isinstance(source := tensor.source, Stored):
-            for start in range(0, tensor.size, _COPY_BYTES):
-                room = sink.reserve(min(_COPY_BYTES, tensor.size - start))
-                source.file.read_into(source.offset + start, room)
-                sink.commit(len(room))
+        """Write a tensor's bytes to the sink. If it has changes, return how much of them the rounding kept.
+
+        Pass `in_pool` from one of several worker threads, so that torch does not start more threads of its own.
+        """
+        if tensor.is_copy:
+            _copy(tensor, sink)
             return None
         if not tensor.size:
             return None
         start_next_output_tensor()
         with ExitStack() as stack:
-            return _OneTensor(self, tensor, in_pool, stack).write(sink)
-
-    def name_for(self, tensors: Iterable[PlannedTensor]) -> str:
-        """For the manifest, since the two kernels may differ by one rounding step in rare weights."""
-        return "compiled" if self.rounding != "stochastic" and any(map(self.can_compile, tensors)) else "torch"
-
-    def can_compile(self, tensor: PlannedTensor) -> bool:
-        plain_lora = _module("plain_lora") if self.device == "cpu" and tensor.changes and _has_llvmlite() else None
-        return bool(plain_lora and plain_lora.is_one_lora(tensor))
+            return _TensorJob(self, tensor, in_pool, stack).write(sink)
 
     def load(self, tensor: PlannedTensor) -> torch.Tensor:
+        """Compute a tensor into CPU memory."""
         import torch
 
         shape = tensor.shape
-        if not tensor.source.itemsize:  # torch counts such values by the byte
-            shape = (*shape[:-1], byte_size(shape[-1], tensor.dtype)) if shape[-1] % 4 == 0 else (tensor.size,)
+        if not tensor.source.itemsize:  # values are smaller than a byte, and torch counts those by the byte
+            rows_are_whole_bytes = shape[-1] % 4 == 0
+            shape = (*shape[:-1], byte_size(shape[-1], tensor.dtype)) if rows_are_whole_bytes else (tensor.size,)
         result = torch.empty(shape, dtype=torch_dtype(tensor.dtype), device="cpu")
         self.write(tensor, MemorySink(byte_view(result)))
         return result
 
+    def name_for(self, tensors: Iterable[PlannedTensor]) -> str:
+        """Return "compiled" or "torch" for the manifest. The two may differ by one rounding step in rare weights."""
+        if self.rounding != "stochastic" and any(map(self.can_compile, tensors)):
+            return "compiled"
+        return "torch"
 
-class _OneTensor:
-    """Chooses the code that computes a tensor. torch is loaded, and set to exact arithmetic, on first need."""
+    def can_compile(self, tensor: PlannedTensor) -> bool:
+        """Return whether the compiled kernel can merge this tensor on this machine."""
+        if self.device != "cpu" or not tensor.changes or not _can_run_compiled_code():
+            return False
+        return bool(_module("plain_lora").is_one_lora(tensor))
+
+
+def _copy(tensor: PlannedTensor, sink: Sink) -> None:
+    source = tensor.source
+    assert isinstance(source, Stored)
+    size = tensor.size
+    for start in range(0, size, _COPY_CHUNK_BYTES):
+        buffer = sink.reserve(min(_COPY_CHUNK_BYTES, size - start))
+        source.file.read_into(source.offset + start, buffer)
+        sink.commit(len(buffer))
+
+
+class _TensorJob:
+    """Chooses the code that computes one tensor. It imports and sets up torch only if that code needs it."""
 
     def __init__(self, kernel: Kernel, tensor: PlannedTensor, in_pool: bool, stack: ExitStack) -> None:
-        self._kernel, self._tensor, self._in_pool, self._stack = kernel, tensor, in_pool, stack
-        self._uses_torch = False
+        self._kernel = kernel
+        self._tensor = tensor
+        self._in_pool = in_pool
+        self._stack = stack  # holds torch's settings until the tensor is written
+        self._torch_is_set_up = False
 
     def write(self, sink: Sink) -> Measure | None:
-        tensor, rounding = self._tensor, self._kernel.rounding
+        tensor = self._tensor
+        rounding = self._kernel.rounding
         if tensor.fp8:
             from .fp8 import write_fp8
 
-            return write_fp8(tensor, self._device(), rounding == "stochastic", sink)
+            return write_fp8(tensor, self._set_up_torch(), rounding == "stochastic", sink)
         if not tensor.changes:
-            if tensor.dtype in FLOATS:
-                self._renderer().write(sink)
-            else:
-                sink.reserve(tensor.size)[:] = byte_view(tensor.source.load())
-                sink.commit(tensor.size)
+            self._write_unchanged(sink)
             return None
         if rounding == "stochastic":
-            return self._renderer(stochastic=True).write(sink)
+            return self._stochastic_writer().write(sink)
         fastest = self._fastest_writer()
         if rounding == "nearest" or tensor.dtype not in ("BF16", "F16"):
             return fastest.write(sink)
-        measure: Measure = _module("auto_rounding").write_auto(
-            tensor,
-            sink,
-            fastest,
-            with_gains=self._renderer if tensor.inputs_are_rows else lambda: fastest,
-            stochastic=lambda: self._renderer(stochastic=True).write(sink),
-        )
+
+        def writer_for_gains() -> Writer:
+            # The compiled kernel can only apply a gain to each column.
+            return self._torch_writer() if tensor.inputs_are_rows else fastest
+
+        write_auto = _module("auto_rounding").write_auto
+        measure: Measure = write_auto(tensor, sink, fastest, writer_for_gains, self._stochastic_writer)
         return measure
+
+    def _write_unchanged(self, sink: Sink) -> None:
+        """Write a tensor that has no edits, but must be cast, decoded or assembled."""
+        tensor = self._tensor
+        if tensor.dtype in FLOATS:
+            self._torch_writer().write(sink)
+        else:
+            sink.reserve(tensor.size)[:] = byte_view(tensor.source.load())
+            sink.commit(tensor.size)
 
     def _fastest_writer(self) -> Writer:
         if not self._kernel.can_compile(self._tensor):
-            return self._renderer()
-        if not isinstance(self._tensor.source, Stored):  # torch decodes it
-            self._device()
-        writer: Writer = _module("plain_lora").PlainLora(self._tensor, lambda: self._renderer().write(DiscardSink()))
+            return self._torch_writer()
+        if not isinstance(self._tensor.source, Stored):
+            self._set_up_torch()  # which decodes the base
+        writer: Writer = _module("plain_lora").PlainLora(self._tensor, self._check_for_overflow)
         return writer
 
-    def _renderer(self, stochastic: bool = False) -> Writer:
+    def _check_for_overflow(self) -> None:
+        self._torch_writer().write(DiscardSink())
+
+    def _stochastic_writer(self) -> Writer:
+        return self._torch_writer(stochastic=True)
+
+    def _torch_writer(self, stochastic: bool = False) -> Writer:
         from .tiles import Renderer
 
-        return Renderer(self._tensor, self._device(), stochastic)
+        return Renderer(self._tensor, self._set_up_torch(), stochastic)
 
-    def _device(self) -> torch.device:
+    def _set_up_torch(self) -> torch.device:
+        """Put this thread's torch into exact fp32 until the tensor is written, and return the device."""
         from .devices import open_device
         from .precision import exact_arithmetic
 
-        if not self._uses_torch:
+        if not self._torch_is_set_up:
             self._stack.enter_context(exact_arithmetic(single_threaded=self._in_pool))
-            self._uses_torch = True
+            self._torch_is_set_up = True
         return open_device(self._kernel.device)

@@ -1,4 +1,4 @@
-"""The arithmetic of each edit. A step changes a tile, which is some whole rows of one matrix, in place and in fp32."""
+"""The arithmetic of each kind of edit, in torch. `start_step` turns an edit into a function that changes a tile."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from peft_materialize.merge.compute.edits import (
     ReplaceRows,
 )
 
-from .combining import Delta, combiner
+from .combining import Delta, Scan, combiner
 
 # Below this sin θ, SLERP's weights are LERP's to 1e-6, or, for opposite vectors, above a thousand.
 _LEAST_SINE = 1e-3
@@ -30,29 +30,37 @@ _LEAST_SINE = 1e-3
 
 @dataclass(frozen=True)
 class Matrix:
-    """The matrix that an edit is about to see."""
+    """The matrix that an edit is about to change."""
 
-    index: int
+    index: int  # its position in the tensor's stack of matrices
     rows: int
     columns: int
     tile_rows: int
-    place: Callable[[Tensor], Tensor]  # onto the tiles' device and dtype
-    scan: Callable[[], Iterator[tuple[Tensor, int]]]  # a pass over its tiles, as they are before this edit
+    to_working_memory: Callable[[Tensor], Tensor]  # converts a tensor to the tiles' device and dtype
+    scan: Scan  # starts a pass over its tiles, as they are before this edit
 
     def rows_of(self, source: Source, row: int, tile: Tensor) -> Tensor:
+        """Return the values that correspond to a tile, from another tensor of the same shape."""
         start = (self.index * self.rows + row) * self.columns
-        return self.place(source.read(start, start + tile.numel())).view(tile.shape)
+        return self.to_working_memory(source.read(start, start + tile.numel())).view(tile.shape)
 
 
 @dataclass(frozen=True)
 class TileStep:
-    apply: Callable[[Tensor, int], object]  # takes a tile and its first row
-    spread: bool = False  # over the whole matrix, so that a sample of tiles can measure it
-    energy: Tensor | None = None  # roughly its share in each row, if that is known to be uneven
-    bounded: bool = False  # too small to overflow bf16 or fp32
+    """One edit, ready to be applied to the tiles of one matrix."""
+
+    # Changes a tile in place, given the tile and the index of its first row.
+    apply: Callable[[Tensor, int], object]
+    # Whether the change is spread over the whole matrix, so that a sample of tiles can measure it.
+    spread: bool = False
+    # Roughly the squared size of the change in each row, if that is known to be uneven.
+    energy: Tensor | None = None
+    # Whether the change is known to be too small to overflow bf16 or fp32.
+    bounded: bool = False
 
 
 def start_step(edit: Edit, matrix: Matrix) -> TileStep:
+    """Prepare an edit for one matrix. That reads its factors, and may take a pass over the matrix to find norms."""
     match edit:
         case LowRank():
             return _low_rank(edit, matrix)
@@ -72,6 +80,8 @@ def start_step(edit: Edit, matrix: Matrix) -> TileStep:
 
 
 def _delta(edits: tuple[Edit, ...], matrix: Matrix) -> Delta:
+    """Return a function that computes the change that one adapter's edits make to a tile, without making it."""
+
     def scan(earlier: list[TileStep]) -> Iterator[tuple[Tensor, int]]:
         for tile, row in matrix.scan():
             for step in earlier:
@@ -80,8 +90,9 @@ def _delta(edits: tuple[Edit, ...], matrix: Matrix) -> Delta:
 
     steps: list[TileStep] = []
     for edit in edits:
-        steps.append(start_step(edit, dataclasses.replace(matrix, scan=functools.partial(scan, list(steps)))))
-    # What only adds is computed from zero. Adding it to W and subtracting W again would round it.
+        after_earlier_steps = dataclasses.replace(matrix, scan=functools.partial(scan, list(steps)))
+        steps.append(start_step(edit, after_earlier_steps))
+    # Edits that only add are applied to zeros. Adding them to W and subtracting W again would round them.
     only_adds = all(isinstance(edit, LowRank | Add) for edit in edits)
 
     def delta(tile: Tensor, row: int) -> Tensor:
@@ -95,37 +106,46 @@ def _delta(edits: tuple[Edit, ...], matrix: Matrix) -> Delta:
 
 def _low_rank(edit: LowRank, matrix: Matrix) -> TileStep:
     factors = edit.factors(matrix.index, matrix.rows, lambda source, start, stop: source.read(start, stop))
-    left, right = (matrix.place(factor).contiguous() for factor in factors)
+    left, right = (matrix.to_working_memory(factor).contiguous() for factor in factors)
     energy = left.norm(dim=1).square_()
     bounded = float(energy.max().sqrt() * right.norm()) * abs(edit.scale) < 1e30
     # PEFT rounds the product, scales it and adds it. One fused call gives the same bits if scaling is exact
     # and the sum over r is not split into blocks.
-    if abs(math.frexp(edit.scale)[0]) == 0.5 and len(right) <= 64:
+    scale_is_power_of_two = abs(math.frexp(edit.scale)[0]) == 0.5
+    if scale_is_power_of_two and len(right) <= 64:
         scaled = left * edit.scale
-        return TileStep(lambda tile, row: tile.addmm_(scaled[row : row + len(tile)], right), True, energy, bounded)
+
+        def apply_fused(tile: Tensor, row: int) -> None:
+            tile.addmm_(scaled[row : row + len(tile)], right)
+
+        return TileStep(apply_fused, spread=True, energy=energy, bounded=bounded)
     product = empty_tensor((matrix.tile_rows, matrix.columns), left.dtype, left.device)
 
     def apply(tile: Tensor, row: int) -> None:
         tile.add_(product[: len(tile)].addmm_(left[row : row + len(tile)], right, beta=0).mul_(edit.scale))
 
-    return TileStep(apply, True, energy, bounded)
+    return TileStep(apply, spread=True, energy=energy, bounded=bounded)
 
 
 def _renormalize(edit: Renormalize, matrix: Matrix) -> TileStep:
-    magnitude = matrix.place(edit.magnitude.load()).view(-1)
+    magnitude = matrix.to_working_memory(edit.magnitude.load()).view(-1)
     if not edit.by_column:
-        return TileStep(
-            lambda tile, row: tile.mul_((magnitude[row : row + len(tile)] / tile.norm(dim=1))[:, None]), True
-        )
+
+        def renormalize_rows(tile: Tensor, row: int) -> None:
+            factors = magnitude[row : row + len(tile)] / tile.norm(dim=1)
+            tile.mul_(factors[:, None])
+
+        return TileStep(renormalize_rows, spread=True)
+    # A column runs through every tile, so its norm takes a pass of its own.
     squares = magnitude.cpu().double().zero_()
     for tile, _ in matrix.scan():
         squares += tile.square().sum(0).cpu()
-    factor = magnitude / matrix.place(squares.sqrt())
-    return TileStep(lambda tile, row: tile.mul_(factor), True)
+    factor = magnitude / matrix.to_working_memory(squares.sqrt())
+    return TileStep(lambda tile, row: tile.mul_(factor), spread=True)
 
 
 def _replace_rows(edit: ReplaceRows, matrix: Matrix) -> TileStep:
-    values = matrix.place(edit.values.load())
+    values = matrix.to_working_memory(edit.values.load())
     indices = torch.tensor(edit.indices, device=values.device)
 
     def apply(tile: Tensor, row: int) -> None:
@@ -136,17 +156,33 @@ def _replace_rows(edit: ReplaceRows, matrix: Matrix) -> TileStep:
 
 
 def _interpolate(edit: Interpolate, matrix: Matrix) -> TileStep:
-    own, others = 1 - edit.alpha, edit.alpha
-    if edit.spherical and math.sin(angle := _angle(edit.other, matrix)) > _LEAST_SINE:
-        own, others = (math.sin(share * angle) / math.sin(angle) for share in (own, others))
-    return TileStep(lambda tile, row: tile.mul_(own).add_(matrix.rows_of(edit.other, row, tile), alpha=others), True)
+    own_weight = 1 - edit.alpha
+    other_weight = edit.alpha
+    if edit.spherical:
+        angle = _angle(edit.other, matrix)
+        if math.sin(angle) > _LEAST_SINE:
+            own_weight = math.sin(own_weight * angle) / math.sin(angle)
+            other_weight = math.sin(other_weight * angle) / math.sin(angle)
+
+    def apply(tile: Tensor, row: int) -> None:
+        tile.mul_(own_weight).add_(matrix.rows_of(edit.other, row, tile), alpha=other_weight)
+
+    return TileStep(apply, spread=True)
 
 
 def _angle(other: Source, matrix: Matrix) -> float:
-    """0 if it has none. Sums in fp64 give θ to about 1e-8, where fp32 cannot tell close checkpoints apart."""
-    aa = ab = bb = 0.0
+    """Return the angle between the matrix and another tensor, as flat vectors, or 0 if it is undefined.
+
+    The sums are in fp64, which gives the angle to about 1e-8. fp32 could not tell close checkpoints apart.
+    """
+    own_squares = other_squares = dot = 0.0
     for tile, row in matrix.scan():
-        a, b = tile.view(-1).double(), matrix.rows_of(other, row, tile).view(-1).double()
-        aa, ab, bb = aa + float(a.dot(a)), ab + float(a.dot(b)), bb + float(b.dot(b))
-    lengths = math.sqrt(aa) * math.sqrt(bb)
-    return math.acos(max(-1.0, min(1.0, ab / lengths))) if 0 < lengths < math.inf else 0.0
+        ours = tile.view(-1).double()
+        theirs = matrix.rows_of(other, row, tile).view(-1).double()
+        own_squares += float(ours.dot(ours))
+        other_squares += float(theirs.dot(theirs))
+        dot += float(ours.dot(theirs))
+    lengths = math.sqrt(own_squares) * math.sqrt(other_squares)
+    if not 0 < lengths < math.inf:
+        return 0.0
+    return math.acos(max(-1.0, min(1.0, dot / lengths)))

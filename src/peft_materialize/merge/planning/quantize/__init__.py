@@ -1,1 +1,1 @@
-"""`--quantize`: a step from a plan of floats to the plan that is written."""
+"""`--quantize`, which turns the plan of a float model into the plan of a quantized one. Start with `step.py`."""

@@ -1,4 +1,4 @@
-"""`--quantize fp8`: the linear layers of the language model, in compressed-tensors' scheme FP8_DYNAMIC."""
+"""`--quantize fp8`, which stores the language model's linear layers in compressed-tensors' scheme FP8_DYNAMIC."""
 
 import dataclasses
 import re
@@ -26,11 +26,8 @@ _ALL_EXPERTS = r"re:.*\.experts(\..*)?$"
 
 
 def to_fp8(plan: Plan, layout: Layout, label: str) -> tuple[Plan, Settings]:
-    matrices = {name for name, tensor in plan.tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight")}
-    suited = {name for name in matrices if _is_suited(plan.tensors[name], layout)}
-    mixers = mamba1_mixers(matrices)  # vLLM builds their projections with no quantization
-    suited = {name for name in suited if module_of(module_of(name)) not in mixers}
-    chosen = suited - with_fused_siblings(matrices - suited, suited)
+    """Return the plan with its linear layers in FP8, and the `quantization_config` that describes it."""
+    chosen = _matrices_to_quantize(plan, layout)
     if not chosen:
         raise MaterializeError(
             f"--quantize fp8 finds no linear layer in the blocks of {label}", "drop the flag to write floats"
@@ -39,9 +36,12 @@ def to_fp8(plan: Plan, layout: Layout, label: str) -> tuple[Plan, Settings]:
     for name, tensor in plan.tensors.items():
         parts = _codes_and_scales(tensor, name in plan.changed) if name in chosen else [tensor]
         tensors |= {part.name: part for part in parts}
-    ignore, findings = float_layer_names(plan, chosen, layout) + _other_towers(layout), list(plan.findings)
-    if stacks := [tensor for tensor in plan.tensors.values() if _is_stack_of_experts(tensor, layout)]:
-        ignore += [] if any(".experts." in name for name in chosen) else [_ALL_EXPERTS]
+    ignore = float_layer_names(plan, chosen, layout) + _other_towers(layout)
+    findings = list(plan.findings)
+    stacks = [tensor for tensor in plan.tensors.values() if _is_stack_of_experts(tensor, layout)]
+    if stacks:
+        if not any(".experts." in name for name in chosen):
+            ignore.append(_ALL_EXPERTS)
         message = (
             f"--quantize fp8 leaves {format_size(sum(stack.size for stack in stacks))} of experts as floats, because "
             f"the scheme has no form for a stack of them, such as {stacks[0].name}"
@@ -50,12 +50,26 @@ def to_fp8(plan: Plan, layout: Layout, label: str) -> tuple[Plan, Settings]:
     return dataclasses.replace(plan, tensors=tensors, findings=tuple(findings), as_floats=plan), fp8_dynamic(ignore)
 
 
+def _matrices_to_quantize(plan: Plan, layout: Layout) -> set[str]:
+    matrices = {name for name, tensor in plan.tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight")}
+    suited = {name for name in matrices if _is_suited(plan.tensors[name], layout)}
+    mixers = mamba1_mixers(matrices)  # vLLM builds their projections with no quantization
+    suited = {name for name in suited if module_of(module_of(name)) not in mixers}
+    # A matrix that vLLM fuses with one that stays floats must stay floats too.
+    return suited - with_fused_siblings(matrices - suited, suited)
+
+
 def _is_suited(tensor: PlannedTensor, layout: Layout) -> bool:
-    """Heads, embeddings, routers and the towers for images and sound stay floats, as in published FP8 models."""
+    """Return whether a matrix is a linear layer in one of the language model's blocks.
+
+    Heads, embeddings, routers and the towers for images and sound stay floats, as in published FP8 models.
+    """
     name = tensor.name
     if tensor.dtype not in FLOATS or not _IN_A_BLOCK.fullmatch(name) or _ROUTER.fullmatch(module_of(name)):
         return False
-    if not (placement := layout.placements.get(name)):  # such as the layer that predicts a second token
+    placement = layout.placements.get(name)
+    if not placement:
+        # transformers does not load it, as with a layer for multi-token prediction. We do what the base did.
         return isinstance(tensor.source, Dequantized)
     parameter = placement.parameter
     is_linear = placement.expert is not None or layout.modules.get(module_of(parameter)) == "linear"
@@ -69,11 +83,12 @@ def _is_suited(tensor: PlannedTensor, layout: Layout) -> bool:
 
 def _is_stack_of_experts(tensor: PlannedTensor, layout: Layout) -> bool:
     placement = layout.placements.get(tensor.name)
-    return len(tensor.shape) == 3 and bool(re.search(r"expert|moe", placement.parameter if placement else tensor.name))
+    name = placement.parameter if placement else tensor.name
+    return len(tensor.shape) == 3 and bool(re.search(r"expert|moe", name))
 
 
 def _other_towers(layout: Layout) -> list[str]:
-    """As patterns, since vLLM has names of its own for the layers inside them."""
+    """Return patterns for the towers beside the language model. vLLM has its own names for the layers in them."""
     if not layout.text_tower:
         return []
     parent = layout.text_tower.rpartition(".")[0]
@@ -82,15 +97,21 @@ def _other_towers(layout: Layout) -> list[str]:
 
 
 def _codes_and_scales(tensor: PlannedTensor, will_change: bool) -> list[PlannedTensor]:
-    name, source, old_grid = tensor.name, tensor.source, None
+    """Plan the two tensors that store a matrix in FP8. `will_change` is for an engine that has no edits yet."""
+    name = tensor.name
+    source = tensor.source
+    old_grid = None
     scale_dtype = "BF16" if tensor.dtype == "BF16" else "F32"  # fp16 has too few bits for such small numbers
     if isinstance(source, Scaled) and isinstance(source.codes, ByteCodes) and source.codes.stored.dtype == "F8_E4M3":
-        codes, scales = source.codes.stored, source.scales
-        has_the_scheme = scales.shape == (tensor.shape[0], 1) and scales.dtype in FLOATS and not source.zeros
-        if has_the_scheme and not tensor.changes and not will_change:
+        codes = source.codes.stored
+        scales = source.scales
+        is_fp8_by_row = scales.shape == (tensor.shape[0], 1) and scales.dtype in FLOATS and not source.zeros
+        if is_fp8_by_row and not tensor.changes and not will_change:
             return [PlannedTensor(name, codes, codes.dtype), PlannedTensor(f"{name}_scale", scales, scales.dtype)]
-        source = old_grid = source.unrounded()
-        scale_dtype = scale_dtype if scales.dtype == "BF16" else "F32"
+        old_grid = source.unrounded()
+        source = old_grid
+        if scales.dtype != "BF16":
+            scale_dtype = "F32"  # so that it holds the old scales exactly
     return [
         structs.replace(tensor, source=source, dtype="F8_E4M3", fp8=Fp8Rows("codes", scale_dtype, old_grid)),
         structs.replace(

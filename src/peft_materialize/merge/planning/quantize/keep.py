@@ -1,4 +1,4 @@
-"""`--quantize keep`: the layers that did not change stay the base's own bytes, and the others become floats."""
+"""`--quantize keep`, which copies the base's unchanged layers as they are, and writes the changed ones as floats."""
 
 import dataclasses
 
@@ -18,15 +18,17 @@ from .layers import float_layer_names, layer_names, module_of, with_fused_siblin
 
 
 def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]:
-    """The plan, and its quantization settings. It has none if no layer can stay quantized."""
-    quantized = {name: s.stored_as for name, s in base.tensors.items() if isinstance(s, Dequantized)}
+    """Return the partly quantized plan and its `quantization_config`, which is None if no layer can stay quantized."""
+    # The names of the stored parts, such as codes and scales, of each quantized weight.
+    quantized = {name: source.stored_as for name, source in base.tensors.items() if isinstance(source, Dequantized)}
     if not base.quantization or not quantized:
         raise MaterializeError(
             f"--quantize keep needs a base that is stored quantized, and {base.label} is stored as floats",
             "drop the flag, or use --quantize fp8",
         )
     method = str(method_of(base.quantization))
-    if not (with_float_layers := FORMATS[method].with_float_layers):
+    with_float_layers = FORMATS[method].with_float_layers
+    if not with_float_layers:
         raise MaterializeError(
             f"--quantize keep does not apply to {base.label}, which is quantized with {method}",
             "use --quantize fp8, or drop the flag to write floats",
@@ -41,11 +43,10 @@ def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]
     if settings is None and not floated:
         settings = base.quantization
     if settings is None or not kept:
-        why = (
-            f"vLLM cannot load {method} with these layers as floats and others not"
-            if kept
-            else "every one of them changes"
-        )
+        if kept:
+            why = f"vLLM cannot load {method} with these layers as floats and others not"
+        else:
+            why = "every one of them changes"
         message = f"--quantize keep kept no quantized layer, as {why}: the output is floats. Try --quantize fp8"
         return dataclasses.replace(plan, findings=(*plan.findings, finding("left-as-floats", message))), None
 
@@ -54,16 +55,20 @@ def keep(plan: Plan, base: Base, layout: Layout) -> tuple[Plan, Settings | None]
 
     tensors: dict[str, PlannedTensor] = {}
     for name, tensor in plan.tensors.items():
-        tensors |= {part: copy(part) for part in quantized[name]} if name in kept else {name: tensor}
+        if name in kept:
+            tensors |= {part: copy(part) for part in quantized[name]}
+        else:
+            tensors[name] = tensor
     tensors |= {name: copy(name) for name in _run_time_scales(base, quantized, floated)}
     files = dict(plan.side_files)
-    if method == "modelopt" and (file := base.side_files.get(modelopt.SIDE_FILE)):  # NVIDIA's own servers read it
-        files[modelopt.SIDE_FILE] = json_bytes(modelopt.with_float_layers(file.read_object(), floats))
+    if method == "modelopt" and modelopt.SIDE_FILE in base.side_files:  # NVIDIA's own servers read it
+        side_settings = base.side_files[modelopt.SIDE_FILE].read_object()
+        files[modelopt.SIDE_FILE] = json_bytes(modelopt.with_float_layers(side_settings, floats))
     return dataclasses.replace(plan, tensors=tensors, side_files=files, as_floats=plan), settings
 
 
 def _changed(plan: Plan, base: Base, layout: Layout) -> set[str]:
-    """The base's tensors that the output lacks, or holds with other values."""
+    """Return the base's tensors that the output lacks, or holds with other values."""
     changed = set(plan.changed)
     for name, source in base.tensors.items():
         if name not in plan.tensors or plan.tensors[name].changes or plan.tensors[name].source is not source:
@@ -71,15 +76,18 @@ def _changed(plan: Plan, base: Base, layout: Layout) -> set[str]:
     rearranged = {
         name for name, placement in layout.placements.items() if placement.parameter in layout.rearranged_on_load
     }
-    return changed | rearranged if changed & rearranged else changed  # the engine writes those back together
+    if changed & rearranged:  # the transformers engine writes all of those back together
+        changed |= rearranged
+    return changed
 
 
 def _run_time_scales(base: Base, quantized: dict[str, tuple[str, ...]], floated: set[str]) -> list[str]:
-    """Those of the KV cache, and those of the activations of the layers that stay quantized."""
+    """Return the names of the base's scales for the KV cache, and for the activations of layers that stay quantized."""
     weights = {part for parts in quantized.values() for part in parts} | base.tensors.keys()
     float_modules = set(map(module_of, floated))
-    return [
-        name
-        for name in base.stored_tensors
-        if name not in weights and (module_of(name) not in float_modules or name.rpartition(".")[2][:2] in ("k_", "v_"))
-    ]
+    scales = []
+    for name in base.stored_tensors:
+        is_for_kv_cache = name.rpartition(".")[2].startswith(("k_", "v_"))
+        if name not in weights and (is_for_kv_cache or module_of(name) not in float_modules):
+            scales.append(name)
+    return scales

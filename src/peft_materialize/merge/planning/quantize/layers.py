@@ -29,37 +29,40 @@ _EXPERTS = re.compile(r".*\.experts(?=\.)")
 
 
 def module_of(tensor: str) -> str:
+    """Return the name without its last part, such as "model.norm" for "model.norm.weight"."""
     return tensor.rpartition(".")[0]
 
 
 def _fused_layers(tensor: str) -> set[str]:
-    """Names for the layers of vLLM's that the tensor may be a part of. All the experts of a block are one layer."""
-    if experts := _EXPERTS.match(tensor):
+    """Return an id for each layer of vLLM's that the tensor may be part of. A block's experts are all one layer."""
+    experts = _EXPERTS.match(tensor)
+    if experts:
         return {experts[0]}
     parent, _, leaf = module_of(tensor).rpartition(".")
     return {f"{parent}.{'+'.join(group)}" for group in _FUSED if leaf in group} or {tensor}
 
 
 def with_fused_siblings(tensors: Iterable[str], among: Iterable[str]) -> set[str]:
-    """Those of `among` that are one of `tensors`, or that vLLM fuses with one."""
+    """Return the names in `among` that are in `tensors`, or that vLLM fuses with one of those."""
     layers = {layer for tensor in tensors for layer in _fused_layers(tensor)}
     return {tensor for tensor in among if _fused_layers(tensor) & layers}
 
 
 def layer_names(tensors: Iterable[str], layout: Layout) -> list[str]:
-    """For a list of layers to skip. vLLM goes by the names on disk, and transformers by those in memory."""
+    """Return every name of these tensors' layers. vLLM uses the names on disk, and transformers those in memory."""
     names = set()
     for tensor in tensors:
         names.add(module_of(tensor))
-        if experts := _EXPERTS.match(tensor):
+        experts = _EXPERTS.match(tensor)
+        if experts:
             names.add(experts[0])
-        if placement := layout.placements.get(tensor):
-            names.add(module_of(placement.parameter))
+        if tensor in layout.placements:
+            names.add(module_of(layout.placements[tensor].parameter))
     return sorted(names)
 
 
 def float_layer_names(plan: Plan, quantized: set[str], layout: Layout) -> list[str]:
-    """The layers that are floats, and that a loader might expect to be quantized. A tied head has no tensor."""
+    """Return the float layers that a loader might expect to be quantized. That includes the head, even if tied."""
     matrices = [name for name, tensor in plan.tensors.items() if len(tensor.shape) > 1 and name not in quantized]
     layers = [name for name in matrices if name.endswith(".weight") or _is_stack_of_weights(name, plan)]
     names = {name for name in layer_names(layers, layout) if layout.modules.get(name) not in ("embedding", "conv")}

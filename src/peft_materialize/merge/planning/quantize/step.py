@@ -1,4 +1,4 @@
-"""The step itself: the tensors, the config that goes with them, and what is lost of how the base was served."""
+"""Applies `--quantize` to a plan: to its tensors, its config.json and its findings."""
 
 import dataclasses
 
@@ -20,7 +20,11 @@ from .keep import keep
 
 
 def quantize_plan(plan: Plan, base: Base | None, kind: str, trusts_code: bool) -> Plan:
-    """`plan` is a model of floats, with the tensor names of `base`. The flag's default, `none`, comes here too."""
+    """Return the plan to write, given that of a float model with the tensor names of `base`.
+
+    `kind` is "none", "keep" or "fp8". Even with "none", a quantized base may call for a note.
+    `base` is None for a blend of two lone files.
+    """
     if base is None:
         if kind != "none":
             raise MaterializeError("--quantize needs a model's config, and a lone file has none", "give model folders")
@@ -28,12 +32,16 @@ def quantize_plan(plan: Plan, base: Base | None, kind: str, trusts_code: bool) -
     # vLLM would take a folder with this file for a quantized one.
     files = {name: file for name, file in plan.side_files.items() if name != modelopt.SIDE_FILE}
     plan = dataclasses.replace(plan, side_files=files)
+    # What a server quantizes for the base, such as its KV cache, and no longer will for the output.
     lost = quantized_at_run_time(base.quantization, base.stored_tensors) if base.quantization else []
     if kind != "none":
         config = side_object(files, CONFIG)
         sources = {name: tensor.source for name, tensor in plan.tensors.items()}
         layout = declared_layout(config, None, sources, base.remote_code(trusts_code))
-        plan, settings = keep(plan, base, layout) if kind == "keep" else to_fp8(plan, layout, base.label)
+        if kind == "keep":
+            plan, settings = keep(plan, base, layout)
+        else:
+            plan, settings = to_fp8(plan, layout, base.label)
         if settings:
             config = with_settings(config, settings)
             findings = (*plan.findings, *vllm_loading_findings(config, plan.tensors))

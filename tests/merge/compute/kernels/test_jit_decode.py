@@ -9,8 +9,8 @@ from peft_materialize.formats.quantization.codes import ByteCodes, PackedFp4, Pa
 from peft_materialize.formats.quantization.scaled import Scaled, block_count
 from peft_materialize.formats.tensors.dtypes import byte_view, torch_dtype
 from peft_materialize.formats.tensors.files import read_tensors
-from peft_materialize.merge.compute.kernels.decoding_code import fastest_reader
-from peft_materialize.merge.compute.kernels.machine_code import widest_block
+from peft_materialize.merge.compute.kernels.jit import widest_block
+from peft_materialize.merge.compute.kernels.jit_decode import fastest_reader
 
 pytestmark = pytest.mark.skipif(not widest_block(), reason="this CPU has no fused multiply-add, so torch does it all")
 
