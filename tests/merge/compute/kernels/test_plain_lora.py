@@ -2,6 +2,7 @@
 
 import functools
 import json
+import subprocess
 import sys
 
 import pytest
@@ -96,3 +97,23 @@ def test_without_llvmlite_torch_merges_and_the_manifest_says_so(warm, monkeypatc
         monkeypatch.setattr(kernel, name, functools.cache(getattr(kernel, name).__wrapped__))
     assert warm.merge(scale=1.001).manifest["kernel"] == "torch"
     assert warm.error() < 0.04
+
+
+# PR_SET_MDWE with PR_MDWE_REFUSE_EXEC_GAIN, which is what systemd's MemoryDenyWriteExecute sets.
+WITHOUT_GENERATED_CODE = """
+import ctypes, runpy, sys
+if sys.platform != "linux" or ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):
+    sys.exit(77)
+runpy.run_module("peft_materialize", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--scale", "0.001"], ["--quantize", "fp8"]], ids=["plain", "faint", "fp8"])
+def test_where_generated_code_is_forbidden_torch_merges(warm, flags):
+    command = [sys.executable, "-c", WITHOUT_GENERATED_CODE, *warm.flags, *flags, "--output", warm.output]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip("this system has no such switch")
+    assert done.returncode == 0, done.stderr
+    assert json.loads((warm.output / "merge_manifest.json").read_text())["kernel"] == "torch"
+    assert flags or warm.error() < 0.04

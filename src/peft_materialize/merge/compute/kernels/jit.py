@@ -27,6 +27,14 @@ _ENGINES: list[Any] = []  # each owns the machine code of one function, so it mu
 binding.ffi.lib._fntab["__dict__"] = {}
 
 
+def require_executable_memory() -> None:
+    """Raise OSError if this process may not run generated code, as under SELinux or systemd's MemoryDenyWriteExecute.
+
+    LLVM compiles without complaint there, and the first call then ends in a segmentation fault.
+    """
+    binding.check_jit_execution()
+
+
 @functools.cache
 def widest_block() -> int:
     """Return how many columns of a block fit this CPU's registers, or 0 if it lacks the instructions that we need."""

@@ -35,9 +35,10 @@ def _module(name: str) -> Any:
 
 @functools.cache
 def _can_run_compiled_code() -> bool:
+    """Return whether llvmlite works in this process. If not, torch computes every tensor."""
     try:
-        _module("jit")
-    except (ImportError, OSError):  # llvmlite is missing, or its library does not load here
+        _module("jit").require_executable_memory()
+    except (ImportError, OSError):  # llvmlite is missing, its library does not load, or the system forbids its code
         return False
     return True
 
