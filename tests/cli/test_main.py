@@ -106,7 +106,7 @@ def test_a_harnesss_recipe_is_a_sweep_on_a_server(recipe):
     _, options = _parse(["sweep", "--config", str(recipe), "--base=b", "--checkpoints=c", "--results=r"])
     sweep = make_sweep({name: options[name] for name in options.keys() - {"command", "json", "quiet"}}, None)
     [evaluation] = sweep.to_run
-    assert (sweep.serve, evaluation.name) == (True, recipe.stem)
+    assert sweep.serve and recipe.stem.startswith(evaluation.name)
     assert unfilled(evaluation.command, {"tokenizer": ""}) == ["{model}", "{results}", "{url}"]
 
 

@@ -36,18 +36,15 @@ COMMANDS = {
 
 
 def _parse(arguments: list[str]) -> tuple[ModuleType, Options]:
-    """The command's module, and the options that its flags and its recipe give."""
-    lead = next((index for index, word in enumerate(arguments) if word not in ("--json", "--quiet", "-q")), 0)
-    if (name := "".join(arguments[lead : lead + 1])) in COMMANDS:
-        parser, arguments = (
-            CommandParser(f"materialize {name}", COMMANDS[name]),
-            arguments[:lead] + arguments[lead + 1 :],
-        )
+    """Return the command's module, and the options that its flags and its recipe give."""
+    place = next((index for index, word in enumerate(arguments) if word not in ("--json", "--quiet", "-q")), 0)
+    name = arguments[place] if arguments else ""
+    if name in COMMANDS:
+        parser = CommandParser(f"materialize {name}", COMMANDS[name])
+        arguments = arguments[:place] + arguments[place + 1 :]
     else:
-        name, parser = (
-            "merge",
-            CommandParser("materialize", "Merge a PEFT adapter into its base, and print the output's path."),
-        )
+        name = "merge"
+        parser = CommandParser("materialize", "Merge a PEFT adapter into its base, and print the output's path.")
         others = (f"  {command:8}{purpose}" for command, purpose in COMMANDS.items())
         parser.epilog = "\n".join(["other commands (materialize COMMAND --help):", *others])
     command = importlib.import_module(f"{__package__}.commands.{name}")
@@ -61,6 +58,7 @@ def _parse(arguments: list[str]) -> tuple[ModuleType, Options]:
 
 
 def main(arguments: list[str]) -> int:
+    """Run one command, and return its exit code. A refusal is printed, and with --json is the result."""
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     terminal = Terminal(quiet=False, as_json="--json" in own)
     try:
@@ -84,6 +82,7 @@ def main(arguments: list[str]) -> int:
 
 
 def run() -> NoReturn:
+    """Set up the process's signals and interpreter, run `main`, and exit."""
     received = [signal.SIGINT.value]
 
     def interrupt(number: int, _: object) -> None:

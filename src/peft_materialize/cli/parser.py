@@ -37,14 +37,14 @@ class CommandParser(argparse.ArgumentParser):
         raise MaterializeError(message, f"see {self.prog} --help")
 
     def add_options(self, group: type, *only: str, without: Collection[str] = ()) -> None:
-        """A flag for each option of a group, or for those named."""
+        """Add a flag for each option of a group, or for those named."""
         title = re.sub("(?<=.)([A-Z])", r" \1", group.__name__).lower()
         section = self if only else self.add_argument_group(title)
-        for name, one in declared(group).items():
-            if one.help and name in (only or [name]) and name not in without:
-                self.options[name] = one
+        for name, option in declared(group).items():
+            if option.help and name in (only or [name]) and name not in without:
+                self.options[name] = option
                 aliases = ["--base-model"] if name == "base" else []
-                section.add_argument(flag_of(name), *aliases, help=one.help, **_settings(one))
+                section.add_argument(flag_of(name), *aliases, help=option.help, **_settings(option))
 
     def add_recipe(self) -> None:
         self.add_argument(
@@ -52,10 +52,12 @@ class CommandParser(argparse.ArgumentParser):
         )
 
     def parse(self, words: list[str]) -> Options:
+        """Return the flags that were given, and for a command that takes one, the words after `--`."""
         command = {}
         if self.takes_command:
             cut = words.index("--") if "--" in words else len(words)
-            words, command = words[:cut], {"command": words[cut + 1 :]}
+            command = {"command": words[cut + 1 :]}
+            words = words[:cut]
         spelled: list[str] = []
         for word in words:
             if spelled[-1:] == ["--vllm-args"]:
@@ -68,12 +70,13 @@ class CommandParser(argparse.ArgumentParser):
         return vars(self.parse_intermixed_args(spelled) if self.intermixed else self.parse_args(spelled)) | command
 
 
-def _settings(one: Option) -> dict[str, Any]:
-    if one.parse is parse_switch:
+def _settings(option: Option) -> dict[str, Any]:
+    """Return argparse's keywords for an option."""
+    if option.parse is parse_switch:
         return {"action": "store_true"}
-    metavar = "|".join(one.parse.choices) if isinstance(one.parse, OneOf) else one.metavar
-    action = "append" if isinstance(one.parse, Several) else "store"
-    return {"action": action, "metavar": metavar} | ({"nargs": "?", "const": one.bare} if one.bare else {})
+    metavar = "|".join(option.parse.choices) if isinstance(option.parse, OneOf) else option.metavar
+    action = "append" if isinstance(option.parse, Several) else "store"
+    return {"action": action, "metavar": metavar} | ({"nargs": "?", "const": option.bare} if option.bare else {})
 
 
 def take(group: type, options: Options) -> dict[str, Any]:

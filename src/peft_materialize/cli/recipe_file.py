@@ -11,11 +11,15 @@ from peft_materialize.common.files.text import read_bytes
 from peft_materialize.common.options.declaration import Option, option_name, parse_options
 from peft_materialize.common.options.parsers import parse_path
 
-_NOTHING, _SWITCHES = ("", "~", "null", "Null", "NULL"), {"true": True, "yes": True, "false": False, "no": False}
+_NOTHING = ("", "~", "null", "Null", "NULL")
+_SWITCHES = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
-    """Scalars stay text for each option's own parser. YAML reads the folder 2026-01-31 as a date, and 010 as 8."""
+    """Return a node as dicts, lists and text.
+
+    Scalars stay text for each option's own parser, since YAML reads the folder 2026-01-31 as a date, and 010 as 8.
+    """
     if depth > 3:
         raise MaterializeError(
             f"{path}, line {node.start_mark.line + 1}: nested too deep", "give plain values or lists"
@@ -37,6 +41,7 @@ def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
+    """Return a recipe's options, without those that it leaves empty."""
     try:
         document = yaml.compose(read_bytes(path), yaml.SafeLoader)
     except RecursionError:
@@ -52,7 +57,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 
 def with_recipe(flags: dict[str, Any], known: Mapping[str, Option]) -> dict[str, Any]:
-    """The options of the file that --config names, under those of the command line."""
+    """Return the options of the file that --config names, under those of the command line."""
     path = parse_path(flags.pop("config"), "--config")
     replaced = {*flags, *(("output", "push_to") if flags.keys() & {"output", "push_to"} else ())}
     recipe = {name: value for name, value in read_recipe(path).items() if name not in replaced}

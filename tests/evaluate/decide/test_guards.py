@@ -173,7 +173,7 @@ def answered(ones, empty):
     }
 
 
-@pytest.mark.parametrize("rival, is_said", [((50, 40), True), ((20, 20), False), ((69, 2), False)])
+@pytest.mark.parametrize("rival, is_said", [((50, 40), True), ((20, 20), False), ((69, 2), False), ((14, 65), False)])
 def test_empty_answers_are_said_only_where_they_could_change_the_pick(stored, rival, is_said):
     findings = compare(stored(answered(10, 0), answered(70, 0), answered(*rival)), target="acc").findings
     assert codes(findings) == ["answers-lost"] * is_said

@@ -20,8 +20,10 @@ def declare(parser: CommandParser) -> None:
 
 
 def run(options: Options, terminal: Terminal) -> int:
-    target, folders = parse_path(options["output"], "--output"), [parse_path(one, "DIR") for one in options["folders"]]
-    wanted, policy = WhatToCompare(**take(WhatToCompare, options)), WhatToCheck(**take(WhatToCheck, options)).policy
+    target = parse_path(options["output"], "--output")
+    folders = [parse_path(text, "DIR") for text in options["folders"]]
+    wanted = WhatToCompare(**take(WhatToCompare, options))
+    policy = WhatToCheck(**take(WhatToCheck, options)).policy
     findings = write_report(folders, target, Directions(**take(Directions, options)), wanted, policy)
     terminal.result(str(target), {"path": str(target), "findings": findings_as_json(findings)})
     policy.enforce(findings)

@@ -87,7 +87,15 @@ def on_ranking(
         counts = _counts_of(rows[name], metrics)
         # A base that was never taught to stop runs into any limit, after it has given its answer.
         excess = _excess_share(counts, reference, only_empty=name == verdict.base)
-        if excess and excess * _worth_of_all_answers(metrics, columns) >= verdict.sign * lead.lead:
+        if not excess:
+            continue
+        worth = _worth_of_all_answers(metrics, columns)
+        if not verdict.lower_is_better and counts.lost < counts.total:
+            # Its lost answers would have been right as often as its others were, or as the best's, and no more.
+            best_score = verdict.rows[verdict.best].adjusted
+            on_the_others = (best_score - lead.lead) / (1 - counts.lost / counts.total)
+            worth = min(worth, max(abs(best_score), abs(on_the_others)))
+        if excess * worth >= verdict.sign * lead.lead:
             affected[name] = counts
     if affected:
         yield _finding(verdict.metric, affected, verdict.best, reference)

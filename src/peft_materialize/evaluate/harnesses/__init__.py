@@ -20,11 +20,15 @@ _READERS: dict[re.Pattern[str], Callable[[Collector, Path], None]] = {
 
 
 def is_score_file(name: str) -> bool:
+    """Whether a reader takes the file with this path."""
     return any(pattern.search(name) for pattern in _READERS)
 
 
 def read_files(folder: Path, names: Sequence[str], answers: IO[str]) -> Scores:
-    """Harnesses put the time in their files' names, so of two runs of a task the later is read last, and counts."""
+    """Read the named score files of a folder, and write each sample's texts to `answers`.
+
+    Harnesses put the time in their files' names, so of two runs of a task the later is read last, and counts.
+    """
     collector = Collector(folder, names, answers)
     for pattern, read in _READERS.items():
         for path in sorted((folder / name for name in names if pattern.search(name)), key=lambda path: path.name):

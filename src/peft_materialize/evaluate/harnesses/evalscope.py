@@ -17,7 +17,7 @@ def _name(metric: dict[str, Any]) -> str:
 
 
 def _add_reviews(collector: Collector, path: Path, task: str) -> None:
-    """Each repeat of a question has its own sample_id, and they share the group_id."""
+    """Add a subset's samples. Each repeat of a question has its own sample_id, and they share the group_id."""
     table = collector.table(task)
     for _, line in json_lines(path):
         sample = line["sample_score"]
@@ -34,12 +34,16 @@ def _add_reviews(collector: Collector, path: Path, task: str) -> None:
 
 
 def read_report(collector: Collector, path: Path) -> None:
-    if not (report := json_object(path)).keys() >= {"dataset_name", "metrics"}:
+    """Add a dataset's scores, and the samples of each of its subsets."""
+    report = json_object(path)
+    if not report.keys() >= {"dataset_name", "metrics"}:
         return
-    dataset, subsets = report["dataset_name"], set()
+    dataset = report["dataset_name"]
+    subsets = set()
     collector.task_ran(dataset, path)
     for metric in report["metrics"]:
-        name, is_lower = _name(metric), _DIRECTIONS.get((metric.get("semantics") or {}).get("direction", ""))
+        name = _name(metric)
+        is_lower = _DIRECTIONS.get((metric.get("semantics") or {}).get("direction", ""))
         listed = [subset for category in metric["categories"] for subset in category["subsets"]]
         parts = [subset for subset in listed if not subset.get("is_aggregate")]
         subsets |= {part["name"] for part in parts}

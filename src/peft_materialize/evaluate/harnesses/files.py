@@ -18,7 +18,7 @@ def _open(path: Path) -> Any:
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """One line is in memory at a time."""
+    """Yield each line's number and object. One line is in memory at a time."""
     with _open(path) as lines:
         for number, line in enumerate(lines, 1):
             if line.strip():
@@ -32,7 +32,7 @@ def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def json_object(path: Path) -> dict[str, Any]:
-    """Empty for other JSON, since a file of the user's may have a name like a harness's."""
+    """Return the file's object, or an empty one for other JSON: a user's file may have a name like a harness's."""
     with _open(path) as file:
         try:
             content = json.load(file)
@@ -42,7 +42,7 @@ def json_object(path: Path) -> dict[str, Any]:
 
 
 def leaves(value: Any, name: str = "") -> dict[str, Any]:
-    """Nested objects as one, with keys like `eval/loss`."""
+    """Flatten nested objects into one, with keys like `eval/loss`."""
     if not isinstance(value, dict):
         return {name: value}
     parts = (leaves(item, f"{name}/{key}" if name else key) for key, item in value.items())
@@ -50,11 +50,14 @@ def leaves(value: Any, name: str = "") -> dict[str, Any]:
 
 
 def text_of(value: Any) -> str:
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    """Return any logged value as text."""
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def messages_text(prompt: Any) -> str:
-    """A prompt that may be a list of chat messages, without the ids that differ from run to run."""
+    """Return the text of a prompt that may be a list of chat messages, without the messages' own ids."""
     if not isinstance(prompt, list):
         return text_of(prompt)
-    return "\n".join(text_of(one.get("content") if isinstance(one, dict) else one) for one in prompt)
+    return "\n".join(text_of(part.get("content") if isinstance(part, dict) else part) for part in prompt)

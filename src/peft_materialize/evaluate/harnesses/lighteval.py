@@ -23,7 +23,7 @@ _READ = (
 
 
 def _directions(content: dict[str, Any]) -> dict[str, bool]:
-    """Whether lower is better, by the metric's name. One entry may stand for several metrics."""
+    """Return whether lower is better, by the metric's name. One entry may stand for several metrics."""
     found = {}
     for metric in (metric for task in content.get("config_tasks", {}).values() for metric in task.get("metrics", ())):
         higher = metric["higher_is_better"]
@@ -33,13 +33,15 @@ def _directions(content: dict[str, Any]) -> dict[str, bool]:
 
 
 def _members(group: str, tasks: list[str]) -> list[str]:
-    """`all` is the mean of every task, and `mmlu:_average|5` of those like `mmlu:anatomy|5`."""
+    """Return a group's tasks. `all` has every task, and `mmlu:_average|5` those like `mmlu:anatomy|5`."""
     family, _, shots = group.partition(":_average")
     return [task for task in tasks if group == "all" or (task.startswith(f"{family}:") and task.endswith(shots))]
 
 
 def read_results(collector: Collector, path: Path) -> None:
-    if "config_general" not in (content := json_object(path)):  # lm-eval's has the same name
+    """Add the scores, groups and task settings of a results file."""
+    content = json_object(path)
+    if "config_general" not in content:  # lm-eval's has the same name
         return
     is_lower = _directions(content)
     general = content["config_general"]
@@ -70,15 +72,21 @@ def _lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_details(collector: Collector, path: Path) -> None:
-    table = collector.table(task := re.findall(_DETAILS, path.name)[0])
+    """Add a task's samples."""
+    task = re.findall(_DETAILS, path.name)[0]
+    table = collector.table(task)
     for line in _lines(path):
-        doc, response, values = line["doc"], line["model_response"], {}
+        doc = line["doc"]
+        response = line["model_response"]
+        values = {}
         for name, value in line["metric"].items():
             if isinstance(value, dict) and isinstance(value.get("logprobs"), float) and "weights" in value:
                 values[f"{task}/{name}"] = value["logprobs"], value["weights"]  # a perplexity's
             elif value is None or isinstance(value, int | float):
                 values[f"{task}/{name}"] = value  # type: ignore[assignment]
-        choices, gold, likelihoods = doc["choices"] or [], doc["gold_index"], response["logprobs"]
+        choices = doc["choices"] or []
+        gold = doc["gold_index"]
+        likelihoods = response["logprobs"]
         answer = (response["text"] or [""])[0]
         for text in response["text"] or ():
             table.count_answer(text_of(text))

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .collector import Collector, Table
+from .collector import Collector
 from .files import TIME, json_lines, json_object, leaves, text_of
+from .table import Table
 
 _SAMPLES = rf"samples_([^/]+)_{TIME}\.jsonl"
 # The keys of a task's config that decide what is asked. Its data shows in each sample's own hashes.
@@ -17,7 +18,7 @@ _WITH_SIZE = ("word_perplexity", "byte_perplexity", "bits_per_byte")
 
 
 def _add_groups(collector: Collector, group: str, groups: dict[str, Any], results: dict[str, Any]) -> list[str]:
-    """Returns the tasks below it. A group is a mean over those, or over its subgroups' own means."""
+    """Add a group's metrics, and return the tasks below it. Each metric is a mean over those."""
     tasks = [task for member in groups.get(group) or () for task in _add_groups(collector, member, groups, results)]
     for own in (name.removeprefix(f"{group}/") for name in results if tasks and name.startswith(f"{group}/")):
         metric = own.removesuffix(",none")
@@ -33,6 +34,7 @@ def _token_limit(config: dict[str, Any]) -> int | None:
 
 
 def read_results(collector: Collector, path: Path) -> None:
+    """Add the scores, groups and task settings of a results file."""
     content = json_object(path)
     if not isinstance(content.get("results"), dict) or "config_general" in content:  # lighteval's has the same name
         return
@@ -48,7 +50,8 @@ def read_results(collector: Collector, path: Path) -> None:
         settings["system_instruction"] = content.get("system_instruction")
         collector.describe_task(task, settings)
     for name, leaf in results.items():
-        (task, _, own), (metric, comma, filtered) = name.rpartition("/"), name.partition(",")
+        task, _, own = name.rpartition("/")  # as in "gsm8k" and "exact_match,strict-match"
+        metric, comma, filtered = name.partition(",")
         is_count = own in ("sample_len", "samples") or "/sample_count/" in name
         if (comma or type(leaf) in (int, float)) and "_stderr" not in name and not is_count:
             count = results.get(f"{task}/sample_count/{own}", results.get(f"{task}/sample_len"))
@@ -70,9 +73,10 @@ def read_results(collector: Collector, path: Path) -> None:
 
 
 def _texts(line: dict[str, Any], requests: list[dict[str, Any]]) -> tuple[str, str, str]:
-    """For a multiple choice, the answer is the choice with the highest log-likelihood."""
+    """Return the prompt, the answer and the expected answer. A multiple choice's answer is its likeliest choice."""
     answers = line.get("filtered_resps") or [""]
-    answer, expected = text_of(answers[0]), text_of(line.get("target"))
+    answer = text_of(answers[0])
+    expected = text_of(line.get("target"))
     if len(requests) == len(answers) > 1 and isinstance(answers[0], list):
         choices = [text_of(request.get("arg_1")) for request in requests]
         answer = max(zip(choices, answers, strict=True), key=lambda pair: float(pair[1][0]))[0]
@@ -81,7 +85,7 @@ def _texts(line: dict[str, Any], requests: list[dict[str, Any]]) -> tuple[str, s
 
 
 def _likelihood(line: dict[str, Any]) -> float | None:
-    """A request for a likelihood is answered with it and whether it was greedy, both as text."""
+    """Return the first request's log-likelihood, if it asked for one. It is logged as text, with "was it greedy"."""
     match line.get("resps"):
         case [[[likelihood, "True" | "False" | True | False]], *_]:
             return float(likelihood)
@@ -99,8 +103,9 @@ def _count_answers(table: Table, line: dict[str, Any], requests: list[dict[str, 
 
 
 def read_samples(collector: Collector, path: Path) -> None:
-    """Metrics whose samples are no numbers, such as BLEU, have none."""
-    table = collector.table(task := re.findall(_SAMPLES, path.name)[0])
+    """Add a task's samples. A metric whose samples are no numbers, such as BLEU, gets none."""
+    task = re.findall(_SAMPLES, path.name)[0]
+    table = collector.table(task)
     table.has_line_for_each_filter = True
     for _, line in json_lines(path):
         known_ids = len(table)

@@ -25,6 +25,7 @@ _NO_NUMBER = re.compile(r"\s*(n/?a|nan|none|null|-?inf(inity)?|error|failed|-*)\
 
 
 def _prefix(collector: Collector, path: Path) -> str:
+    """Return the subfolder to put before a file's metrics, if there are several files like it."""
     counts = Counter(Path(name).name for name in collector.names)
     is_one_of_several = counts[METRICS] > 1 or counts[path.name] > 1
     return "/".join(path.parent.relative_to(collector.folder).parts) if is_one_of_several else ""
@@ -37,12 +38,13 @@ def _holds_numbers(value: Any) -> bool:
 
 
 def _report_unread(collector: Collector, path: Path, name: str, what: str) -> None:
-    """It is a doubt if its name is a metric's."""
+    """Report a field that gives no score. That is a doubt if its name is a metric's, and else a note."""
     code = "metric-left-out" if is_metric_name(name) else "field-ignored"
     collector.report(code, f"{name} in {path.name} is {what}, and was left out")
 
 
 def read_metrics(collector: Collector, path: Path) -> None:
+    """Add each number of a metrics.json, with the standard error and the count that stand beside it."""
     found = leaves(read_object(path), _prefix(collector, path))
     for name, leaf in found.items():
         is_bad_number = leaf is None or (
@@ -61,18 +63,21 @@ def _first(line: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 
 def _is_metric(name: str) -> bool:
-    """A nested number may be a part of the question, or a count of tokens."""
+    """Whether a nested number is a metric. It may instead be a part of the question, or a count of tokens."""
     return name.startswith(_HOLD_METRICS) or is_metric_name(name.rpartition("/")[2])
 
 
 def read_samples(collector: Collector, path: Path) -> None:
+    """Add each line of a samples.jsonl. Every field that is a number in some line is a metric."""
     prefix = _prefix(collector, path)
-    table, scored, unread = collector.table(prefix, are_all_metrics=True), set(), {}
-    quoted: Counter[str] = Counter()
+    table = collector.table(prefix, are_all_metrics=True)
+    scored = set()
+    unread = {}  # for each field that holds numbers and is no metric, what it is
+    quoted: Counter[str] = Counter()  # for each field, in how many lines it is a number in quotes
     start = f"{prefix}/" if prefix else ""
     for number, line in json_lines(path):
         if line.get("id") is None:
-            collector.table(prefix)
+            collector.table(prefix)  # a new table, which drops the lines so far
             collector.report("samples-unused", f"{path}, line {number}, has no id")
             return
         values: dict[str, Any] = {}
@@ -93,7 +98,8 @@ def read_samples(collector: Collector, path: Path) -> None:
             reason = line.get("finish_reason")
             table.count_answer(texts[1], None if reason is None else reason == "length", line.get("max_tokens"))
         seen = [text_of(line[name]) for name in (*_PROMPTS, *_BESIDE_PROMPT) if line.get(name)]
-        failed = isinstance(error := line.get("error"), str | dict) and bool(error)
+        error = line.get("error")
+        failed = isinstance(error, str | dict) and bool(error)
         table.add(line["id"], values, texts, prompt=seen, group=_first(line, _QUESTIONS), failed=failed)
     table.keep_only({start + name for name in scored})
     for name, count in quoted.items():

@@ -5,8 +5,9 @@ from typing import Any
 
 from peft_materialize.common.errors import MaterializeError
 
-from .collector import Collector, Table
+from .collector import Collector
 from .files import json_lines, messages_text, text_of
+from .table import Table
 
 
 def _values(trace: dict[str, Any]) -> dict[str, float]:
@@ -17,7 +18,7 @@ def _values(trace: dict[str, Any]) -> dict[str, float]:
 
 
 def read_traces(collector: Collector, path: Path) -> None:
-    """A rollout that failed earns no reward, as in the mean that verifiers prints in brackets."""
+    """Add each rollout. One that failed earns no reward, as in the mean that verifiers prints in brackets."""
     tables: dict[str, Table] = {}
     failed = succeeded = 0
     rewards: set[str] = {"reward"}
@@ -32,11 +33,12 @@ def read_traces(collector: Collector, path: Path) -> None:
         for trace in traces or [{}]:
             values = _values(trace) if trace.get("ok") else dict.fromkeys(rewards, 0.0)
             rewards |= {name for name in values if name.startswith("rewards/")}
-            failed, succeeded = failed + (not trace.get("ok")), succeeded + bool(trace.get("ok"))
-            said = [node["message"].get("content") for node in trace.get("nodes", ()) if node.get("sampled")]
+            succeeded += bool(trace.get("ok"))
+            failed += not trace.get("ok")
+            replies = [node["message"].get("content") for node in trace.get("nodes", ()) if node.get("sampled")]
             texts = (
                 messages_text(task["data"].get("prompt")),
-                messages_text(said[-1:]),
+                messages_text(replies[-1:]),
                 text_of(task["data"].get("answer")),
             )
             collector.harness_ran("verifiers", (trace.get("verifiers") or {}).get("version"))

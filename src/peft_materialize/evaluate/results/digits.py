@@ -5,9 +5,9 @@ from functools import partial
 
 
 def distinct_format(values: Iterable[float]) -> Callable[[float], str]:
-    """Four significant digits, or as many more as it takes to tell the values apart."""
+    """Return a formatter with four significant digits, or as many more as it takes to tell the values apart."""
     distinct = {float(f"{value:.12g}") for value in values}  # beyond that, it is the order of additions
-    digits = next(count for count in range(4, 13) if len({f"{one:.{count}g}" for one in distinct}) == len(distinct))
+    digits = next(count for count in range(4, 13) if len({f"{value:.{count}g}" for value in distinct}) == len(distinct))
     return partial(_formatted, digits)
 
 
@@ -16,4 +16,5 @@ def _formatted(digits: int, value: float) -> str:
 
 
 def with_error(value: str, stderr: float | None) -> str:
+    """Append the standard error, if there is one, to two digits."""
     return value if stderr is None else f"{value} ± {float(f'{stderr:.2g}'):g}"
