@@ -211,6 +211,15 @@ def test_dpo_that_continued_the_sft_adapter(trained):
     trained.found("applied-twice", "already holds")
 
 
+def test_a_compiled_model_is_recorded(case):
+    one = case()
+    trainer = plain_trainer(one.base, one.root / "run", [RecordCallback()])
+    trainer.callback_handler.model = torch.compile(trainer.model, backend="eager")
+    trainer.train()
+    one.adapter = one.root / "run" / "checkpoint-3"
+    assert one.merge(strict=True, verify=True).manifest["logits"]["reference"] == "trainer"
+
+
 def test_dynamic_rope_is_left_as_training_had_it(case):
     rope = dict(rope_type="dynamic", factor=4.0, rope_theta=1e4)
     one = case(rope_parameters=rope, max_position_embeddings=32)
@@ -225,8 +234,10 @@ def test_a_record_that_fails_ends_no_run_and_a_damaged_one_is_named(case, caplog
     trainer.model.base_model.model.lm_head.register_forward_pre_hook(
         lambda *_: None if torch.is_grad_enabled() else 1 / 0
     )
-    assert trainer.train().global_step == 3 and caplog.text.count(f"gets no {RECORD}: ZeroDivisionError") == 3
+    assert trainer.train().global_step == 3 and caplog.text.count("gets no logits: ZeroDivisionError") == 3
     one.adapter = one.root / "run" / "checkpoint-3"
+    assert read_json(one.adapter / RECORD)["fingerprints"]
+    assert one.merge(strict=True, verify=True).manifest["logits"]["reference"] == "peft"
     (one.adapter / RECORD).write_text('{"schema": "materialize_record_v1"}')
     one.found("unreadable-settings", RECORD, "was not used")
 

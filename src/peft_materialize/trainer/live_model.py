@@ -1,44 +1,52 @@
 """The model that a trainer hands to its callbacks, under whatever wrappers."""
 
+import functools
 from typing import Any
 
 import torch
 import transformers
 from accelerate.state import AcceleratorState
-from torch.distributed.fsdp import FullyShardedDataParallel
+
+_ADDED_TOKENS = 16
 
 
 class LiveModel:
+    """`outer` is the model as the trainer has it, and `inner` the transformers model inside."""
+
     def __init__(self, outer: Any, processor: Any) -> None:
-        self.outer = outer
-        self.inner: Any = next(one for one in outer.modules() if isinstance(one, transformers.PreTrainedModel))
-        # PEFT's and FSDP's wrappers take part in a forward pass. Others, such as sentence-transformers', take no ids.
-        is_wrapper = hasattr(type(outer), "get_base_model") or isinstance(outer, FullyShardedDataParallel)
-        self.runnable = outer if is_wrapper else self.inner
+        self.outer = getattr(outer, "_orig_mod", outer)  # without torch.compile's wrapper
+        self.inner: Any = next(module for module in outer.modules() if isinstance(module, transformers.PreTrainedModel))
+        # PEFT's wrapper takes part in a forward pass. Others, such as sentence-transformers', take no ids.
+        self.runnable = self.outer if hasattr(type(self.outer), "get_base_model") else self.inner
+        self.adapter_names = set(getattr(self.inner, "peft_config", ()))
         tokenizer = getattr(processor, "tokenizer", processor)
         self.tokenizer = tokenizer if isinstance(tokenizer, transformers.PreTrainedTokenizerBase) else None
         rows = getattr(self.inner.get_input_embeddings(), "num_embeddings", None)
         self.vocabulary_size: int = rows or self.inner.config.get_text_config().vocab_size
 
-    @property
+    @functools.cached_property
     def added_tokens(self) -> list[int]:
-        """The last few, which ordinary text never has, and which training may have given a meaning."""
-        ids = sorted(self.tokenizer.added_tokens_decoder) if self.tokenizer is not None else []
-        return [index for index in ids if index < self.vocabulary_size][-16:]
+        """The ids of the last few added tokens. Ordinary text never has them, and training may have set their rows."""
+        if self.tokenizer is None:
+            return []
+        ids = [token for token in sorted(self.tokenizer.added_tokens_decoder) if token < self.vocabulary_size]
+        return ids[-_ADDED_TOKENS:]
 
     @property
     def class_name(self) -> str:
-        """That of transformers' own class, under any that a trainer or FSDP has derived from it."""
-        return next(kind.__name__ for kind in type(self.inner).__mro__ if kind.__module__.startswith("transformers"))
+        """The name of transformers' own class, under any that a trainer or FSDP has derived from it."""
+        return next(cls.__name__ for cls in type(self.inner).__mro__ if cls.__module__.startswith("transformers"))
 
     def precision(self, quantization: dict[str, Any], args: Any) -> str:
-        """The coarsest that takes part. TF32 has the digits of float16, and FP8 is nearest to int8."""
+        """Return the coarsest precision that takes part in a forward pass: float32, float16, bfloat16 or int8."""
         mixed = {AcceleratorState().mixed_precision, getattr(args, "mixed_precision", "no")}
-        if quantization.get("load_in_8bit") or "fp8" in mixed:
+        if quantization.get("load_in_8bit") or "fp8" in mixed:  # FP8 is nearest to int8
             return "int8"
-        used = {str(parameter.dtype).removeprefix("torch.") for parameter in self.inner.parameters()}
-        used.add(quantization.get("bnb_4bit_compute_dtype", "float32"))
-        if args.bf16 or "bf16" in mixed or "bfloat16" in used:
+        dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in self.inner.parameters()}
+        dtypes.add(quantization.get("bnb_4bit_compute_dtype", "float32"))
+        if args.bf16 or "bf16" in mixed or "bfloat16" in dtypes:
             return "bfloat16"
-        has_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return "float16" if args.fp16 or "fp16" in mixed or "float16" in used or has_tf32 else "float32"
+        uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"  # which has the digits of float16
+        if args.fp16 or "fp16" in mixed or "float16" in dtypes or uses_tf32:
+            return "float16"
+        return "float32"

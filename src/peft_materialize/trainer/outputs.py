@@ -7,53 +7,65 @@ from typing import Any
 
 import torch
 
-from peft_materialize.merge.checks.sampling import logits_of, sample_of, token_batches
+from peft_materialize.merge.checks.sampling import Prompt, logits_of, make_prompts, sample_of
 from peft_materialize.merge.inputs.adapters.record import Sample
 
 from .live_model import LiveModel
+from .safety import forbidding_collectives
 
 
-def samples_of(model: LiveModel, prompts: list[str]) -> list[Sample]:
-    """One prompt at a time, since the logits of one can take hundreds of megabytes."""
+def tokenize_prompts(model: LiveModel, texts: list[str]) -> list[Prompt]:
+    """Tokenize the user's texts, or ours if there are none."""
     # Calling a tokenizer resets its truncation, which the trainer's next save would show.
-    batches = token_batches(copy.deepcopy(model.tokenizer), prompts, model.vocabulary_size, model.added_tokens)
-    with _undisturbed(model.outer), torch.no_grad():
-        return [_sample(model, text, tokens) for text, tokens in batches]
+    tokenizer = copy.deepcopy(model.tokenizer)
+    return make_prompts(tokenizer, texts, model.vocabulary_size, model.added_tokens)
 
 
-def _sample(model: LiveModel, text: str | None, tokens: list[int]) -> Sample:
-    [on] = logits_of(model.runnable, [tokens])
-    # PEFT's own switch would also change which parameters are trained.
-    layers = [module for module in model.outer.modules() if vars(module).get("_disable_adapters") is False]
-    for layer in layers:
-        layer._disable_adapters = True
-    [off] = logits_of(model.runnable, [tokens])
-    for layer in layers:
-        layer._disable_adapters = False
-    return sample_of(text, tokens, on, off)
+def run_prompts(model: LiveModel, prompts: list[Prompt]) -> list[Sample]:
+    """Run the model on one prompt at a time, since the logits of one can take hundreds of megabytes."""
+    samples = []
+    # A compiled layer would be compiled anew for each prompt, and use up the recompilations that training needs.
+    with _evaluating(model.outer), torch.no_grad(), torch.compiler.set_stance("force_eager"), forbidding_collectives():
+        for prompt in prompts:
+            [on] = logits_of(model.runnable, [prompt.tokens])
+            with _adapters_off(model.outer):
+                [off] = logits_of(model.runnable, [prompt.tokens])
+            samples.append(sample_of(prompt, on, off))
+    return samples
 
 
 @contextmanager
-def _undisturbed(model: Any) -> Iterator[None]:
-    """Evaluate, and then put back all that a forward pass can move: modes, switches, buffers and random numbers."""
-    saved = [
-        (
-            module,
-            {name: value for name, value in vars(module).items() if isinstance(value, int | float | torch.Tensor)},
-            dict(module._buffers),
-        )
-        for module in model.modules()
-    ]
-    device = next(model.parameters()).device
+def _adapters_off(model: Any) -> Iterator[None]:
+    """Turn the adapter's layers off. PEFT's own switch would also change which parameters are trained."""
+    layers = [module for module in model.modules() if vars(module).get("_disable_adapters") is False]
+    for layer in layers:
+        layer._disable_adapters = True
     try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """Switch to evaluation, and then put back all that a forward pass can move: modes, buffers and random numbers."""
+    saved = []
+    for module in model.modules():
+        attributes = {
+            name: value for name, value in vars(module).items() if isinstance(value, int | float | torch.Tensor)
+        }
+        saved.append((module, attributes, dict(module._buffers)))
+    device = next(model.parameters()).device
+    accelerators = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(accelerators, device_type=device.type):
             for module in model.modules():
                 # On a CPU, a layer of bitsandbytes repacks its weights for good once it is evaluated.
-                module.training &= type(module).__module__.startswith("bitsandbytes")
+                if not type(module).__module__.startswith("bitsandbytes"):
+                    module.training = False
             yield
     finally:
-        for module, switches, buffers in saved:
-            vars(module).update(switches)
+        for module, attributes, buffers in saved:
+            vars(module).update(attributes)
             module._buffers.update(buffers)  # dynamic RoPE shrinks its table for a short prompt
-            if hasattr(module, "reshard"):  # FSDP leaves the outermost module's weights gathered
-                module.reshard()

@@ -1,71 +1,73 @@
-"""Running a sharded model so that a failure in one process leaves no other waiting.
+"""Sending each rank's samples to the rank that saves, with no collective operation.
 
-Before each gathering of weights, the processes vote on whether all are well. One that has failed casts a single vote
-against, which the others meet at their next vote, so that all stop at the same place.
+If one rank fails inside a collective, such as on an allocation, all the others hang and the run dies. So the messages
+go through the process group's key-value store, on the CPU. A sender never waits, and the receiver gives up in time.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import itertools
+import pickle
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
 
-import torch
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.fsdp._runtime_utils import _reshard
-from torch.distributed.tensor import DTensor
+import torch.distributed as dist
 
+Message = TypeVar("Message")
 
-class AnotherProcessFailed(Exception):
-    """Its own log has the cause."""
-
-
-def _gathers_weights(module: Any) -> bool:
-    has_zero3_weights = any(hasattr(parameter, "ds_id") for parameter in module.parameters(recurse=False))
-    return isinstance(module, FSDPModule | FullyShardedDataParallel) or has_zero3_weights
+# The other ranks wait meanwhile in the next training step, which NCCL aborts after ten minutes by default.
+_TIMEOUT = timedelta(minutes=2)
+_PART_BYTES = 1 << 22  # the store refuses a value of over 8 MB
+_exchange_numbers = itertools.count()  # every rank counts the same exchanges
 
 
-def is_sharded(model: Any) -> bool:
-    return any(map(_gathers_weights, model.modules())) or any(isinstance(one, DTensor) for one in model.parameters())
+class AnotherRankFailed(Exception):
+    """A rank could not make its message."""
 
 
-@contextmanager
-def in_step(model: Any, device: torch.device) -> Iterator[Callable[[], None]]:
-    """Yields the vote, to call before gathering a weight. A forward pass votes by itself."""
-    if not is_sharded(model):
-        yield lambda: None
-        return
+def world_size() -> int:
+    """Return the number of processes that train together."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
-    def all_are_well(is_well: bool) -> bool:
-        failures = torch.tensor([not is_well], dtype=torch.int32, device=device)
-        torch.distributed.all_reduce(failures)
-        return not failures.item()
 
-    def keep_step(*_: object) -> None:
-        if not all_are_well(True):
-            raise AnotherProcessFailed("see its log")
+def collect_from_ranks(make_message: Callable[[], Message], args: Any) -> list[Message]:
+    """Call `make_message` on every rank. The ranks that save get all the messages, and the others an empty list.
 
-    gathering = filter(_gathers_weights, model.modules())
-    hooks = [module.register_forward_pre_hook(keep_step, prepend=True) for module in gathering]
+    `args` are the trainer's `TrainingArguments`.
+    """
+    if world_size() == 1:
+        return [make_message()]
+    prefix = f"materialize/{next(_exchange_numbers)}"
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
+    own_rank = dist.get_rank()
     try:
-        yield keep_step
-        keep_step()
+        _send(store, own_rank, make_message())
     except Exception as error:
-        if not isinstance(error, AnotherProcessFailed):
-            all_are_well(False)
-        _release_gathered_weights(model)
-        raise
-    finally:
-        for hook in hooks:
-            hook.remove()
+        _send(store, own_rank, AnotherRankFailed(f"rank {own_rank}: {type(error).__name__}: {error}"))
+    if not args.should_save:
+        return []
+    is_only_receiver = not args.save_on_each_node
+    messages = [_receive(store, rank, remove=is_only_receiver) for rank in range(world_size())]
+    for message in messages:
+        if isinstance(message, AnotherRankFailed):
+            raise message
+    return messages
 
 
-def _release_gathered_weights(model: Any) -> None:
-    """A process that still held a layer's weights would skip the next gathering, and the others would wait for it."""
-    if root := next((module for module in model.modules() if isinstance(module, FSDPModule)), None):
-        root.reset_iter_state()
-    for unit in FullyShardedDataParallel.fsdp_modules(model):
-        if unit._handle:
-            _reshard(unit, unit._handle, free_unsharded_flat_param=True)
-    for parameter in model.parameters():
-        if hasattr(parameter, "ds_id") and parameter.ds_status.name == "AVAILABLE":
-            parameter.ds_active_sub_modules.clear()
-            parameter.partition()
+def _send(store: Any, rank: int, message: object) -> None:
+    """Store a message in parts, and then their number, which tells the receiver that it is whole."""
+    data = pickle.dumps(message)
+    offsets = range(0, len(data), _PART_BYTES)
+    for number, offset in enumerate(offsets):
+        store.set(f"{rank}/{number}", data[offset : offset + _PART_BYTES])
+    store.set(f"{rank}/parts", str(len(offsets)))
+
+
+def _receive(store: Any, rank: int, remove: bool) -> Any:
+    count_key = f"{rank}/parts"
+    store.wait([count_key], _TIMEOUT)
+    part_keys = [f"{rank}/{number}" for number in range(int(store.get(count_key)))]
+    data = b"".join(store.get(key) for key in part_keys)
+    if remove:
+        for key in (count_key, *part_keys):
+            store.delete_key(key)
+    return pickle.loads(data)  # from a rank of this run, as in torch's own `gather_object`

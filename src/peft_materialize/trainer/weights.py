@@ -1,18 +1,17 @@
 """The weights under the adapter: a fingerprint of each, and the values of those that were trained all the same."""
 
-import importlib
+import dataclasses
+import math
 import random
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 
 from peft_materialize.common.files.digests import digest_of
 from peft_materialize.common.files.publish import new_file
@@ -20,102 +19,137 @@ from peft_materialize.merge.inputs.adapters.keys import normal_key, parameter_na
 from peft_materialize.merge.inputs.adapters.record import UNSAVED_WEIGHTS, Fingerprint
 
 from .live_model import LiveModel
+from .ranks import collect_from_ranks
+from .shards import LocalWeight, Shard, is_sharded, join_shards, local_weights
 
-_RUNS, _RUN_LENGTH = 4, 32
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_RUNS = 4
+_RUN_LENGTH = 32
 
 
 @dataclass
 class Weights:
+    """What the rank that saves knows of the base's weights at one moment."""
+
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
     unsaved: dict[str, torch.Tensor] = field(default_factory=dict)  # trained, though they are not the adapter's
 
 
-def look_at_weights(
-    model: LiveModel, at_start: Weights | None, keep_step: Callable[[], None], keep_unsaved: bool
-) -> Weights:
-    """Empty for a full fine-tune, which saves every weight."""
-    weights, adapters = Weights(), set(getattr(model.inner, "peft_config", ()))
-    if not adapters:
-        return weights
-    for key, tensor, is_trained in _whole_tensors(model.outer, model.inner, None, adapters, keep_step):
-        name = parameter_name(normal_key(key))
-        now = weights.fingerprints[name] = _fingerprint(name, tensor, model)
-        if at_start and (then := at_start.fingerprints.get(name)) and then.values != now.values:
-            now.at_start = then.values if then.starts == now.starts else b""
+class _LocalSample(NamedTuple):
+    """What one rank holds of one weight's fingerprint. The arrays are numpy's, which pickle much faster."""
+
+    shape: tuple[int, ...]
+    starts: list[int]
+    is_held: Any  # for each value of the fingerprint
+    values: Any  # those that are held, in fp32
+    requires_grad: bool | None
+    shard: Shard | None  # a copy on the CPU, if the whole weight may have to be saved
+
+
+def sample_weights(model: LiveModel, args: Any, at_start: Weights | None, with_unsaved: bool) -> Weights:
+    """Take the fingerprints, and compare them with those from `at_start`. Every rank must call this.
+
+    Only the ranks that save get a result. It is empty for a full fine-tune, which saves every weight.
+    """
+    if not model.adapter_names:
+        return Weights()
+
+    def sample_own_shards() -> dict[str, _LocalSample]:
+        return _sample_own_shards(model, args.should_save, at_start, with_unsaved)
+
+    if is_sharded(model.outer):
+        messages = collect_from_ranks(sample_own_shards, args)
+    elif args.should_save:
+        messages = [sample_own_shards()]
+    else:
+        messages = []
+    samples_by_name = defaultdict(list)
+    for message in messages:
+        for name, sample in message.items():
+            samples_by_name[name].append(sample)
+
+    weights = Weights()
+    for name, samples in samples_by_name.items():
+        fingerprint = _join_samples(samples)
+        if fingerprint is None:
+            continue
+        fingerprint.at_start = _values_at_start(name, fingerprint, at_start)
+        requires_grad = samples[0].requires_grad
         # A buffer, such as a batch norm's mean, is trained without a gradient.
-        now.is_trained = bool(now.at_start) if is_trained is None else is_trained
-        if now.is_trained and keep_unsaved:
-            weights.unsaved[name] = tensor.to("cpu", copy=True).contiguous()
+        fingerprint.is_trained = bool(fingerprint.at_start) if requires_grad is None else requires_grad
+        weights.fingerprints[name] = fingerprint
+        shards = [sample.shard for sample in samples if sample.shard is not None]
+        whole = join_shards(samples[0].shape, shards) if shards else None
+        if whole is not None:
+            weights.unsaved[name] = whole
     return weights
 
 
-def _whole_tensors(
-    module: Any, inner: Any, prefix: str | None, adapters: set[str], keep_step: Callable[[], None]
-) -> Iterator[tuple[str, torch.Tensor, bool | None]]:
-    """Each float tensor of the base, gathered until the next is asked for, and whether it has a gradient.
-
-    That is None for a buffer. `prefix` is None until the walk has reached `inner`.
-    """
-    prefix = "" if module is inner else prefix
-    with _flat_weights_gathered(module, keep_step):
-        for name, parameter in list(module._parameters.items()) if prefix is not None else ():
-            is_quantized = parameter is None or parameter.dtype not in _FLOATS or hasattr(parameter, "quant_state")
-            if not is_quantized and name not in adapters and name != "_flat_param":
-                with _zero3_weight_gathered(parameter, keep_step):
-                    yield f"{prefix}{name}", _whole(parameter.detach(), keep_step), parameter.requires_grad
-        for name, buffer in module._buffers.items() if prefix is not None else ():
-            if buffer is not None and buffer.dtype in _FLOATS and name not in module._non_persistent_buffers_set:
-                yield f"{prefix}{name}", _whole(buffer, keep_step), None
-        for name, child in module._modules.items():
-            if child is not None and name not in adapters:
-                yield from _whole_tensors(
-                    child, inner, prefix if prefix is None else f"{prefix}{name}.", adapters, keep_step
-                )
+def _sample_own_shards(
+    model: LiveModel, is_saving_rank: bool, at_start: Weights | None, with_unsaved: bool
+) -> dict[str, _LocalSample]:
+    samples = {}
+    for weight in local_weights(model.outer, model.inner, model.adapter_names):
+        if not math.prod(weight.shape) or not (weight.is_sharded or is_saving_rank):
+            continue
+        name = parameter_name(normal_key(weight.key))
+        sample = _sample_shard(name, weight, model)
+        if with_unsaved and _is_trained(name, sample, at_start):
+            copy = dataclasses.replace(weight.shard, values=weight.shard.values.to("cpu", copy=True))
+            sample = sample._replace(shard=copy)
+        samples[name] = sample
+    return samples
 
 
-def _flat_weights_gathered(module: Any, keep_step: Callable[[], None]) -> AbstractContextManager[Any]:
-    if not isinstance(module, FullyShardedDataParallel):
-        return nullcontext()
-    keep_step()
-    return FullyShardedDataParallel.summon_full_params(module, recurse=False, writeback=False)
-
-
-def _zero3_weight_gathered(parameter: Any, keep_step: Callable[[], None]) -> AbstractContextManager[Any]:
-    if not hasattr(parameter, "ds_id"):
-        return nullcontext()
-    keep_step()
-    gathered: AbstractContextManager[Any] = importlib.import_module("deepspeed").zero.GatheredParameters([parameter])
-    return gathered
-
-
-def _whole(tensor: torch.Tensor, keep_step: Callable[[], None]) -> torch.Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    keep_step()
-    return tensor.full_tensor()
-
-
-def _fingerprint(name: str, tensor: torch.Tensor, model: LiveModel) -> Fingerprint:
-    """A run in each quarter of the rows, and in the row of each added token, which a script may have set by hand."""
-    matrix = tensor.reshape(-1, tensor.shape[-1]) if tensor.dim() and tensor.numel() else tensor.reshape(1, -1)
-    (count, columns), places = matrix.shape, random.Random(digest_of(name))
+def _sample_shard(name: str, weight: LocalWeight, model: LiveModel) -> _LocalSample:
+    """Read a run in each quarter of the rows, and in the row of each added token, which a script may have set."""
+    columns = weight.shape[-1] if weight.shape else 1
+    row_count = math.prod(weight.shape) // columns
     length = min(_RUN_LENGTH, columns)
-    rows = [int((quarter + places.random()) * count / _RUNS) for quarter in range(_RUNS)]
-    rows += model.added_tokens if count == model.vocabulary_size else []
-    runs = sorted({(row, places.randint(0, columns - length)) for row in rows})
-    values = torch.cat([matrix[row, column : column + length] for row, column in runs]).float().cpu()
-    starts = [row * columns + column for row, column in runs]
-    return Fingerprint(list(tensor.shape), starts, values.numpy().astype("<f4").tobytes())
+    draws = random.Random(digest_of(name))  # the same on every rank, and at every save
+    rows = [int((quarter + draws.random()) * row_count / _RUNS) for quarter in range(_RUNS)]
+    if row_count == model.vocabulary_size:
+        rows += model.added_tokens
+    starts = sorted({row * columns + draws.randint(0, columns - length) for row in rows})
+    positions = torch.tensor([start + offset for start in starts for offset in range(length)], device="cpu")
+    is_held, values = weight.shard.sample(positions)
+    return _LocalSample(weight.shape, starts, is_held.numpy(), values.float().cpu().numpy(), weight.requires_grad, None)
+
+
+def _is_trained(name: str, sample: _LocalSample, at_start: Weights | None) -> bool:
+    """Return whether a parameter has a gradient, or a buffer that this rank holds has changed in training."""
+    if sample.requires_grad is not None:
+        return sample.requires_grad
+    fingerprint = _join_samples([sample])
+    return fingerprint is not None and bool(_values_at_start(name, fingerprint, at_start))
+
+
+def _join_samples(samples: list[_LocalSample]) -> Fingerprint | None:
+    """Put the ranks' values together. Return None if no rank had some of them in memory."""
+    values = numpy.zeros(len(samples[0].is_held), "<f4")
+    is_known = numpy.zeros(len(values), bool)
+    for sample in samples:
+        values[sample.is_held] = sample.values
+        is_known |= sample.is_held
+    if not is_known.all():
+        return None
+    return Fingerprint(list(samples[0].shape), samples[0].starts, values.tobytes())
+
+
+def _values_at_start(name: str, now: Fingerprint, at_start: Weights | None) -> bytes:
+    """Return the fingerprint's values from the start of training if they have changed since, and otherwise nothing."""
+    then = at_start.fingerprints.get(name) if at_start else None
+    if then is None or then.starts != now.starts or then.values == now.values:
+        return b""
+    return then.values
 
 
 def save_unsaved(tensors: dict[str, torch.Tensor], checkpoint: Path) -> None:
-    """Without those that PEFT has saved after all, as it does biases and resized embeddings on request."""
-    saved = {
-        parameter_name(normal_key(key))
-        for file in checkpoint.glob("**/adapter_model.safetensors")
-        for key in safe_open(file, "pt").keys()  # noqa: SIM118 (it is no dict)
-    }
-    if unsaved := {name: tensor for name, tensor in tensors.items() if name not in saved}:
+    """Write the trained weights that PEFT has not saved. On request it does save some, such as biases."""
+    saved = set()
+    for file in checkpoint.glob("**/adapter_model.safetensors"):
+        keys = safe_open(file, "pt").keys()
+        saved |= {parameter_name(normal_key(key)) for key in keys}
+    unsaved = {name: tensor for name, tensor in tensors.items() if name not in saved}
+    if unsaved:
         with new_file(checkpoint / UNSAVED_WEIGHTS, lambda path: True, "remove it") as staged:
             save_file(unsaved, staged, {"format": "pt"})

@@ -15,12 +15,12 @@ from peft_materialize.merge.planning.full_model import FullFineTune
 from .logits import loader_for, running
 from .memory import check_fits_in_memory
 from .sampling import NOISE, listed_kl, listed_report
-from .trainer_record import NOISE_MARGIN, computed, in_precision, recorded
+from .trainer_record import NOISE_MARGIN, computed_rows, in_precision, recorded_rows
 from .verification import describe_logits
 
 
 def record_of(merge: FullFineTune) -> TrainerRecord:
-    """Raises if the check cannot run."""
+    """Return the record to compare the output with, or raise if the check cannot run."""
     if merge.record is None:
         raise MaterializeError(
             f"{merge.model.label} is a full model without a trainer's record, so its logits cannot be checked",
@@ -30,26 +30,42 @@ def record_of(merge: FullFineTune) -> TrainerRecord:
         raise MaterializeError(
             "a full model is checked on its record's own prompts, and at scale 1", "drop --scale and --prompts"
         )
-    return read_trainer_record(merge.record)
+    record = read_trainer_record(merge.record)
+    if not record.has_logits:
+        raise MaterializeError(
+            f"the record of {merge.model.label} has no logits, as its trainer could not safely run the model",
+            "check its hashes alone",
+        )
+    return record
 
 
 def check_full_model_logits(folder: Path, merge: FullFineTune) -> LogitReport:
-    """The output may differ from the record by the noise of its precision, and by a share of the base's distance."""
+    """Check the output in `folder` against the trainer's record.
+
+    It may differ by the noise of its precision, and by the tolerance times the base's distance from the record.
+    """
     check_fits_in_memory(merge)
-    record, load, tolerance = record_of(merge), loader_for(merge), merge.recipe.tolerance
-    output, base, on = open_base(LocalFolder(folder)), merge.base, recorded(record, "on")
+    record = record_of(merge)
+    load = loader_for(merge)
+    output = open_base(LocalFolder(folder))
+    base = merge.base
     precision = merge.plan.main_dtype if record.precision == "float32" else record.precision
+    trained_rows = recorded_rows(record, "on")
+    base_rows = None
     with using_peft(), exact_arithmetic():
         with running("the output", lambda: load(output, output.config), merge) as model:
-            ours = computed(model, record)
-            noise = NOISE_MARGIN * listed_kl(ours, computed(in_precision(model, precision), record)) + 10 * NOISE
-        of_base = on
-        if base and _same_outputs(base.config, output.config):
+            output_rows = computed_rows(model, record)
+            noisy_rows = computed_rows(in_precision(model, precision), record)
+        if base and _have_same_head(base.config, output.config):
             with running("the base", lambda: load(base, base.config), merge) as model:
-                of_base = computed(model, record)
-    effect = listed_kl(on, of_base)
-    report = listed_report(on, of_base, ours, tolerance, of_base is on or effect > noise, "trainer")
-    if not report.kl <= noise + tolerance * effect:
+                base_rows = computed_rows(model, record)
+
+    tolerance = merge.recipe.tolerance
+    noise = NOISE_MARGIN * listed_kl(output_rows, noisy_rows) + 10 * NOISE
+    effect = listed_kl(trained_rows, base_rows or trained_rows)
+    conclusive = base_rows is None or effect > noise
+    report = listed_report(trained_rows, base_rows or trained_rows, output_rows, tolerance, conclusive, "trainer")
+    if not report.kl <= noise + tolerance * effect:  # NaN fails too
         raise CheckFailed(
             f"the output's logits differ from the trainer's: {describe_logits(report)}",
             "check that the checkpoint's files are whole and unchanged, and that --base is the run's own",
@@ -57,6 +73,7 @@ def check_full_model_logits(folder: Path, merge: FullFineTune) -> LogitReport:
     return report
 
 
-def _same_outputs(first: dict[str, object], second: dict[str, object]) -> bool:
+def _have_same_head(first: dict[str, object], second: dict[str, object]) -> bool:
+    """Return whether models with these two configs give logits that can be compared."""
     same_vocabulary = text_settings(first).get("vocab_size") == text_settings(second).get("vocab_size")
     return bool(same_vocabulary and first.get("architectures") == second.get("architectures"))

@@ -1,8 +1,12 @@
-"""Running a model on a few prompts, in the same way in the trainer and in the check."""
+"""Running a model on a few prompts, in the same way in the trainer and in the check.
+
+A record cannot hold a whole vocabulary's logits. So each position lists a few token ids, and "listed" log-probabilities
+are those of these ids. All other ids count as one.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -12,98 +16,152 @@ from peft_materialize.merge.manifest import LogitReport
 from .prompts import PROMPTS
 
 NOISE = 1e-10  # below this KL, two models differ by no more than the order of fp32 additions
-_LISTED = 8
+_TOP_IDS = 8  # listed at each position, for the adapter on and again for the adapter off
 _TOKENS_A_PASS = 256
+_FEWEST_DISTINCT_TOKENS = 16
+
+Rows = list[list[float]]  # the listed log-probabilities of each position
+Reference = Literal["trainer", "peft"]  # what a model is compared with: the trainer's record, or the live PEFT model
 
 
-def token_batches(
-    tokenizer: Any, own: Sequence[str] | None, size: int, rare: Iterable[int]
-) -> list[tuple[str | None, list[int]]]:
-    """Each prompt's text and tokens. `size` is the embedding's, and `rare` are ids that training gave a meaning."""
-    batches: list[tuple[str | None, list[int]]] = []
+class Prompt(NamedTuple):
+    """A prompt's tokens. It has no text if they were drawn at random."""
+
+    text: str | None
+    tokens: list[int]
+
+
+def make_prompts(
+    tokenizer: Any, own_texts: Sequence[str] | None, vocabulary_size: int, rare_ids: Iterable[int]
+) -> list[Prompt]:
+    """Tokenize the user's own texts, or else ours. `rare_ids` are tokens that training may have given a meaning."""
+    prompts = []
     if tokenizer is not None:
-        batches = [(text, tokens) for text in own or PROMPTS if (tokens := encode(tokenizer, text, size))]
-    if own and tokenizer is not None:
-        return batches
-    if len({token for _, tokens in batches for token in tokens}) < 16:  # a toy vocabulary has none of our words
-        known = size if tokenizer is None else min(size, max(len(tokenizer), 16))
-        drawn = torch.randint(known, (4, 24), generator=torch.Generator().manual_seed(0), device="cpu")
-        batches = [(None, tokens) for tokens in drawn.tolist()]
-    # Ordinary text never has added or specially trained tokens.
-    return batches + ([(None, batches[0][1][:8] + sorted(rare))] if rare else [])
+        for text in own_texts or PROMPTS:
+            tokens = encode(tokenizer, text, vocabulary_size)
+            if tokens:
+                prompts.append(Prompt(text, tokens))
+        if own_texts:
+            return prompts
+    distinct_tokens = {token for prompt in prompts for token in prompt.tokens}
+    if len(distinct_tokens) < _FEWEST_DISTINCT_TOKENS:  # a toy vocabulary has none of our words
+        prompts = _random_prompts(tokenizer, vocabulary_size)
+    rare_ids = sorted(rare_ids)
+    if rare_ids:  # ordinary text never has them
+        prompts.append(Prompt(None, prompts[0].tokens[:8] + rare_ids))
+    return prompts
+
+
+def _random_prompts(tokenizer: Any, vocabulary_size: int) -> list[Prompt]:
+    id_count = vocabulary_size
+    if tokenizer is not None:
+        id_count = min(vocabulary_size, max(len(tokenizer), _FEWEST_DISTINCT_TOKENS))
+    drawn = torch.randint(id_count, (4, 24), generator=torch.Generator().manual_seed(0), device="cpu")
+    return [Prompt(None, tokens) for tokens in drawn.tolist()]
 
 
 def logits_of(model: Any, prompts: Sequence[list[int]]) -> Iterator[torch.Tensor]:
-    """Each prompt's row for each position, or one for a classifier. An encoder's hidden states stand in for logits.
+    """Yield each prompt's logits on the CPU: a row for each position, or a single row for a classifier.
 
-    A model that reads its layers from disk for each pass takes several prompts at once. It is causal, so padding at
-    the end changes nothing.
+    An encoder's hidden states stand in for logits.
     """
-    for batch in _batches(prompts, _TOKENS_A_PASS if getattr(model, "reads_layers_from_disk", False) else 0):
+    device = next(model.parameters()).device
+    # A model that reads its layers from disk for each pass takes several prompts at once. It is causal, so padding at
+    # the end changes nothing.
+    tokens_a_pass = _TOKENS_A_PASS if getattr(model, "reads_layers_from_disk", False) else 0
+    for batch in _batches(prompts, tokens_a_pass):
         longest = max(map(len, batch))
         padded = [tokens + tokens[-1:] * (longest - len(tokens)) for tokens in batch]
-        ids = torch.tensor(padded, device=next(model.parameters()).device)
-        output = model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))
-        logits = output.logits if "logits" in output else output[0]
-        if logits.shape[-1] == 1:  # a reward model's score, as the chance of one of two outcomes
-            logits = torch.cat([logits, torch.zeros_like(logits)], -1)
+        logits = _forward(model, torch.tensor(padded, device=device))
         for tokens, rows in zip(batch, logits, strict=True):
-            yield rows.reshape(-1, rows.shape[-1])[: len(tokens) if len(batch) > 1 else None].cpu()
+            rows = rows.reshape(-1, rows.shape[-1])
+            if len(batch) > 1:
+                rows = rows[: len(tokens)]
+            yield rows.cpu()
+
+
+def _forward(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    inputs = {"input_ids": ids}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    output = model(**inputs)
+    logits: torch.Tensor = output.logits if "logits" in output else output[0]
+    if logits.shape[-1] == 1:  # a reward model's score, as the chance of one of two outcomes
+        logits = torch.cat([logits, torch.zeros_like(logits)], -1)
+    return logits
 
 
 def _batches(prompts: Sequence[list[int]], most_tokens: int) -> Iterator[list[list[int]]]:
+    """Group neighbouring prompts, so that a padded batch has at most `most_tokens`, or a single prompt."""
     batch: list[list[int]] = []
     for tokens in prompts:
-        if batch and (len(batch) + 1) * max(map(len, [*batch, tokens])) > most_tokens:
+        padded_size = (len(batch) + 1) * max(map(len, [*batch, tokens]))
+        if batch and padded_size > most_tokens:
             yield batch
             batch = []
         batch.append(tokens)
-    yield from filter(None, [batch])
+    if batch:
+        yield batch
 
 
-def log_probabilities(model: Any, tokens: list[int]) -> torch.Tensor:
-    [logits] = logits_of(model, [tokens])
-    return logits.double().log_softmax(-1)
+def sample_of(prompt: Prompt, on: torch.Tensor, off: torch.Tensor) -> Sample:
+    """Reduce a prompt's logits with the adapter on and off to a sample.
 
-
-def sample_of(text: str | None, tokens: list[int], on: torch.Tensor, off: torch.Tensor) -> Sample:
-    """Keeps the likeliest ids with the adapter on, then those that it made less likely, and the prompt's next token."""
-    count = min(_LISTED, on.shape[1])
+    Each position lists the likeliest ids with the adapter on, then those with it off, and the prompt's next token.
+    """
+    vocabulary_size = on.shape[1]
+    count = min(_TOP_IDS, vocabulary_size)
+    likeliest_on = on.topk(count).indices.tolist()
+    likeliest_off = off.topk(count).indices.tolist()
     ids = []
-    for position, (ours, bases) in enumerate(zip(on.topk(count)[1].tolist(), off.topk(count)[1].tolist(), strict=True)):
-        following = [token for token in tokens[position + 1 : position + 2] if token < on.shape[1]]
-        ids.append(list(dict.fromkeys([*ours, *bases, *following])))
-    return Sample(text, tokens, ids, at_ids(on, ids), at_ids(off, ids))
+    for position in range(len(on)):
+        following = [token for token in prompt.tokens[position + 1 : position + 2] if token < vocabulary_size]
+        ids.append(list(dict.fromkeys([*likeliest_on[position], *likeliest_off[position], *following])))
+    return Sample(prompt.text, prompt.tokens, ids, at_ids(on, ids), at_ids(off, ids))
 
 
-def at_ids(values: torch.Tensor, ids: list[list[int]]) -> list[list[float]]:
-    """Log-probabilities, from logits. JSON has no infinity, which some models give to masked tokens."""
-    rows = (row.double().log_softmax(-1)[listed] for row, listed in zip(values, ids, strict=True))
-    return [row.clamp(min=-1e4).tolist() for row in rows]
+def at_ids(logits: torch.Tensor, ids: list[list[int]]) -> Rows:
+    """Return the log-probabilities of each position's listed ids."""
+    rows = []
+    for position_logits, listed in zip(logits, ids, strict=True):
+        log_probabilities = position_logits.double().log_softmax(-1)[listed]
+        rows.append(log_probabilities.clamp(min=-1e4).tolist())  # JSON has no infinity, which masked tokens may get
+    return rows
 
 
 def listed_kl(reference: Iterable[Sequence[float]], other: Iterable[Sequence[float]]) -> float:
-    """The mean KL over positions, between distributions over each one's listed ids and "any other"."""
-    total = count = 0.0
-    for ours, theirs in zip(reference, other, strict=True):
-        p, q = (
-            torch.tensor([*row, math.log(max(1 - sum(map(math.exp, row)), 1e-12))], dtype=torch.float64)
-            for row in (ours, theirs)
-        )
-        total, count = total + float((p.exp() * (p - q)).sum()), count + 1
-    return total / count
+    """Return KL(reference ‖ other), averaged over positions."""
+    divergences = []
+    for reference_row, other_row in zip(reference, other, strict=True):
+        log_p = _with_the_rest(reference_row)
+        log_q = _with_the_rest(other_row)
+        divergences.append(float((log_p.exp() * (log_p - log_q)).sum()))
+    return sum(divergences) / len(divergences)
+
+
+def _with_the_rest(row: Sequence[float]) -> torch.Tensor:
+    """Append the log-probability of all the ids that are not listed."""
+    rest = max(1 - sum(map(math.exp, row)), 1e-12)
+    return torch.tensor([*row, math.log(rest)], dtype=torch.float64)
+
+
+def kl_ratio(kl: float, base_kl: float) -> float | None:
+    """Return a model's KL as a share of the base's, or None if the base is no further off than fp32's noise."""
+    return kl / base_kl if base_kl > NOISE else None
 
 
 def listed_report(
-    trained: list[list[float]],
-    base: list[list[float]],
-    output: list[list[float]],
-    tolerance: float,
-    conclusive: bool,
-    reference: Literal["trainer", "peft"],
+    trained: Rows, base: Rows, output: Rows, tolerance: float, conclusive: bool, reference: Reference
 ) -> LogitReport:
-    """From each model's log-probabilities at the listed ids, of which the first is the trained model's likeliest."""
-    kl, base_kl = listed_kl(trained, output), listed_kl(trained, base)
-    top1, base_top1 = (sum(row[0] == max(row) for row in rows) / len(trained) for rows in (output, base))
-    ratio = kl / base_kl if base_kl > NOISE else None
-    return LogitReport(kl, base_kl, ratio, top1, base_top1, len(trained), tolerance, conclusive, reference)
+    """Compare the output and the base with the trained model, whose likeliest id is listed first at each position."""
+    kl = listed_kl(trained, output)
+    base_kl = listed_kl(trained, base)
+    top1 = _share_with_first_on_top(output)
+    base_top1 = _share_with_first_on_top(base)
+    return LogitReport(
+        kl, base_kl, kl_ratio(kl, base_kl), top1, base_top1, len(trained), tolerance, conclusive, reference
+    )
+
+
+def _share_with_first_on_top(rows: Rows) -> float:
+    return sum(row[0] == max(row) for row in rows) / len(rows)
