@@ -17,6 +17,8 @@ from peft_materialize.serve.merges import open_for_serving
 from peft_materialize.serve.verification import RecordCheck
 from peft_materialize.trainer import RecordCallback
 
+FP8 = dict(quantize="fp8", accept="change-lost")
+
 
 class Answering:
     """Gives a model's log-probabilities in the form of vLLM's API."""
@@ -94,15 +96,15 @@ def test_a_wrong_server_is_refused_though_the_model_does_not_fit(faint, monkeypa
 
 
 def test_the_error_of_our_own_fp8_is_no_alarm(faint):
-    written = open_base(LocalFolder(materialize(faint.base, faint.adapter, quantize="fp8").path))
+    written = open_base(LocalFolder(materialize(faint.base, faint.adapter, **FP8).path))
     model = load(faint.base)
     model.load_state_dict({name: source.load() for name, source in written.tensors.items()})
-    merge, check = merge_of(faint, quantize="fp8"), RecordCheck()
+    merge, check = merge_of(faint, **FP8), RecordCheck()
     assert check.findings(Answering(in_precision(model, "fp8")), merge, is_quantized=True) == []
     assert [found.code for found in check.findings(wrong_server(faint), merge, is_quantized=True)] == ["server-differs"]
 
 
 def test_a_failed_check_of_fp8_does_not_ask_for_the_record_that_it_has(faint):
     with pytest.raises(MaterializeError, match="trainer's record") as caught:
-        faint.merge(quantize="fp8", verify=True)
+        faint.merge(verify=True, **FP8)
     assert "RecordCallback" not in str(caught.value)
