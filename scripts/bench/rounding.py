@@ -1,12 +1,13 @@
 """Train SmolLM2-135M, merge it with each way of rounding, and print what survives.
 
-python rounding.py [floats] [fp8]   one table, or both
+python rounding.py [floats] [grpo] [fp8] [fp8-noise]   some tables, or all
 """
 
 import itertools
 import logging
 import random
 import shutil
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -18,15 +19,18 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 
 from peft_materialize import materialize, verify
+from peft_materialize.common.findings import Refused
 from peft_materialize.merge.checks.prompts import PROMPTS
 from peft_materialize.merge.compute.kernels.gains import Trial, solve_gains
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from support.cases import weights
 from support.quantizers import compress
 from support.smol import smol_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATES, DPO_RATE, STEPS, BATCH = (1e-7, 1e-6, 1e-5, 2e-4), 5e-6, 30, 4
+GRPO_RATE, GRPO_WARMUP, GRPO_STEPS = 1e-6, 10, 6
 ROUNDINGS = ("auto", "nearest", "stochastic")
 LORA = dict(r=16, lora_alpha=32, target_modules="all-linear")
 FP8_BASES = {"bf16": None, "FP8 by channel": "FP8_DYNAMIC", "block FP8": "FP8_BLOCK"}
@@ -107,6 +111,26 @@ class Experiment:
         trainer.model.save_pretrained(self.folder / "adapter")
         return trainer.model.eval()
 
+    def train_with_grpo(self, base):
+        """Rewards short words, and returns the checkpoint of each of the first steps."""
+        import trl
+        from datasets import Dataset
+
+        def spaces(completions, **_):
+            return [text.count(" ") / max(1, len(text)) for text in completions]
+
+        arguments = trl.GRPOConfig(
+            self.folder / "grpo", learning_rate=GRPO_RATE, warmup_steps=GRPO_WARMUP, max_steps=GRPO_STEPS, save_steps=1,
+            per_device_train_batch_size=4, num_generations=4, max_completion_length=16, save_only_model=True,
+            use_cpu=True, bf16=False, gradient_checkpointing=False, logging_strategy="no", report_to=[],
+        )  # fmt: skip
+        torch.manual_seed(0)
+        prompts = Dataset.from_list([dict(prompt=text.partition(",")[0]) for text in self.texts[:-16]])
+        trainer = trl.GRPOTrainer(base, spaces, args=arguments, train_dataset=prompts, peft_config=LoraConfig(**LORA))
+        trainer.remove_callback(transformers.ProgressCallback)
+        trainer.train()
+        return [self.folder / "grpo" / f"checkpoint-{step}" for step in range(1, GRPO_STEPS + 1)]
+
     def merge(self, base, before, trained, **options):
         """The cells of one merge. `before` and `trained` are what `look_at` gave for the base and the live model."""
         adapter, output = self.folder / "adapter", self.folder / "merged"
@@ -140,6 +164,45 @@ def floats_table(experiment):
     for measure, by_rounding in table.items():
         for rounding, cells in by_rounding.items():
             print(f"| {measure} | {rounding} | {' | '.join(cells)} |")
+
+
+def grpo_table(experiment):
+    """`delta_kept` for the first steps of an RL run, or the finding that refuses the merge."""
+    print(f"\n| Step | Median ‖Δ‖ / ‖W‖ | {' | '.join(ROUNDINGS)} |")
+    print("|---" * (2 + len(ROUNDINGS)) + "|")
+    for step, checkpoint in enumerate(experiment.train_with_grpo(load(MODEL)), 1):
+        places = MODEL, checkpoint, experiment.folder / "merged"
+        cells = []
+        for rounding in ROUNDINGS:
+            try:
+                manifest = materialize(*places, overwrite=True, rounding=rounding).manifest
+                cells.append(f"{manifest['delta_kept']:.1%}")
+            except Refused as refusal:
+                cells.append(f"`{refusal.findings[-1].code}`")
+        exact = materialize(*places, overwrite=True, dtype="float32", accept="changes-nothing").manifest
+        size = statistics.median(tensor["relative_change"] for tensor in exact["tensors"].values())
+        print(f"| {step} | {size:.1e} | {' | '.join(cells)} |", flush=True)
+
+
+def fp8_noise_table(experiment):
+    """How far an FP8 output of a bf16 base is from the trained model, as its noise outgrows the change."""
+    print("\n| Training | `rounding_noise` | KL ratio, held-out text | KL ratio, unrelated text | Finding |")
+    print("|---" * 5 + "|")
+    before = experiment.look_at(load(MODEL))
+    for rate in (2e-4, 5e-5, 2e-5, 1e-5, 1e-6):
+        trained = experiment.look_at(experiment.train(load(MODEL), rate))
+        places = MODEL, experiment.folder / "adapter", experiment.folder / "merged"
+        result = materialize(*places, overwrite=True, quantize="fp8")
+        stored = weights(result.path)
+        model = load(MODEL)
+        scaled = [name for name in stored if f"{name}_scale" in stored]
+        model.load_state_dict({name: stored[name].float() * stored[f"{name}_scale"] for name in scaled}, strict=False)
+        merged = experiment.look_at(model)
+        cells = [f"{result.manifest['rounding_noise']:,.0f}"]
+        for kind in ("held-out", "unrelated"):
+            cells.append(f"{kl(trained[kind], merged[kind]) / kl(trained[kind], before[kind]):.2g}")
+        cells.append(", ".join(f"`{finding.code}`" for finding in result.findings))
+        print(f"| lr {rate:.0e} | {' | '.join(cells)} |".replace("e-0", "e-"), flush=True)
 
 
 def fp8_with_gains(weight, change):
@@ -201,7 +264,7 @@ def fp8_table(experiment):
 if __name__ == "__main__":
     logging.getLogger("peft_materialize").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()
-    tables = {"floats": floats_table, "fp8": fp8_table}
+    tables = {"floats": floats_table, "grpo": grpo_table, "fp8": fp8_table, "fp8-noise": fp8_noise_table}
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or tables:
             tables[name](Experiment(Path(scratch)))

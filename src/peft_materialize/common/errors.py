@@ -43,6 +43,10 @@ class EnvironmentFailure(MaterializeError):
     exit_code = 3
 
 
+class OutcomeUnknown(EnvironmentFailure):
+    """A request that publishes the result was sent and not answered, so the result may still appear."""
+
+
 class Cancelled(MaterializeError):
     """The caller asked to stop."""
 

@@ -129,6 +129,13 @@ def test_on_a_float_base_both_checks_compare_with_that_base_in_fp8(case):
     assert logits(load_compressed("llama", one.output)).equal(logits(load_compressed("llama", untrained)))
 
 
+@pytest.mark.parametrize("rounding", ["auto"])
+def test_noise_that_swamps_the_change_is_a_doubt(case, rounding):
+    one = faintly_trained(case, None, std=0.02)
+    assert codes(one.merge(quantize="fp8", rounding=rounding, scale=0.05, strict=True)) == []
+    one.found("rounding-noise", "swamps the change", "drop --quantize", quantize="fp8", rounding=rounding, scale=1e-3)
+
+
 @pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC"])
 def test_an_fp8_base_gains_no_second_error(case, scheme):
     one = case(**SIZES).train()

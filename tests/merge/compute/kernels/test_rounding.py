@@ -173,6 +173,44 @@ def test_a_blend_keeps_a_small_step_towards_a_close_model(case, command):
             assert share(0.05 * (b[name].float() - a[name]), tensor.float() - a[name]) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize(
+    "config, engine",
+    [({}, "stream"), ({}, "transformers"), (dict(use_dora=True), "stream")],
+    ids=["lora", "transformers", "dora"],
+)
+def test_a_change_as_small_as_fp32s_error_is_kept(case, config, engine):
+    """As in the first steps of an RL run, some tensors move by more than 3e-7 of their norm, and others by less."""
+    one = case(**LARGE).train(lora(target_modules=["up_proj", "gate_proj", "down_proj"], **config), std=0)
+    torch.manual_seed(0)
+    for name, layer in one.live_model.base_model.model.named_modules():
+        if hasattr(layer, "get_delta_weight"):
+            b = layer.lora_B["default"].weight.data.normal_()
+            size = layer.get_delta_weight("default").norm() / layer.get_base_layer().weight.norm()
+            b *= float((3.6e-7 if "up_proj" in name else 2.4e-7) / size)
+    one.live_model.save_pretrained(one.adapter)
+    result = one.merge(engine=engine, strict=True)
+    sizes = sorted(tensor["relative_change"] for tensor in result.manifest["tensors"].values())
+    assert sizes[1] < 3e-7 < sizes[2]
+    assert result.manifest["delta_kept"] == pytest.approx(1, abs=0.1)
+    assert [kept for kept, _ in true_shares(one, 1)[1].values()] == pytest.approx([1] * 3, abs=0.2)
+
+
+def test_the_untrained_layers_of_a_dora_stay_the_bases_own(case):
+    one = case(**LARGE).train(lora(target_modules=["up_proj", "down_proj"], use_dora=True), std=0)
+
+    def train_only_up_proj(tensors):
+        tensors["base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"].fill_(1)
+        # Another device adds up the norms in another order.
+        tensors["base_model.model.model.layers.0.mlp.down_proj.lora_magnitude_vector"].mul_(1 + 2**-22)
+
+    edit_tensors(one.adapter_file, train_only_up_proj)
+    untrained = "model.layers.0.mlp.down_proj.weight"
+    result = one.merge(strict=True)
+    assert result.manifest["tensors"][untrained]["relative_change"] > 1e-7
+    assert "rounding" not in result.manifest["tensors"][untrained]
+    assert weights(one.output)[untrained].equal(weights(one.base)[untrained])
+
+
 def test_a_change_that_no_rounding_keeps_is_refused(case):
     one = case().train(lora(target_modules=["q_proj"], modules_to_save=["norm"]), std=0)
     edit_tensors(one.adapter_file, lambda all: {name: value + 1e-6 * ("norm" in name) for name, value in all.items()})

@@ -83,6 +83,11 @@ KINDS: dict[str, Kind] = {
         "the rounding that was asked for lost much of the change",
         "drop --rounding",
     ),
+    "rounding-noise": Kind(
+        "doubt",
+        "FP8's rounding noise swamps the change, so the output may be no nearer to the trained model than the base is",
+        "drop --quantize, or use --quantize keep on a quantized base",
+    ),
     "trained-apart": Kind(
         "doubt",
         "the record shows that an adapter was trained without the stages that are applied before it",

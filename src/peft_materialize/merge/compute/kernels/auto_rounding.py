@@ -12,6 +12,7 @@ from peft_materialize.merge.compute.plan import PlannedTensor
 
 from .gains import Array, Trial, solve_gains
 from .measure import Measure
+from .thresholds import FP32_NOISE
 
 # A tensor up to this size fits the sink's buffer. It is rounded to nearest there and judged afterwards, which is free.
 _SMALL_BYTES = 7 << 19
@@ -25,6 +26,9 @@ class Writer(Protocol):
 
     def probe(self) -> Measure:
         """Estimate, from a few rows, what rounding to nearest would keep."""
+
+    def is_only_arithmetic_error(self) -> bool:
+        """Return whether the change is no more than fp32's error in computing it, as with an untrained DoRA."""
 
     def try_gains(self, gains: Array) -> Trial:
         """Measure what rounding with these gains would keep for each input, without writing anything."""
@@ -41,17 +45,21 @@ def write_auto(
 
     The last two writers are created on demand, since they may import torch.
     """
+
+    def nearest_will_do(estimate: Measure) -> bool:
+        return estimate.survives or (estimate.change_is_below(FP32_NOISE) and nearest.is_only_arithmetic_error())
+
     is_small = tensor.size <= _SMALL_BYTES
     if is_small:
         estimate = nearest.write(MemorySink(sink.reserve(tensor.size)))
-        if estimate.survives:
+        if nearest_will_do(estimate):
             sink.commit(tensor.size)
             return estimate
     else:
         estimate = nearest.probe()
         if estimate.delta == 0:  # the change, if there is one, lies in other rows
             estimate = nearest.write(DiscardSink())
-        if estimate.survives:
+        if nearest_will_do(estimate):
             return nearest.write(sink)
 
     matrices, rows, columns = tensor.grid

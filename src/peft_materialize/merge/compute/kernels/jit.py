@@ -27,6 +27,11 @@ _ENGINES: list[Any] = []  # each owns the machine code of one function, so it mu
 binding.ffi.lib._fntab["__dict__"] = {}
 
 
+def address_of(buffer: Any) -> int:
+    """Return a buffer's address, in a fifth of the time of `array.ctypes.data`. That counts with many small experts."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
 def require_executable_memory() -> None:
     """Raise OSError if this process may not run generated code, as under SELinux or systemd's MemoryDenyWriteExecute.
 
@@ -56,7 +61,7 @@ class FunctionBuilder:
 
     def __init__(self, parameter_types: list[Any], lanes: int) -> None:
         self._parameter_types = parameter_types
-        self._lanes = lanes
+        self.lanes = lanes
         self._module = ir.Module()
         # The vector types. Calling one with a number gives a constant vector, and with None a vector of zeros.
         self.floats = ir.VectorType(FLOAT, lanes)
@@ -105,6 +110,17 @@ class FunctionBuilder:
         """Load a vector of fp32 values."""
         return self.code.load(address, typ=self.floats, align=4)
 
+    def store_floats(self, values: Any, address: Any) -> None:
+        """Store a vector of fp32 values."""
+        self.code.store(values, address, align=4)
+
+    def add_column_sums(self, sums: Any, columns: Any, column: Any, products: list[tuple[Any, Any]]) -> None:
+        """Add the product of each pair of vectors to its own row of the fp32 array `sums`, from `column` on."""
+        code = self.code
+        for index, (first, second) in enumerate(products):
+            total = self.address(sums, code.add(code.mul(INDEX(index), columns), column), FLOAT)
+            self.store_floats(self.fma(first, second, self.load_floats(total)), total)
+
     def fma(self, first: Any, second: Any, addend: Any) -> Any:
         """Return `first * second + addend`, rounded once."""
         return self.code.call(self._fma, [first, second, addend])
@@ -122,14 +138,14 @@ class FunctionBuilder:
         """Convert a vector of the bits of BF16 or F16 values to fp32."""
         code = self.code
         if dtype == "F16":
-            return code.fpext(code.bitcast(bits, ir.VectorType(ir.HalfType(), self._lanes)), self.floats)
+            return code.fpext(code.bitcast(bits, ir.VectorType(ir.HalfType(), self.lanes)), self.floats)
         return code.bitcast(code.shl(code.zext(bits, self.words), self.words(16)), self.floats)
 
     def round(self, values: Any, dtype: str) -> Any:
         """Round a vector of fp32 to the nearest BF16 or F16 values, with ties to even, and return their bits."""
         code = self.code
         if dtype == "F16":
-            return code.bitcast(code.fptrunc(values, ir.VectorType(ir.HalfType(), self._lanes)), self.halves)
+            return code.bitcast(code.fptrunc(values, ir.VectorType(ir.HalfType(), self.lanes)), self.halves)
         # A bfloat16 is the upper half of an fp32. So add half a step, and cut the lower half off.
         bits = code.bitcast(values, self.words)
         is_odd = code.and_(code.lshr(bits, self.words(16)), self.words(1))

@@ -1,4 +1,4 @@
-"""Machine code for `W += scale · left @ right` on 16-bit weights, in one pass. `plain_lora.py` drives it.
+"""Machine code for `W += scale · left @ right` in one pass. `plain_lora.py` drives it.
 
 Each weight is one chain of fused multiply-adds in fp32, in the order of the rank, so its bits do not depend on the
 CPU's vector width.
@@ -14,7 +14,7 @@ from .jit import FLOAT, HALF, INDEX, POINTER, FunctionBuilder
 class Variant(NamedTuple):
     """The choices that are compiled into one version of the function."""
 
-    dtype: str  # BF16 or F16
+    dtype: str  # BF16 or F16, or F32 to leave the result unrounded and unmeasured
     # The shape of the block of weights that is held in registers. It must divide the matrix.
     block_rows: int
     block_columns: int
@@ -62,8 +62,13 @@ class _LoraBuilder(FunctionBuilder):
         left_rows = [self.address(self._left, code.mul(row, self._rank), FLOAT) for row in rows]
         right_block = self.address(self._right, code.mul(column, self._rank), FLOAT)
         for row, product in zip(rows, self._products(left_rows, right_block), strict=True):
-            weights = self.address(self._weights, code.add(code.mul(row, self._columns), column), HALF)
-            self._add_and_round(weights, column, code.fmul(product, self.broadcast(self._scale)))
+            index = code.add(code.mul(row, self._columns), column)
+            change = code.fmul(product, self.broadcast(self._scale))
+            if self._variant.dtype == "F32":
+                values = self.address(self._weights, index, FLOAT)
+                self.store_floats(code.fadd(self.load_floats(values), change), values)
+            else:
+                self._add_and_round(self.address(self._weights, index, HALF), column, change)
 
     def _products(self, left_rows: list[Any], right_block: Any) -> list[Any]:
         """Return `left_row @ right_block` as one vector for each row."""
@@ -97,6 +102,4 @@ class _LoraBuilder(FunctionBuilder):
         if variant.measures:
             delta = change if variant.has_gains else code.fsub(exact, base)
             kept = code.fsub(self.widen(written, variant.dtype), base)
-            for index, (first, second) in enumerate([(kept, delta), (delta, delta), (base, base)]):
-                total = self.address(self._sums, code.add(code.mul(INDEX(index), self._columns), column), FLOAT)
-                code.store(self.fma(first, second, self.load_floats(total)), total, align=4)
+            self.add_column_sums(self._sums, self._columns, column, [(kept, delta), (delta, delta), (base, base)])

@@ -85,14 +85,17 @@ class Kernel:
 
     def name_for(self, tensors: Iterable[PlannedTensor]) -> str:
         """Return "compiled" or "torch" for the manifest. The two may differ by one rounding step in rare weights."""
-        if self.rounding != "stochastic" and any(map(self.can_compile, tensors)):
+        if self.rounding != "stochastic" and any(tensor.changes and self.can_compile(tensor) for tensor in tensors):
             return "compiled"
         return "torch"
 
     def can_compile(self, tensor: PlannedTensor) -> bool:
         """Return whether the compiled kernel can merge this tensor on this machine."""
-        if self.device != "cpu" or not tensor.changes or not _can_run_compiled_code():
+        if self.device != "cpu" or not (tensor.changes or tensor.fp8) or not _can_run_compiled_code():
             return False
+        if tensor.fp8:
+            rounds_stochastically = self.rounding == "stochastic" and bool(tensor.changes)
+            return not rounds_stochastically and bool(_module("plain_fp8").is_plain_fp8(tensor))
         return bool(_module("plain_lora").is_one_lora(tensor))
 
 
@@ -120,9 +123,7 @@ class _TensorJob:
         tensor = self._tensor
         rounding = self._kernel.rounding
         if tensor.fp8:
-            from .fp8 import write_fp8
-
-            return write_fp8(tensor, self._set_up_torch(), rounding == "stochastic", sink)
+            return self._write_fp8(sink)
         if not tensor.changes:
             self._write_unchanged(sink)
             return None
@@ -139,6 +140,14 @@ class _TensorJob:
         write_auto = _module("auto_rounding").write_auto
         measure: Measure = write_auto(tensor, sink, fastest, writer_for_gains, self._stochastic_writer)
         return measure
+
+    def _write_fp8(self, sink: Sink) -> Measure | None:
+        if self._kernel.can_compile(self._tensor):
+            measure: Measure | None = _module("plain_fp8").write_plain_fp8(self._tensor, sink)
+            return measure
+        from .fp8 import write_fp8
+
+        return write_fp8(self._tensor, self._set_up_torch(), self._kernel.rounding == "stochastic", sink)
 
     def _write_unchanged(self, sink: Sink) -> None:
         """Write a tensor that has no edits, but must be cast, decoded or assembled."""

@@ -15,7 +15,7 @@ import numpy
 
 from peft_materialize.formats.tensors.dtypes import ceil_div
 
-from .thresholds import FP32_NOISE, SURVIVES_FROM
+from .thresholds import NEGLIGIBLE_CHANGE, SURVIVES_FROM
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,7 @@ def rows_of_a_tile(rows: int, columns: int, rank: int) -> int:
 
 @dataclass
 class Measure:
-    """Three sums over a tensor's weights. The share of the change that rounding kept is `kept / delta`.
+    """Sums over a tensor's weights. The share of the change that rounding kept is `kept / delta`.
 
     Below, Δ is the exact change, and `written` is what the output holds.
     """
@@ -49,12 +49,17 @@ class Measure:
     delta: float = 0.0  # ⟨Δ, Δ⟩
     base: float = 0.0  # ⟨base, base⟩
     rounding: str = ""  # "gain" or "stochastic", if `--rounding auto` needed one of them
+    noise: float | None = None  # ‖written − exact‖², which is only measured for FP8
     _measured_weights: int = 0
 
     @property
     def survives(self) -> bool:
         """Whether this rounding kept enough of the change, or there was no change to keep."""
-        return self.kept >= SURVIVES_FROM * self.delta or self.delta <= FP32_NOISE**2 * self.base
+        return self.kept >= SURVIVES_FROM * self.delta or self.change_is_below(NEGLIGIBLE_CHANGE)
+
+    def change_is_below(self, relative_size: float) -> bool:
+        """Return whether ‖Δ‖ is at most `relative_size` times ‖base‖."""
+        return self.delta <= relative_size**2 * self.base
 
     def add(self, base: Tensor, exact: Tensor, written: Tensor, sample_weight: float) -> None:
         """Measure one tile, given its values before the merge, after it, and after rounding."""
@@ -77,6 +82,10 @@ class Measure:
         self.delta += sample_weight * delta
         self.base += base
         self._measured_weights += elements
+
+    def add_noise(self, squared_error: float, sample_weight: float) -> None:
+        """Add the squared distance of a tile from the exact merge."""
+        self.noise = (self.noise or 0.0) + sample_weight * squared_error
 
     def extrapolate_base(self, elements: int) -> None:
         """Scale `base` up from the sample to the whole tensor. Unlike the change, the weights are alike all over it."""

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -14,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from peft_materialize.common.files.sink import DiscardSink, Sink
-from peft_materialize.formats.tensors.dtypes import ceil_div
+from peft_materialize.formats.tensors.dtypes import byte_size, ceil_div
 from peft_materialize.formats.tensors.sources import Source
 from peft_materialize.merge.compute.edits import LowRank
 from peft_materialize.merge.compute.plan import PlannedTensor
 
 from .gains import Array, Trial
-from .jit import widest_block
+from .jit import address_of, widest_block
 from .jit_decode import fastest_reader
 from .jit_lora import Variant, compile_lora
 from .measure import Measure, RowRun, probed_rows, rows_of_a_tile, sample_weights
@@ -45,27 +44,77 @@ def reference_merge(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float
     return (weight.float() + change).to(weight.dtype)
 
 
-def is_one_lora(tensor: PlannedTensor) -> bool:
-    """Return whether `PlainLora` can merge this tensor on this CPU."""
+def only_lora(tensor: PlannedTensor) -> LowRank | None:
+    """Return the tensor's edit if that is a single LoRA which the machine code can apply, and otherwise None."""
     if len(tensor.changes) != 1:
-        return False
+        return None
     [change] = tensor.changes
     if len(change.edits) != 1 or change.strength != 1 or change.old_rows is not None:
-        return False
+        return None
     [edit] = change.edits
-    if not isinstance(edit, LowRank) or edit.rank > _GREATEST_RANK:
-        return False
+    return edit if isinstance(edit, LowRank) and edit.rank <= _GREATEST_RANK else None
+
+
+def is_one_lora(tensor: PlannedTensor) -> bool:
+    """Return whether `PlainLora` can merge this tensor on this CPU."""
     stays_16_bit = tensor.source.dtype == tensor.dtype and not tensor.fp8 and tensor.dtype in ("BF16", "F16")
-    return stays_16_bit and widest_block() > 0
-
-
-def _address(array: Any) -> int:
-    """Return a buffer's address, in a fifth of the time of `array.ctypes.data`. That counts with many small experts."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return stays_16_bit and only_lora(tensor) is not None and widest_block() > 0
 
 
 def _read_floats(source: Source, start: int, stop: int) -> Any:
     return source.floats(start, stop)
+
+
+class CompiledLora:
+    """Holds a LoRA's factors for one matrix, in the layout that the machine code needs, and calls that code."""
+
+    def __init__(self, edit: LowRank, rows: int, columns: int) -> None:
+        self._edit = edit
+        self._rows = rows
+        self._columns = columns
+        self._block_columns = math.gcd(columns, widest_block())
+        self._matrix = -1
+        self.rank = edit.rank
+        self.experts = edit.experts
+        self.right_fits_cache = 4 * self.rank * columns <= _L2_CACHE_BYTES
+        self.is_bounded = True  # whether all factors so far were too small to overflow bf16
+
+    def load(self, matrix: int) -> None:
+        """Read the factors for one matrix of the tensor's stack, unless they are the current ones."""
+        if matrix == self._matrix:
+            return
+        left, right = self._edit.factors(matrix, self._rows, _read_floats)
+        self._matrix = matrix
+        self._left = left.copy()
+        self._right = right.reshape(self.rank, -1, self._block_columns).swapaxes(0, 1).copy()
+        self._left_address = address_of(self._left)
+        self._right_address = address_of(self._right)
+        # No entry of the product exceeds the product of the factors' norms. The comparison is also false for NaN.
+        squared_bound = float(numpy.vdot(self._left, self._left)) * float(numpy.vdot(self._right, self._right))
+        self.is_bounded &= squared_bound * max(1, self._edit.scale**2) < 1e60
+
+    def row_energies(self) -> Any:
+        """Return roughly the squared size of the change in each row, for `sample_weights`."""
+        return numpy.einsum("ij,ij->i", self._left, self._left, dtype=numpy.float64)
+
+    def add_to(
+        self, weights: int, dtype: str, row: int, count: int, sums: int | None = None, gains: int | None = None
+    ) -> None:
+        """Add the change to `count` rows of the matrix from `row` on, which lie at the address `weights`.
+
+        `sums` and `gains` are optional addresses of the arrays that `compile_lora` describes.
+        """
+        row_bytes = byte_size(self._columns, dtype)
+        # The rows are merged in blocks, and those that are left over one by one.
+        leftover = count % _BLOCK_ROWS
+        for first, rows, block_rows in ((0, count - leftover, _BLOCK_ROWS), (count - leftover, leftover, 1)):
+            if rows:
+                measures = sums is not None
+                has_gains = gains is not None
+                variant = Variant(dtype, block_rows, self._block_columns, measures, has_gains, self.right_fits_cache)
+                left = self._left_address + 4 * (row + first) * self.rank
+                arrays = (weights + first * row_bytes, left, self._right_address, sums, gains)
+                compile_lora(variant)(*arrays, rows, self._columns, self.rank, self._edit.scale)
 
 
 class PlainLora:
@@ -79,32 +128,27 @@ class PlainLora:
         [edit] = tensor.changes[0].edits
         assert isinstance(edit, LowRank)
         self._tensor = tensor
-        self._edit = edit
         self._check_for_overflow = check_for_overflow
         self._matrices, self._rows, self._columns = tensor.grid
-        self._rank = edit.rank
-        self._tile_rows = rows_of_a_tile(self._rows, self._columns, self._rank)
-        self._block_columns = math.gcd(self._columns, widest_block())
+        self._lora = CompiledLora(edit, self._rows, self._columns)
+        self._tile_rows = rows_of_a_tile(self._rows, self._columns, self._lora.rank)
         self._read_into = fastest_reader(tensor.source)
         self._column_sums = numpy.zeros((3, self._columns), numpy.float32)
-        self._right_fits_cache = 4 * self._rank * self._columns <= _L2_CACHE_BYTES
-        self._matrix = -1  # the matrix of the stack whose factors are loaded
-        self._may_overflow = False
 
     def write(self, sink: Sink, gains: Array | None = None) -> Measure:
         measure = Measure()
+        has_infinity = False
         for matrix in range(self._matrices):
-            self._load_factors(matrix)
             matrix_gains = None if gains is None else gains[matrix]
-            for row, count, sample_weight in self._row_runs(measured=gains is None):
-                merged = self._merge_rows(sink, row, count, measures=sample_weight > 0, gains=matrix_gains)
+            for row, count, sample_weight in self._row_runs(matrix, measured=gains is None):
+                merged = self._merge_rows(sink, matrix, row, count, measures=sample_weight > 0, gains=matrix_gains)
                 if sample_weight:
                     self._move_sums_to(measure, sample_weight, len(merged) // 2)
                 if self._tensor.dtype == "F16":
                     largest_bits = (numpy.frombuffer(merged, numpy.uint16) & 0x7FFF).max()
-                    self._may_overflow |= bool(largest_bits >= _F16_INFINITY_BITS)
+                    has_infinity |= bool(largest_bits >= _F16_INFINITY_BITS)
                 sink.commit(len(merged))
-        if self._may_overflow:
+        if has_infinity or not self._lora.is_bounded:
             self._check_for_overflow()
         measure.extrapolate_base(self._tensor.source.numel)
         return measure
@@ -113,49 +157,41 @@ class PlainLora:
         measure = Measure()
         scratch = DiscardSink()
         for matrix in range(self._matrices):
-            self._load_factors(matrix)
-            for row, count, sample_weight in probed_rows([self._row_energies()], self._tensor.grid):
-                merged = self._merge_rows(scratch, row, count, measures=True)
+            self._lora.load(matrix)
+            for row, count, sample_weight in probed_rows([self._lora.row_energies()], self._tensor.grid):
+                merged = self._merge_rows(scratch, matrix, row, count, measures=True)
                 self._move_sums_to(measure, sample_weight, len(merged) // 2)
         measure.extrapolate_base(self._tensor.source.numel)
         return measure
+
+    def is_only_arithmetic_error(self) -> bool:
+        return False  # an untrained LoRA adds exactly zero
 
     def try_gains(self, gains: Array) -> Trial:
         sums = numpy.zeros((3, *gains.shape))
         scratch = DiscardSink()
         for matrix in range(self._matrices):
-            self._load_factors(matrix)
-            for row, count, _ in self._row_runs(measured=False):
-                self._merge_rows(scratch, row, count, measures=True, gains=gains[matrix])
+            for row, count, _ in self._row_runs(matrix, measured=False):
+                self._merge_rows(scratch, matrix, row, count, measures=True, gains=gains[matrix])
             sums[:, matrix] = self._column_sums
             self._column_sums.fill(0)
         return Trial(*sums)
 
-    def _load_factors(self, matrix: int) -> None:
-        """Make this matrix of the stack the current one, with its factors in the layout that the machine code needs."""
-        if matrix == self._matrix:
-            return
-        left, right = self._edit.factors(matrix, self._rows, _read_floats)
-        self._matrix = matrix
-        self._left = left.copy()
-        self._right = right.reshape(self._rank, -1, self._block_columns).swapaxes(0, 1).copy()
-        self._addresses = _address(self._left), _address(self._right), _address(self._column_sums)
-        # No entry of the product exceeds the product of the factors' norms. The comparison is also false for NaN.
-        squared_bound = float(numpy.vdot(self._left, self._left)) * float(numpy.vdot(self._right, self._right))
-        is_bounded = squared_bound * max(1, self._edit.scale**2) < 1e60
-        self._may_overflow |= not is_bounded
+    def _row_runs(self, matrix: int, measured: bool) -> Iterator[RowRun]:
+        """Load a matrix's factors, and split it into runs of rows, one for each call of the machine code.
 
-    def _row_runs(self, measured: bool) -> Iterator[RowRun]:
-        """Split the current matrix into runs of rows, one for each call. A run is measured whole or not at all."""
+        A run is measured whole or not at all.
+        """
+        self._lora.load(matrix)
         tiles = ceil_div(self._rows, self._tile_rows)
         if tiles == 1:
             yield RowRun(0, self._rows, float(measured))
             return
         weights = [0.0] * tiles
         if measured:
-            experts = max(self._matrices, self._edit.experts)
-            weights = sample_weights([self._row_energies()], self._tile_rows, tiles, experts)
-        rows_per_call = self._tile_rows * (_TILES_PER_CALL if self._right_fits_cache else 1)
+            experts = max(self._matrices, self._lora.experts)
+            weights = sample_weights([self._lora.row_energies()], self._tile_rows, tiles, experts)
+        rows_per_call = self._tile_rows * (_TILES_PER_CALL if self._lora.right_fits_cache else 1)
         row = 0
         for sample_weight, equal_tiles in itertools.groupby(weights):
             end = row + len(list(equal_tiles)) * self._tile_rows
@@ -163,33 +199,16 @@ class PlainLora:
                 yield RowRun(start, min(rows_per_call, end - start), sample_weight)
             row = end
 
-    def _row_energies(self) -> Any:
-        return numpy.einsum("ij,ij->i", self._left, self._left, dtype=numpy.float64)
-
-    def _merge_rows(self, sink: Sink, row: int, count: int, measures: bool, gains: Array | None = None) -> memoryview:
-        """Merge up to `count` rows of the current matrix into the sink's buffer, and return it without committing."""
+    def _merge_rows(
+        self, sink: Sink, matrix: int, row: int, count: int, measures: bool, gains: Array | None = None
+    ) -> memoryview:
+        """Merge up to `count` rows into the sink's buffer, and return that buffer without committing it."""
         count = min(count, self._rows - row)
-        columns = self._columns
-        buffer = sink.reserve(2 * count * columns)
-        self._read_into((self._matrix * self._rows + row) * columns, buffer)
-        left, right, sums = self._addresses
-        gains_address = None if gains is None else _address(gains)
-        # The rows are merged in blocks, and those that are left over one by one.
-        leftover = count % _BLOCK_ROWS
-        for first, rows, block_rows in ((0, count - leftover, _BLOCK_ROWS), (count - leftover, leftover, 1)):
-            if rows:
-                variant = Variant(
-                    self._tensor.dtype,
-                    block_rows,
-                    self._block_columns,
-                    measures,
-                    has_gains=gains is not None,
-                    by_rows=self._right_fits_cache,
-                )
-                merge = compile_lora(variant)
-                weights = _address(buffer) + 2 * first * columns
-                left_rows = left + 4 * (row + first) * self._rank
-                merge(weights, left_rows, right, sums, gains_address, rows, columns, self._rank, self._edit.scale)
+        buffer = sink.reserve(2 * count * self._columns)
+        self._read_into((matrix * self._rows + row) * self._columns, buffer)
+        sums_address = address_of(self._column_sums) if measures else None
+        gains_address = None if gains is None else address_of(gains)
+        self._lora.add_to(address_of(buffer), self._tensor.dtype, row, count, sums_address, gains_address)
         return buffer
 
     def _move_sums_to(self, measure: Measure, sample_weight: float, elements: int) -> None:

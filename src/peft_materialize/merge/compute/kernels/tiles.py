@@ -21,6 +21,7 @@ from .steps import Matrix, TileStep, start_step
 from .stochastic import StochasticRounder
 
 _DEVICE_TILE = 1 << 22  # the weights in a tile on a GPU
+_ARITHMETIC_ERROR = 2.0**-18  # relative to one weight. It leaves room for about thirty roundings in fp32
 
 
 class EditedTile(NamedTuple):
@@ -94,15 +95,27 @@ class Renderer:
 
     def probe(self) -> Measure:
         measure = Measure()
+        for _, before, after, sample_weight in self._probed_tiles():
+            measure.add(before, after, after.to(self._dtype), sample_weight)
+        measure.extrapolate_base(self._matrices * self._old_rows * self._columns)
+        return measure
+
+    def is_only_arithmetic_error(self) -> bool:
+        # Such errors are in proportion to each weight. A trained change is not, so it stands out on the smallest ones.
+        for _, before, after, _ in self._probed_tiles():
+            base = before.to(after)
+            if ((after - base).abs_() > _ARITHMETIC_ERROR * base.abs()).any():
+                return False
+        return True
+
+    def _probed_tiles(self) -> Iterator[EditedTile]:
         if not self._old_rows:
-            return measure
+            return
         for matrix in range(self._matrices):
             for row, count, sample_weight in probed_rows(_energies(self._steps(matrix)), self._tensor.grid):
                 if row < self._old_rows:
                     before, after = self.edited_rows(matrix, row, min(count, self._old_rows - row))
-                    measure.add(before, after, after.to(self._dtype), sample_weight)
-        measure.extrapolate_base(self._matrices * self._old_rows * self._columns)
-        return measure
+                    yield EditedTile(row, before, after, sample_weight)
 
     def try_gains(self, gains: Array) -> Trial:
         sums = numpy.zeros((3, *gains.shape))
