@@ -10,6 +10,7 @@ from peft_materialize.merge.manifest import BlendManifest, Manifest, MergeManife
 from peft_materialize.merge.planning.audits.results import stored_findings
 
 from .heat_maps import heat_maps
+from .words import SWAMPED, is_swamped
 
 
 def _listed(values: dict[str, Any]) -> str:
@@ -41,8 +42,10 @@ def _verification(manifest: Manifest) -> str | None:
 
 def merge_page(manifest: Manifest) -> dict[str, Any]:
     """Return the values of merge.html. A finding shows as accepted if the command that made the merge accepted it."""
+    findings = stored_findings(manifest)
+    kept = None if manifest.delta_kept is None else f"{manifest.delta_kept:.1%}"
     facts = _inputs(manifest) | {
-        "Change kept": None if manifest.delta_kept is None else f"{manifest.delta_kept:.1%}",
+        "Change kept": SWAMPED if is_swamped(findings) else kept,
         "Verified": _verification(manifest),
         "Model": f"{manifest.param_count:,} parameters, {manifest.dtype}",
         "Built": manifest.created and f"{manifest.created}, {manifest.engine} engine",
@@ -52,7 +55,7 @@ def merge_page(manifest: Manifest) -> dict[str, Any]:
     as_merged = Policy(accept=tuple(finding.code for finding in manifest.findings if finding.accepted))
     return {
         "facts": {name: value for name, value in facts.items() if value},
-        "findings": as_merged.judge(stored_findings(manifest)),
+        "findings": as_merged.judge(findings),
         "maps": heat_maps(msgspec.to_builtins(manifest.tensors)),
         "files": manifest.files,
     }
