@@ -26,13 +26,18 @@ def to_folder(destination, token="", **values):
     ["me/merged", "me/merged/", " me/merged// ", "https://huggingface.co/me/merged", "hf.co/me/merged/tree/main",
      "http://127.0.0.1:8000/me/merged?x=1", "huggingface.co/me/merged", "hf://me/merged", "HTTPS://hf.co/me/merged/"],
 )  # fmt: skip
-def test_a_repo_given_as_a_folder_gets_a_question(destination):
+@pytest.mark.parametrize("folder_exists", [False, True])
+def test_a_repo_given_as_a_folder_gets_a_question(tmp_path, destination, folder_exists):
+    if folder_exists:
+        (tmp_path / "me").mkdir()
     with pytest.raises(MaterializeError, match="a Hub repo, or a folder") as caught:
         to_folder(destination).recipe(hub_only=False, preview=False)
     assert "me/merged" in caught.value.hint
 
 
-@pytest.mark.parametrize("destination", ["merged", "merged/", "./me/merged/", "runs/merged/", "a/b/c", "hf.copy"])
+@pytest.mark.parametrize(
+    "destination", ["merged", "merged/", "./me/merged/", "./runs/merged", "runs/b/c", "a/b/c", "hf.copy"]
+)
 def test_a_folder_gets_none(tmp_path, destination):
     (tmp_path / "runs").mkdir()
     assert to_folder(destination).recipe(hub_only=False, preview=False).output == tmp_path / destination

@@ -13,7 +13,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from support.cases import PROGRAM, cli, edit_tensors, read_json
+from support.cases import PROGRAM, cli, edit_json, edit_tensors, read_json
 from support.hub_server import READER, TOKEN, Repo
 from support.runs import until
 
@@ -23,6 +23,12 @@ from peft_materialize.common.options.places import is_loopback
 from peft_materialize.web.form import ADVANCED, FOLDER, HUB
 
 LAPTOP, PHONE = (1366, 650), (390, 700)
+
+
+def luminance(colour):
+    *parts, alpha = map(float, re.findall(r"[\d.]+", colour))
+    red, green, blue = (((part / 255 + 0.055) / 1.055) ** 2.4 for part in parts)
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue if alpha else 1
 
 
 class Page:
@@ -44,10 +50,18 @@ class Page:
         return self.field(name).get_attribute("value")
 
     def contrast(self, selector):
-        """Of that text against white, by WCAG's formula."""
-        colour = re.findall(r"\d+", self.find(selector).value_of_css_property("color"))[:3]
-        red, green, blue = (((int(part) / 255 + 0.055) / 1.055) ** 2.4 for part in colour)
-        return 1.05 / (0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05)
+        """Of an element's text against its own background, or against white if it has none, by WCAG's formula."""
+        element = self.find(selector)
+        assert element.value_of_css_property("background-image") == "none"
+        darker, lighter = sorted(
+            luminance(element.value_of_css_property(name)) for name in ("color", "background-color")
+        )
+        return (lighter + 0.05) / (darker + 0.05)
+
+    def double_click(self, button):
+        from selenium.webdriver import ActionChains
+
+        ActionChains(self.browser).double_click(self.find(f"#{button}")).perform()
 
     def resize(self, width, height):
         screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
@@ -341,6 +355,71 @@ def test_hub_only_with_true_progress_a_prompt_cancel_and_the_visitors_token_alon
     hub.fault = lambda request: 503
     page.fill(token=TOKEN, adapter=f"org/adapter@{hub.repos['org/adapter'].head}")
     page.press("preview", "the Hub answered HTTP 503 for org/adapter")
+
+
+@pytest.mark.slow
+def test_it_asks_before_it_guesses_and_one_acceptance_or_double_click_gives_one_model(serve, hub, warm):
+    page = serve()
+    (warm.root / "me").mkdir()
+    page.fill(base=warm.base, adapter=warm.adapter, destination="me/second")
+    page.press("merge", "is me/second a Hub repo, or a folder")
+    assert not (warm.root / "me/second").exists()
+
+    hub.repos["me/second"] = Repo(private=False)
+    hub.repos["me/second"].commit({})
+    page.choose(HUB)
+    page.press("merge", "me/second already exists, and is public")
+    assert len(hub.repos["me/second"].commits) == 1 and not hub.requests("^PUT")
+    page.field("public").click()
+    page.double_click("merge")
+    shown = page.shows("Done:")
+    assert "in a public repo" in shown and "Not started" not in shown
+    assert len(hub.repos["me/second"].commits) == 2
+
+    edit_json(warm.adapter_config, use_mora=True)
+    page.choose(FOLDER)
+    page.fill(destination="./first")
+    page.press("merge", "[unknown-variant]")
+    page.double_click("accept")
+    assert "Not started" not in page.shows("Wrong, accepted:")
+    page.reload()
+    assert "Not merged" not in page.shows("Done: merged")
+
+    page.fill(destination="./second")
+    page.press("preview", "Not merged:")
+    page.press("accept", "Preview:")
+    page.double_click("merge")
+    assert "--accept unknown-variant" in page.shows("Done: merged")
+    assert (warm.root / "first/merge_manifest.json").exists() and (warm.root / "second/merge_manifest.json").exists()
+
+
+@pytest.mark.slow
+def test_cancel_gets_through_while_seven_tabs_wait(serve, hub, gate):
+    hub.fault = lambda request: None if not request.startswith("PUT") or gate.wait(300) else 500
+    page = serve()
+    for number in range(7):
+        if number:
+            page.open_tab()
+        page.choose(HUB)
+        page.fill(adapter="org/adapter", destination=f"me/model-{number}")
+        page.press("merge", "merging and uploading" if number < 2 else "waiting for other merges")
+    page.press("cancel", "Cancelled.")
+
+
+@pytest.mark.slow
+def test_the_buttons_are_legible_in_both_themes(serve):
+    from selenium.webdriver import ActionChains
+
+    page = serve()
+    for theme in ("light", "dark"):
+        page.browser.get(f"{page.url}?__theme={theme}")
+        page.find("#accept")
+        page.browser.execute_script("document.styleSheets[0].insertRule('* { transition: none !important }')")
+        for button in ("#preview", "#merge", "#cancel", "#accept"):
+            assert page.contrast(button) >= 4.5, (theme, button)
+        for button in ("#preview", "#merge", "#cancel"):
+            ActionChains(page.browser).move_to_element(page.find(button)).perform()
+            assert page.contrast(button) >= 4.5, (theme, button, "under the pointer")
 
 
 @pytest.mark.parametrize(

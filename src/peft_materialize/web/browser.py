@@ -1,4 +1,4 @@
-"""What runs in the browser: the styles, the tab's name, and the form's memory across a reload."""
+"""What runs in the browser: the styles, and the scripts that name the tab and keep the form across a reload."""
 
 import json
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ CSS = """
 
 # Gradio's session ends with a reload, and sessionStorage lasts as long as the tab. But a tab that is opened from this
 # one starts with a copy of it. The copy says that the page is still open, which a reloaded page never finds.
+# The last listener drops the second click of a double click, which would otherwise start the same job again.
 _START = """
 if (!window.materializeTab) {
     const isCopy = sessionStorage.materializeIsOpen && !document.wasDiscarded;
@@ -29,6 +30,9 @@ if (!window.materializeTab) {
     sessionStorage.materializeIsOpen = "yes";
     addEventListener("pageshow", () => sessionStorage.materializeIsOpen = "yes");
     addEventListener("pagehide", () => sessionStorage.removeItem("materializeIsOpen"));
+    addEventListener("click", (event) => {
+        if (event.detail > 1 && event.target.closest("#preview, #merge, #accept")) event.stopPropagation();
+    }, true);
 }
 """
 _SCROLL = """
@@ -37,14 +41,16 @@ if (outcome.getBoundingClientRect().top > innerHeight / 4) outcome.scrollIntoVie
 """
 _ADD_TAB = "return [...values.slice(0, -1), window.materializeTab];"
 
-# Each of these replaces a handler's last input.
+# Each of these scripts runs before a handler, and replaces its last input.
 WITH_TAB = f"(...values) => {{ {_START} {_ADD_TAB} }}"
 WITH_TAB_IN_VIEW = f"(...values) => {{ {_START} {_SCROLL} {_ADD_TAB} }}"
 WITH_SAVED_FORM = f"() => {{ {_START} return [window.materializeFormAtLoad]; }}"
+# A value that differs each time, so that setting it makes a hidden field fire its change event.
+NEW_VALUE = "() => String(Math.random())"
 
 
 def save_form(names: Sequence[str]) -> str:
-    """A script that takes the values of these fields."""
+    """Return a script that takes the values of these fields, and saves them for the next reload of the tab."""
     pairs = f"{json.dumps(names)}.map((name, index) => [name, values[index]])"
     return (
         f"(...values) => {{ {_START} sessionStorage.materializeForm = JSON.stringify(Object.fromEntries({pairs})); }}"

@@ -1,4 +1,4 @@
-"""Hints are written for the command line. These words fit them to the page, and to what its form holds."""
+"""Adapts a hint, which is written for the command line, to the page and its fields."""
 
 import re
 
@@ -11,19 +11,27 @@ _FLAG = re.compile(r"(?<![\w/.-])--[a-z][a-z-]*")
 
 
 def _field_of(name: str) -> str | None:
+    """Return the words that point to an option's field, or None if the page has no field for it."""
     if name in ("output", "push_to"):
         return '"Destination"'
+    if name in ADVANCED:
+        return f'"{FIELDS[name].label}", under Advanced'
     if name in FIELDS:
-        return f'"{FIELDS[name].label}"' + (", under Advanced" if name in ADVANCED else "")
+        return f'"{FIELDS[name].label}"'
     return None
 
 
 def hint_for_page(hint: str, form: Form) -> str:
-    """The flags stay, since they are what to add to the command."""
+    """Return the hint, followed by the field for each flag in it. The flags stay, for the command that is shown."""
     use_a_token = "use another Hub token" if form.typed_token else 'fill in "Hub token"'
     sentences = [hint.replace("set HF_TOKEN", use_a_token).replace("(HF_TOKEN)", 'in the field "Hub token"')]
-    names = [name for name in dict.fromkeys(map(option_name, _FLAG.findall(hint))) if name in OPTIONS]
-    sentences += [f"Here, {flag_of(name)} is the field {field}" for name in names if (field := _field_of(name))]
-    if absent := [flag_of(name) for name in names if not _field_of(name)]:
-        sentences.append(f"Only the command line has {' and '.join(absent)}")
+    flags_without_field = []
+    for name in dict.fromkeys(map(option_name, _FLAG.findall(hint))):
+        field = _field_of(name)
+        if field:
+            sentences.append(f"Here, {flag_of(name)} is the field {field}")
+        elif name in OPTIONS:
+            flags_without_field.append(flag_of(name))
+    if flags_without_field:
+        sentences.append(f"Only the command line has {' and '.join(flags_without_field)}")
     return ". ".join(sentences) + "."

@@ -1,4 +1,4 @@
-"""Keeping a machine's other users from a page that works with our files and our Hub login. They reach loopback too."""
+"""Keeps the machine's other users off a page that works with our files and our Hub login. They reach loopback too."""
 
 import os
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ class _Socket(NamedTuple):
     port: int
     peer_port: int
     is_open: bool
-    user: int  # 0 once it is closed, whoever opened it
+    user: int  # the owner's uid. It is 0 once it is closed, whoever opened it
 
 
 def _sockets() -> Iterator[_Socket]:
-    """Only Linux lists them."""
+    """Yield this machine's TCP sockets. Only Linux lists them, so elsewhere there are none."""
     for table in filter(Path.exists, _TABLES):
         for fields in map(str.split, table.read_text().splitlines()[1:]):
             port, peer_port = (int(address.rpartition(":")[2], 16) for address in fields[1:3])
@@ -27,21 +27,24 @@ def _sockets() -> Iterator[_Socket]:
 
 
 def is_own_user(client_port: int, server_port: int) -> bool:
-    """root counts as us. An SSH tunnel belongs to whoever logged in."""
+    """Return whether a connection comes from our own user or from root. An SSH tunnel belongs to whoever logged in."""
     sockets = list(_sockets())
-    if clients := [one for one in sockets if (one.port, one.peer_port) == (client_port, server_port)]:
-        return all(one.is_open and one.user in (0, os.geteuid()) for one in clients)
+    client_ends = [end for end in sockets if (end.port, end.peer_port) == (client_port, server_port)]
+    if client_ends:
+        return all(end.is_open and end.user in (0, os.geteuid()) for end in client_ends)
     # The client has gone, or it lies outside this kernel, as the browser does under WSL.
-    return not sockets or any(one.is_open for one in sockets if (one.port, one.peer_port) == (server_port, client_port))
+    return not sockets or any(end.is_open for end in sockets if (end.port, end.peer_port) == (server_port, client_port))
 
 
 class OwnUserOnly:
-    """An ASGI middleware."""
+    """An ASGI middleware that answers other users' requests with 403."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        is_allowed = scope["type"] == "lifespan" or is_own_user(scope["client"][1], scope["server"][1])
-        refusal = PlainTextResponse("This page is another user's. Start your own with: materialize ui", 403)
-        await (self._app if is_allowed else refusal)(scope, receive, send)
+        if scope["type"] == "lifespan" or is_own_user(scope["client"][1], scope["server"][1]):
+            await self._app(scope, receive, send)
+        else:
+            refusal = PlainTextResponse("This page is another user's. Start your own with: materialize ui", 403)
+            await refusal(scope, receive, send)

@@ -1,16 +1,20 @@
-"""Serving the page."""
+"""Starts the page's server."""
 
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from peft_materialize.common.errors import EnvironmentFailure, MaterializeError, require
 from peft_materialize.common.options.places import is_loopback
 
 
 def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], None]) -> None:
-    """Runs until it is interrupted. Running jobs are then cancelled, and clean up."""
+    """Serve the page until Ctrl-C, and then cancel the running jobs and wait for them to clean up.
+
+    `announce` is called with the page's URL and a note, once the server listens.
+    """
     if port > 65535:
         raise MaterializeError(f"--port: {port} is not valid", "give a number up to 65535")
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
@@ -27,8 +31,7 @@ def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], N
         os.environ["FORWARDED_ALLOW_IPS"] = ""  # or uvicorn would take a header's word for who the client is
     jobs = Jobs(hub_only)
     page = build_page(jobs)
-    theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # no fonts are fetched
-    theme.set(block_info_text_color="*neutral_600", block_info_text_color_dark="*neutral_300")  # legible help
+    theme = _theme(gradio)
     address = f"[{host}]" if ":" in host and "[" not in host else host
     try:
         page.launch(
@@ -42,3 +45,19 @@ def serve(host: str, port: int, hub_only: bool, announce: Callable[[str, str], N
         announce(f"http://{address}:{port}/", f"serving {'Hub ids only' if hub_only else 'local folders and Hub ids'}")
         threading.Event().wait()
     jobs.stop()
+
+
+def _theme(gradio: Any) -> Any:
+    """Return Gradio's default theme with no fonts to fetch, and with a contrast of at least 4.5:1 for all text."""
+    theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
+    theme.set(block_info_text_color="*neutral_600", block_info_text_color_dark="*neutral_300")
+    for variant, colour, hover_colour in (("primary", "#c2410c", "#9a3412"), ("cancel", "#b91c1c", "#991b1b")):
+        for mode in ("", "_dark"):
+            theme.set(
+                **{
+                    f"button_{variant}_background_fill{mode}": colour,
+                    f"button_{variant}_background_fill_hover{mode}": hover_colour,
+                    f"button_{variant}_border_color{mode}": colour,
+                }
+            )
+    return theme

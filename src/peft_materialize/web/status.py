@@ -1,9 +1,9 @@
-"""A job's progress and outcome, as HTML."""
+"""Renders a job's progress and outcome as HTML. Each function escapes the text that it is given."""
 
 from collections.abc import Iterable
 from html import escape
 
-from peft_materialize.common.errors import Cancelled, MaterializeError
+from peft_materialize.common.errors import Cancelled, MaterializeError, OutcomeUnknown
 from peft_materialize.common.findings import Finding, Refused
 from peft_materialize.common.progress import Progress
 from peft_materialize.common.units import format_size
@@ -14,19 +14,29 @@ from peft_materialize.merge.pipeline import Result
 from .form import Form
 from .hints import hint_for_page
 
-_BLUE, _AMBER, _RED, _GREY = "#2563eb", "#d97706", "#b91c1c", "#6b7280"
+_BLUE = "#2563eb"
+_AMBER = "#d97706"
+_RED = "#b91c1c"
+_GREY = "#6b7280"
 _COLOURS = {"wrong": _RED, "doubt": _AMBER, "note": _GREY}
 
 
-class Watched(Progress):
+class PageProgress(Progress):
+    """Keeps a job's latest progress, for the page to poll."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.stage, self.total, self.done = "starting", 0, 0
-        self.note = ""  # the latest
+        self.stage = "starting"
+        self.total = 0  # the bytes of this stage
+        self.done = 0
+        self.note = ""  # the latest of this stage
         self.warnings: list[str] = []
 
     def on_stage(self, name: str, total_bytes: int) -> None:
-        self.stage, self.total, self.done, self.note = name, total_bytes, 0, ""
+        self.stage = name
+        self.total = total_bytes
+        self.done = 0
+        self.note = ""
 
     def on_bytes(self, count: int) -> None:
         self.done += count
@@ -38,23 +48,27 @@ class Watched(Progress):
         self.warnings.append(message)
 
     def on_finding(self, finding: Finding) -> None:
-        """Findings are reported when the job ends, and the page takes them from its result."""
+        """Ignore the finding, since the page takes all findings from the job's result."""
 
 
 def _notice(title: str, text: str, colour: str) -> str:
     return f'<p class="notice" style="border-color:{colour}"><b>{title}</b> {escape(text)}</p>'
 
 
-def _warnings(progress: Watched) -> str:
+def _warnings(progress: PageProgress) -> str:
     return "".join(_notice("Warning:", warning, _AMBER) for warning in progress.warnings)
 
 
 def _findings(findings: Iterable[Finding], form: Form) -> str:
     parts = []
-    for one in findings:
-        title = one.severity.capitalize() + (", accepted:" if one.accepted else ":")
-        hint = "" if one.accepted or one.severity == "note" else f"\nWhat to do: {hint_for_page(one.hint, form)}"
-        parts.append(_notice(title, f"{one.message} [{one.code}]{hint}", _COLOURS[one.severity]))
+    for finding in findings:
+        title = finding.severity.capitalize()
+        text = f"{finding.message} [{finding.code}]"
+        if finding.accepted:
+            title += ", accepted"
+        elif finding.severity != "note":
+            text += f"\nWhat to do: {hint_for_page(finding.hint, form)}"
+        parts.append(_notice(f"{title}:", text, _COLOURS[finding.severity]))
     return "".join(parts)
 
 
@@ -63,12 +77,15 @@ def _command(command: str) -> str:
 
 
 def not_started_html(button: str) -> str:
+    """Say that a press did nothing, because the tab's merge was running."""
     text = f"{button} was pressed while this tab's merge was running, and did nothing. Below is that earlier merge."
     return _notice("Not started:", text, _AMBER)
 
 
-def progress_html(progress: Watched, waiting: str | None) -> str:
-    total, done = progress.total, progress.done
+def progress_html(progress: PageProgress, waiting: str | None) -> str:
+    """Render a progress bar. `waiting` says why the job has not started, if it has not."""
+    total = progress.total
+    done = progress.done
     doing = "working" if 0 < total <= done else progress.stage  # a full bar would look like the end, or like a hang
     stage = "cancelling" if progress.cancelled.is_set() else escape(waiting or progress.note or doing)
     if done >= total:
@@ -77,12 +94,14 @@ def progress_html(progress: Watched, waiting: str | None) -> str:
     return f'<p>{stage}: {amount}</p><progress max="{total}" value="{done}"></progress>{_warnings(progress)}'
 
 
-def cancelled_html(progress: Watched) -> str:
+def cancelled_html(progress: PageProgress) -> str:
+    """Render a cancelled job, with the note on what became of its repo."""
     note = _notice("Note:", progress.note, _GREY) if progress.note else ""
     return _notice("Cancelled.", "No model was published.", _GREY) + note + _warnings(progress)
 
 
-def failure_html(error: MaterializeError, form: Form, command: str, progress: Watched) -> str:
+def failure_html(error: MaterializeError, form: Form, command: str, progress: PageProgress) -> str:
+    """Render an error or a refusal. `command` is the same job for a terminal, or empty."""
     if isinstance(error, Cancelled):
         return cancelled_html(progress)
     if isinstance(error, Refused):
@@ -91,11 +110,13 @@ def failure_html(error: MaterializeError, form: Form, command: str, progress: Wa
         why = f'<div class="refused">{_notice("Not merged:", text, _RED)}{_findings(error.findings, form)}</div>'
     else:
         hint = _notice("What to do:", hint_for_page(error.hint, form), _RED) if error.hint else ""
-        why = _notice("Not merged:", error.message, _RED) + hint
+        title = "Outcome unknown:" if isinstance(error, OutcomeUnknown) else "Not merged:"
+        why = _notice(title, error.message, _RED) + hint
     return why + _warnings(progress) + _command(command)
 
 
-def result_html(result: Result, form: Form, command: str, progress: Watched, seconds: float) -> str:
+def result_html(result: Result, form: Form, command: str, progress: PageProgress, seconds: float) -> str:
+    """Render a finished merge with its heat maps, or a preview with the tensors that would change."""
     parts = [_notice("Preview:" if result.plan else "Done:", summary(result, seconds), _BLUE)]
     if progress.cancelled.is_set() and not result.plan:
         parts.append(_notice("Warning:", "Cancel came too late: the model was already being published.", _AMBER))
