@@ -6,4 +6,4 @@ __version__ = "0.1.0"
 MERGE_REVISION = 1
 
 # Raise this when a release adds a finding: a hit on an older merge then works its findings out afresh.
-FINDINGS_REVISION = 1
+FINDINGS_REVISION = 2

@@ -16,8 +16,8 @@ from peft_materialize.common.locations.location import LocalFolder, pinned
 from peft_materialize.common.options.places import as_place
 from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.common.progress import Progress
-from peft_materialize.merge.inputs.adapters.files import open_adapter
 from peft_materialize.merge.inputs.base import open_base
+from peft_materialize.merge.inputs.scan.checkpoint import scan_adapter
 from peft_materialize.serve.client import Client
 from peft_materialize.serve.merges import absolute
 
@@ -98,7 +98,7 @@ def _pinned_recipe(sweep: Sweep, progress: Progress) -> Recipe:
     if sweep.url:
         served = Client(sweep.url).status().served
         recipe = dataclasses.replace(recipe, base=recipe.base or served.base)
-    stages = {text: open_adapter(text, recipe, progress) for text in recipe.adapter}
+    stages = {text: scan_adapter(text, recipe, progress) for text in recipe.adapter}
     adapters = [
         pinned(stages[text].label, commit) if (commit := stages[text].commit) else absolute(text)
         for text in recipe.adapter

@@ -16,6 +16,7 @@ from peft_materialize.common.version import MERGE_REVISION
 
 MERGE_SCHEMA = "merged_peft_eval_cache_v1"
 BLEND_SCHEMA = "blended_model_v1"
+SPEC_VERSION = 1  # of the form of `contents`. Manifests without one are read by migrations.py
 _FIRST = ("schema", "base_model", "adapter", "adapter_sha256", "dtype", "container", "optimizer_state_included")
 _LAST = ("files", "tensors")
 
@@ -51,8 +52,10 @@ class LogitReport(Struct, frozen=True):
 class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
     dtype: str = ""
     delta_kept: float | None = None
+    rounding_noise: float | UnsetType = UNSET  # for FP8: ‖written − exact‖ / ‖change‖ over the changed tensors
     key: str = ""
     merge_revision: int = 0
+    spec_version: int = 0
     created: str = ""
     engine: str = ""
     kernel: str = ""
@@ -61,9 +64,11 @@ class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
     findings: list[Finding] = []
     warnings: list[str] = []  # the message of each finding that is no note
     findings_revision: int = 0
-    # The digest of what, outside the key, the findings were worked out from.
+    plan_findings: list[Finding] = []  # those that need the plan. A hit takes them from here
+    # The digest of what, outside the key, `plan_findings` were worked out from.
     evidence: str | UnsetType = UNSET
     contents: dict[str, Any] = {}  # what the key is the digest of
+    replaced_another: bool = False  # whether its folder has held another merge
     files: dict[str, FileRecord] = {}  # empty: the folder cannot be checked
     tensors: dict[str, TensorRecord] = {}
 
@@ -92,6 +97,7 @@ class MergeManifest(Manifest, frozen=True, kw_only=True, tag=MERGE_SCHEMA):
     base_commit: str | None = None
     adapters: list[AdapterRecord] = []
     options: dict[str, Any] = {}
+    used_files: list[dict[str, str]] = []  # for each checkpoint, the role of each file that the merge read
     layers_merged: int = 0
     tensors_merged: int = 0
     left_out: list[str] = []

@@ -1,7 +1,6 @@
 """Opening the merge that an engine is to hold, and naming it so that another process opens the very same one."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,24 +10,20 @@ import msgspec
 
 from peft_materialize.common.errors import EnvironmentFailure, MaterializeError, os_errors
 from peft_materialize.common.files.digests import digest_of
-from peft_materialize.common.files.hashing import digests
-from peft_materialize.common.files.text import json_bytes
 from peft_materialize.common.findings import Finding
 from peft_materialize.common.locations.locate import locate
 from peft_materialize.common.locations.location import Location
-from peft_materialize.common.locations.side_files import loadable
 from peft_materialize.common.options.declaration import flag_of, parse_options
 from peft_materialize.common.options.parsers import parse_switch
 from peft_materialize.common.options.recipe import OPTIONS, Recipe, make_recipe
 from peft_materialize.common.progress import Progress
-from peft_materialize.formats.architecture import configs
-from peft_materialize.merge.compute.plan import Plan, PlannedTensor, output_dtype
-from peft_materialize.merge.inputs.adapters.files import AdapterFiles
-from peft_materialize.merge.inputs.base import CONFIG, open_base
-from peft_materialize.merge.manifest import MergeManifest
+from peft_materialize.merge.inputs.base import open_base
+from peft_materialize.merge.inputs.scan.checkpoint import Checkpoint
 from peft_materialize.merge.pipeline import open_merge
 from peft_materialize.merge.planning.adapter_merge import AdapterMerge
+from peft_materialize.merge.planning.base_alone import BaseAlone
 from peft_materialize.merge.planning.operation import Operation
+from peft_materialize.merge.planning.resolve import with_absolute_paths
 
 Options = dict[str, Any]
 OF_ONE_MERGE = [name for name, one in OPTIONS.items() if one.of_one_merge]
@@ -42,36 +37,6 @@ class MergeSpec(TypedDict):
     options: Options
     key: str
     labels: list[str]
-
-
-class BaseAlone(Operation):
-    """The base with no adapter, in the form that a merge gives it, so that one can be swapped for the other."""
-
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
-        if recipe.base is None:
-            raise MaterializeError("there is nothing to serve", "pass --base, --adapter or both")
-        self.base = open_base(locate(recipe.base, recipe, progress))
-        super().__init__(recipe, progress, self.base)
-        self.files, self.labels = list(self.base.files.values()), [self.base.label]
-
-    @property
-    def contents(self) -> dict[str, Any]:
-        return {"base": digests(self.base.files), "adapters": [], "options": self.recipe.content_options()}
-
-    @functools.cached_property
-    def float_plan(self) -> Plan:
-        base, dtype = self.base, self.recipe.dtype
-        config = base.config if dtype == "auto" else configs.with_dtype(base.config, dtype)
-        changed = {} if config == base.stored_config else {CONFIG: json_bytes(config)}
-        return Plan(
-            {name: PlannedTensor(name, source, output_dtype(source, dtype)) for name, source in base.tensors.items()},
-            {name: loadable(name, file) for name, file in base.side_files.items()} | changed,
-        )
-
-    def describe(self) -> MergeManifest:
-        return MergeManifest(
-            base_model=self.base.label, base_commit=self.base.location.commit, options=self.recipe.recorded_options()
-        )
 
 
 def open_for_serving(options: Mapping[str, Any], progress: Progress, may_verify: bool = False) -> Operation:
@@ -89,7 +54,7 @@ def open_for_serving(options: Mapping[str, Any], progress: Progress, may_verify:
         if given.get("adapter") or given.get("model"):
             operation: Operation = open_merge(dataclasses.replace(make_recipe(options), in_sweep=in_sweep), progress)
         else:
-            operation = BaseAlone(Recipe(**given), progress)
+            operation = BaseAlone(with_absolute_paths(Recipe(**given)), progress)
         operation.hash_inputs()
     return operation
 
@@ -136,7 +101,7 @@ def _where(location: Location) -> str:
     return str(location.path or location.label)
 
 
-def _on_this_machine(adapter: AdapterFiles, text: str) -> str:
+def _on_this_machine(adapter: Checkpoint, text: str) -> str:
     return str(adapter.location.path) if adapter.commit and adapter.location else absolute(text)
 
 

@@ -92,8 +92,8 @@ def test_someone_elses_files_are_never_replaced(s3, uploaded, output, words):
 
 
 def test_a_finding_about_a_bucket_publishes_nothing(s3, uploaded):
-    s3.write(f"{uploaded['adapter']}/router.safetensors", save({"router.weight": torch.ones(2, 2)}))
-    with pytest.raises(Refused, match="weights-left-out"):
+    s3.write(f"{uploaded['adapter']}/router.safetensors", save({"model.router.weight": torch.ones(2, 2)}))
+    with pytest.raises(Refused, match="weights-unknown"):
         materialize(**uploaded)
     assert s3.files(uploaded["output"]) == {}
 

@@ -69,9 +69,7 @@ def test_a_digest_is_remembered_only_once_the_file_has_settled(tmp_path, monkeyp
 def test_the_key_has_the_options_that_change_the_output_and_no_others(trained):
     key = cached(trained).manifest["key"]
     (trained.adapter / "optimizer.pt").write_bytes(b"unused")
-    assert (
-        cached(trained, engine="transformers", workers=1, min_delta_kept=0.1, allow_partial=True).manifest["key"] == key
-    )
+    assert cached(trained, engine="stream", workers=1, min_delta_kept=0.1, allow_partial=True).manifest["key"] == key
     changes = [
         dict(dtype="float32"),
         dict(scale=2),

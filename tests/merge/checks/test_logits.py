@@ -47,7 +47,7 @@ def test_verify_on_the_main_job_comes_before_publishing(trained, command, broken
 def test_changed_inputs_are_named(trained):
     assert trained.merge(verify=True).manifest["logits"]["kl_ratio"] < 1e-3
     edit_json(trained.adapter_config, lora_alpha=9)
-    with pytest.raises(MaterializeError, match=r"has changed since the merge: adapter_config\.json"):
+    with pytest.raises(MaterializeError, match=r"has changed since the merge: the adapter's adapter_config\.json"):
         verify(trained.output, logits=True)
 
 

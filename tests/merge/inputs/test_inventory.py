@@ -67,14 +67,43 @@ def test_an_adapter_gets_the_tokenizer_that_its_trainer_saved(trained, weights_i
 
 
 @pytest.mark.parametrize("kind", ["adapter", "model"])
-@pytest.mark.parametrize("mark, found", [("trainer_state.json", []), ("notes.txt", ["tokenizer-above"])])
-def test_a_template_that_only_the_runs_folder_has(tuned, kind, mark, found):
+@pytest.mark.parametrize("mark, is_this_runs", [("trainer_state.json", True), ("notes.txt", False)])
+def test_a_template_that_only_the_runs_folder_has(tuned, kind, mark, is_this_runs):
     checkpoint = tuned.root / "run" / "checkpoint-5"
     put_adapter(tuned.train(), checkpoint) if kind == "adapter" else tuned.model.save_pretrained(checkpoint)
     save_tokenizer(tuned, checkpoint, None), save_tokenizer(tuned, checkpoint.parent), (checkpoint / mark).touch()
-    result = materialize(tuned.base, **{kind: checkpoint})
-    assert template_of(result.path) == "trained"
-    assert codes(result) == found
+    flags = {kind: checkpoint, "strict": True}
+    if not is_this_runs:
+        with pytest.raises(MaterializeError, match=r"tokenizer-unknown(?s:.*)--tokenizer"):
+            materialize(tuned.base, **flags)
+        flags["tokenizer"] = checkpoint.parent
+    assert template_of(materialize(tuned.base, **flags).path) == "trained"
+
+
+def test_a_tokenizer_next_door_is_asked_about_only_if_it_differs(trained):
+    trained.adapter = put_adapter(trained, trained.root / "project" / "my_lora")
+    key = trained.merge(strict=True).manifest["key"]
+    save_tokenizer(trained, trained.root / "project" / "tokenizer", None)
+    edit_json(trained.root / "project/tokenizer/tokenizer_config.json", saved_again=True)
+    assert trained.merge(strict=True).manifest["key"] == key
+    save_tokenizer(trained, trained.root / "project" / "tokenizer", "another project's")
+    assert template_of(trained.found("tokenizer-unknown", "project/tokenizer", "--tokenizer").path) is None
+    assert template_of(trained.merge(strict=True, tokenizer=trained.base).path) is None
+    assert template_of(trained.merge(strict=True, tokenizer=trained.root / "project/tokenizer").path) is not None
+    assert verify(trained.output, logits=True, strict=True)
+
+
+def test_the_flag_replaces_the_checkpoints_own_tokenizer(trained):
+    save_tokenizer(trained, trained.adapter), save_tokenizer(trained, trained.root / "mine" / "fixed", "fixed")
+    assert template_of(trained.merge(strict=True, tokenizer=trained.root / "mine" / "fixed").path) == "fixed"
+    trained.refused("has no tokenizer", tokenizer=trained.root / "mine")
+
+
+def test_a_runs_folder_that_a_later_run_has_used_is_not_this_runs(trained):
+    trained.adapter = put_adapter(trained, put_adapter(trained, trained.root / "run") / "checkpoint-5")
+    save_tokenizer(trained, trained.root / "run", "the later run's")
+    edit_json(trained.root / "run" / "adapter_config.json", r=64)
+    trained.found("tokenizer-unknown")
 
 
 def test_a_template_inside_the_settings_of_the_runs_tokenizer(trained):

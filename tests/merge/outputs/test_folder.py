@@ -135,7 +135,7 @@ def test_overwrite_keeps_what_the_user_edited(trained):
 
 def test_another_merge_needs_overwrite_and_a_foreign_file_blocks_even_that(trained):
     again(trained, max_shard_size="10kB")
-    trained.refused("scale is [1.0] there and [0.5] here", "--overwrite", scale=0.5)
+    trained.refused("--scale was 1 and is 0.5 now", "--overwrite", scale=0.5)
     (trained.output / "eval").mkdir()
     (trained.output / "eval" / "scores.json").write_text("{}")
     trained.refused("eval/scores.json", scale=0.5, overwrite=True)

@@ -12,7 +12,7 @@ from peft_materialize.merge.planning import operation
 @pytest.fixture
 def taken(monkeypatch):
     """Every base counts as large. Lists, for each head start, whether its shards were used."""
-    monkeypatch.setattr(operation, "_LARGE", 0)
+    monkeypatch.setattr(operation, "_SLOW_TO_HASH", 0)
     outcomes, take = [], HeadStart.take
     monkeypatch.setattr(HeadStart, "take", lambda *given: outcomes.append(take(*given)) or outcomes[-1])
     return outcomes

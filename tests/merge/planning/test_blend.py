@@ -95,7 +95,7 @@ def test_folders_however_they_are_sharded(trained, command):
     expected = slerp(weights(trained.base)[name], weights(tuned)[name], 0.5).bfloat16()
     torch.testing.assert_close(weights(trained.root / "blend")[name], expected)
     assert snapshot(trained.root / "blend")["config.json"] == snapshot(trained.base)["config.json"]
-    assert "alpha is 0.5 there and 0.1 here" in command(*arguments, "--alpha", "0.1")[2]
+    assert "--alpha was 0.5 and is 0.1 now" in command(*arguments, "--alpha", "0.1")[2]
     assert command("blend", trained.base, tuned, tuned, "--overwrite")[0] == 2
     assert command("report", trained.root / "blend", "--output", trained.root / "blend.html")[0] == 0
 

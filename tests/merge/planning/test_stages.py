@@ -93,8 +93,6 @@ def test_our_own_manifest_shows_a_stage_that_is_left_out_or_given_twice(trained)
     hidden = first.rename(first.with_name("gone"))
     trained.found("stage-missing", f"a merge of {first}, and that stage is left out")
     hidden.rename(first)
-    os.utime(second / "adapter_model.safetensors", (0, 0))  # the folder now holds a later merge than it did then
-    assert trained.merge(strict=True)
     trained.base, trained.adapter = merged, [first, second]
     trained.found("applied-twice", f"is a merge that already holds {first}")
     assert trained.merge(strict=True, scale=[-1, 1])
@@ -109,6 +107,19 @@ def test_a_stage_that_our_manifest_names_is_added_while_it_is_unchanged(trained)
     assert verify(trained.output, logits=True, strict=True)
     edit_json(first / "adapter_config.json", lora_alpha=1)
     trained.found("stage-missing")
+
+
+def test_no_time_stamp_decides_whether_a_stage_is_added(trained):
+    first = trained.adapter
+    merged = materialize(trained.base, first, trained.root / "sft", dtype="float32").path
+    _, trained.adapter = second_stage(trained, trained.load(merged))
+    os.utime(trained.adapter / "adapter_model.safetensors", (0, 0))
+    assert trained.merge(strict=True, dtype="float32").adapters[0] == str(first)
+    materialize(trained.base, first, merged, scale=0.5, overwrite=True)
+    trained.found("stage-missing", "more than one merge")
+    trained.adapter = [first, trained.adapter]
+    trained.merge(strict=True, dtype="float32")
+    assert trained.error() < EXACT
 
 
 def test_records_tell_a_new_adapter_on_the_merged_first_from_a_continued_one(case):

@@ -1,5 +1,6 @@
 """The main job."""
 
+import itertools
 import time
 from typing import Any
 
@@ -28,16 +29,23 @@ def result_as_json(result: Result) -> dict[str, Any]:
 def run(options: Options, terminal: Terminal) -> int:
     began = time.monotonic()
     result = run_recipe(make_recipe(options), terminal)
-    text = result.url or str(result.path)
-    if plan := result.plan:
-        rows = [
-            [name, one["dtype"], one["shape"], "merge" if one["merged"] else "copy"]
-            for name, one in plan["tensors"].items()
-        ]
-        files = [[name, format_size(size)] for name, size in plan["shards"].items()]
-        text = "\n\n".join([columns(rows), columns(files + [[name, ""] for name in plan["side_files"]])])
+    text = _plan_as_text(result.plan) if result.plan else result.url or str(result.path)
     terminal.result(text, result_as_json(result), summary(result, time.monotonic() - began))
     return 0
+
+
+def _plan_as_text(plan: dict[str, Any]) -> str:
+    """Return the tables of a dry run: the tensors, the output's files, and the role of each checkpoint's files."""
+    tensors = [
+        [name, tensor["dtype"], tensor["shape"], "merge" if tensor["merged"] else "copy"]
+        for name, tensor in plan["tensors"].items()
+    ]
+    shards = [[name, format_size(size)] for name, size in plan["shards"].items()]
+    tables = [columns(tensors), columns(shards + [[name, ""] for name in plan["side_files"]])]
+    for checkpoint, files in itertools.groupby(plan["files"], key=lambda file: file["checkpoint"]):
+        rows = [[f"  {file['name']}", file["role"], file["reason"]] for file in files]
+        tables.append(f"{checkpoint}\n{columns(rows)}")
+    return "\n\n".join(tables)
 
 
 def refuse_destination(options: Options, command: str) -> None:

@@ -1,90 +1,72 @@
-"""Which files travel with the weights."""
+"""The names that loaders give to a model's files, and how to read the small ones.
+
+A side file is any file of a model apart from its weights: the config, the tokenizer, the chat template and so on.
+"""
 
 import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from peft_materialize.common.files.digests import InputFile
-from peft_materialize.common.files.publish import MANIFEST
 from peft_materialize.common.files.text import INDEX_LIMIT, decode, parse_object
 
-from .location import Location
-
+CARD = "README.md"
+_LICENCE = re.compile(
+    r"(?i)((model[-_])?licen[sc]e([-_](model|code|weights|apache|mit))?|notice|copying|use_policy)(\.(md|txt|pdf))?"
+)
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|ggml|h5|msgpack|onnx|onnx_data|ot|npz|npy|pkl|tflite|distcp|nemo|pb)"
     r"(\.index(\.\w+)?\.json)?|adapter_config\.json"
 )
-_TRAINING = re.compile(
-    r"trainer_state\.json|trainer_log\.jsonl|(all|train|eval|test)_results\.json|latest|zero_to_fp32\.py"
-    r"|events\.out\..*|quant(ize|ization)?_config\.json|.*\.(log|lock|tmp|incomplete|zip|tar|gz)"
+VOCABULARY = re.compile(
+    r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|merges\.txt|(source|target)\.spm|[\w.-]+\.tiktoken"
+    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm(_char)?|tiktoken)\.model(\.v\d+\w*)?"
 )
-VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|merges\.txt|.*\.(model(\.v\d+)?|spm|tiktoken)")
-_TOKENIZER = re.compile(r"(tokenizer_config|special_tokens_map|added_tokens)\.json|tokenization_.*\.py")
-TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
-_SETTINGS = re.compile(r"(generation|processor|(video_)?preprocessor)_config\.json")
-_SIDE_FOLDERS = re.compile(r"additional_chat_templates|\w*tokenizer|\d+_(Pooling|Normalize|Dense)")
-# Weights that loaders need beside the model's own: an omni model's voices, and the parts in its side folders.
-_COMPANIONS = re.compile(r"spk_dict\.pt|.*/(pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?")
-_COPIES_AND_STATE = re.compile(
-    r"((pytorch_|tf_|flax_|rust_)?model|consolidated|adapter|optimizer|scheduler|rng_state|scaler|training_args).*"
-    r"|.*\.(gguf|ggml|h5|msgpack|onnx|onnx_data|ot|tflite|distcp|nemo|pb)"
+# The second and third lines are files that only a few of transformers' tokenizers have, beside their vocabulary.
+_TOKENIZER = re.compile(
+    r"(tokenizer_config|special_tokens_map|added_tokens)\.json|tokenization_\w+\.py"
+    r"|(normalizer|emoji|byte_maps|word_shape|word_pronunciation|(entity|target)_vocab|vocab-src|vocab-tgt)\.json"
+    r"|bpe\.codes|dict\.txt|prophetnet\.tokenizer"
 )
+TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/[^/.][^/]*\.jinja")
+PROCESSOR = re.compile(r"(processor|(video_)?preprocessor)_config\.json")
+GENERATION_CONFIG = "generation_config.json"
 
 
 def holds_weights(name: str) -> bool:
-    """Whether a loader might take this file for weights or for an adapter."""
+    """Return whether a loader might take this file for weights or for an adapter."""
     return bool(_WEIGHTS.fullmatch(name))
 
 
+def is_card_or_licence(name: str) -> bool:
+    """Return whether a file is for people. Such a file travels with a model, and is no part of its identity."""
+    return name == CARD or bool(_LICENCE.fullmatch(name))
+
+
 def is_tokenizer_file(name: str) -> bool:
+    """Return whether a file belongs to the tokenizer or to its chat template."""
     return any(kind.fullmatch(name) for kind in (VOCABULARY, _TOKENIZER, TEMPLATE))
 
 
 def is_usual_model_file(name: str) -> bool:
-    return name == "config.json" or is_tokenizer_file(name) or bool(_SETTINGS.fullmatch(name))
-
-
-def base_side_names(base: Location) -> list[str]:
-    """Everything but weights and training state. Processors have too many file names for a list of what to keep."""
-    names = base.names()
-    for folder in filter(_SIDE_FOLDERS.fullmatch, base.subfolders()):
-        names += base.names(folder)
-    if MANIFEST in names and isinstance(listed := base.open(MANIFEST).read_object(INDEX_LIMIT).get("files"), dict):
-        names = [name for name in names if name in listed or is_usual_model_file(name)]  # not a harness's results
-    return [
-        name
-        for name in names
-        if _COMPANIONS.fullmatch(name)
-        or not (name.startswith(".") or name == MANIFEST or holds_weights(name) or _TRAINING.fullmatch(name))
-    ]
-
-
-def unexplained_weights(base: Location, used: Container[str]) -> list[str]:
-    """Files that are left behind, and are not plainly a second copy of the model or its training state."""
-    others = (name for name in base.names() if name not in used and name[0] != ".")
-    return [name for name in others if holds_weights(name) and not _COPIES_AND_STATE.fullmatch(name)]
-
-
-def adapter_side_files(adapter: Location, subfolder: str) -> dict[str, InputFile]:
-    prefix = f"{subfolder}/" if subfolder else ""
-    names = adapter.names(subfolder) + adapter.names(prefix + "additional_chat_templates")
-    return {
-        short: adapter.open(name)
-        for name in names
-        if (short := name.removeprefix(prefix)) != "config.json" and short[0] != "." and is_usual_model_file(short)
-    }
+    """Return whether `save_pretrained` of a model, a tokenizer or a processor writes a side file by this name."""
+    return name in ("config.json", GENERATION_CONFIG) or is_tokenizer_file(name) or bool(PROCESSOR.fullmatch(name))
 
 
 def loadable(name: str, file: InputFile | bytes) -> InputFile | bytes:
-    """The file itself, unless an editor saved it as other than plain UTF-8, which transformers and vLLM cannot read."""
+    """Return the file itself, or its text as plain UTF-8 if an editor saved it in a form that loaders cannot read."""
     if isinstance(file, bytes) or not name.endswith((".json", ".jinja")):
         return file
-    is_plain = json.detect_encoding(file.read(0, min(file.size, 4))) == "utf-8"
-    return file if is_plain else decode(file.read(0, file.size), file.label).encode()
+    start = file.read(0, min(file.size, 4))
+    if json.detect_encoding(start) == "utf-8":
+        return file
+    return decode(file.read(0, file.size), file.label).encode()
 
 
 def side_object(files: Mapping[str, InputFile | bytes], name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Parse one of the side files as a JSON object. The result is empty if there is no such file."""
     file = files.get(name, b"{}")
-    return parse_object(file, name) if isinstance(file, bytes) else file.read_object(INDEX_LIMIT)
+    if isinstance(file, bytes):
+        return parse_object(file, name)
+    return file.read_object(INDEX_LIMIT)

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from peft_materialize.common.errors import MaterializeError
 
@@ -15,13 +15,13 @@ _ALIASES = {"base_model": "base", "adapters": "adapter"}
 
 @dataclass(frozen=True)
 class Option:
+    """All that the command line, recipes, the Python API and the web form need to know of one option."""
+
     default: Any
     parse: Parser
     help: str | None  # None: it has no flag
     metavar: str | None = None
     bare: str | None = None  # what the flag means without a value
-    # An option that changes the output is part of the key. A new one is "if set", so that stored keys stay valid.
-    key: Literal["always", "if set"] | None = None
     recorded: bool = False  # the manifest notes it, though it is outside the key
     label: str | None = None  # puts it on the web form, which strangers may reach
     # Lets a request to the vLLM swap route set it. Never for one that runs code, writes, or takes a regex.
@@ -31,25 +31,29 @@ class Option:
 
 
 def option(default: Any, parse: Parser, help: str | None, metavar: str | None = None, **more: Any) -> Any:
+    """Declare a dataclass field that is an option. `more` sets the other fields of `Option`."""
     declaration = Option(default, parse, help, metavar, **more)
     return dataclasses.field(default=default, repr=help is not None, metadata={"option": declaration})
 
 
 def switch(help: str, **more: Any) -> Any:
+    """Declare an option that takes no value, and is off by default."""
     return option(False, parse_switch, help, **more)
 
 
 def declared(group: type) -> dict[str, Option]:
+    """Return the options of a dataclass, by keyword."""
     return {field.name: field.metadata["option"] for field in dataclasses.fields(group) if field.metadata}
 
 
 def option_name(spelling: object) -> str:
-    """The keyword for any accepted spelling of an option."""
+    """Return the keyword for any accepted spelling of an option."""
     name = str(spelling).removeprefix("--").replace("-", "_")
     return _ALIASES.get(name, name)
 
 
 def flag_of(name: str) -> str:
+    """Return the flag for a keyword, such as `--lora-alpha` for `lora_alpha`."""
     return "--" + name.replace("_", "-")
 
 

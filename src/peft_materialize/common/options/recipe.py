@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,12 @@ from .places import Url
 
 PathLike = str | os.PathLike[str]
 Adapters = PathLike | Sequence[PathLike]
-# Stored keys call the default rounding "nearest". It keeps that name, so that stored merges and scores stay valid.
-_ROUNDING_IN_KEY = {"auto": "nearest", "nearest": "always nearest", "stochastic": "stochastic"}
 
 
 @dataclass(frozen=True)
 class WhatToMerge:
+    """The inputs, and the options that change the model."""
+
     base: str | None = option(
         None,
         parse_input,
@@ -70,11 +70,30 @@ class WhatToMerge:
         in_swap=True,
         of_one_merge=True,
     )
+    extra_weights: tuple[str, ...] = option(
+        (),
+        Several(parse_text),
+        "merge this file's tensors too; repeatable. In a sweep, it is relative to each checkpoint",
+        "FILE",
+        in_swap=True,
+        of_one_merge=True,
+        for_adapters=True,
+    )
+    ignore_file: tuple[str, ...] = option(
+        (),
+        Several(parse_text, as_set=True),
+        "these files of the checkpoint are no part of the model; repeatable",
+        "GLOB",
+        in_swap=True,
+        of_one_merge=True,
+    )
+    tokenizer: str | None = option(
+        None, parse_input, "take the tokenizer, chat template and processor from this folder, Hub id or URL", "DIR"
+    )
     combine: str | None = option(
         None,
         OneOf(("mean", "ties", "dare")),
         "join the adapters' changes, each taken against the base, with --scale as their weights",
-        key="if set",
         in_swap=True,
         of_one_merge=True,
         for_adapters=True,
@@ -84,7 +103,6 @@ class WhatToMerge:
         parse_amount,
         "the share of each change that ties and dare keep (0.5)",
         "D",
-        key="if set",
         in_swap=True,
         of_one_merge=True,
     )
@@ -93,7 +111,6 @@ class WhatToMerge:
         Several(parse_number),
         "give base + S·(merged − base); once, or once per adapter",
         "S",
-        key="always",
         label="Scale",
         in_swap=True,
         of_one_merge=True,
@@ -102,14 +119,12 @@ class WhatToMerge:
         "auto",
         OneOf(("auto", "bfloat16", "float16", "float32")),
         "auto keeps each tensor's own",
-        key="always",
         label="Dtype",
     )
     rounding: str = option(
         "auto",
         OneOf(("auto", "nearest", "stochastic")),
         "auto keeps a change that is smaller than the dtype's step, and rounds any other to nearest",
-        key="always",
         label="Rounding",
         in_swap=True,
     )
@@ -117,17 +132,15 @@ class WhatToMerge:
         "none",
         OneOf(("none", "keep", "fp8")),
         "none writes floats; keep leaves a quantized base's unchanged layers as they are; fp8 writes FP8_DYNAMIC",
-        key="if set",
     )
     max_shard_size: int | None = option(
-        None, parse_shard_size, "such as 5GB; default: 1/32 of the model, from 128MB to 5GB", "SIZE", key="always"
+        None, parse_shard_size, "such as 5GB; default: 1/32 of the model, from 128MB to 5GB", "SIZE"
     )
     lora_alpha: float | None = option(
         None,
         parse_number,
         "required for a bare file",
         "A",
-        key="always",
         in_swap=True,
         of_one_merge=True,
         for_adapters=True,
@@ -137,19 +150,17 @@ class WhatToMerge:
         Several(parse_text, commas=True, as_set=True),
         "merge only these modules, such as q_proj,v_proj",
         "NAMES",
-        key="always",
         in_swap=True,
         of_one_merge=True,
         for_adapters=True,
     )
     ignore_keys: tuple[str, ...] = option(
-        (), Several(parse_regex, as_set=True), "skip the adapter tensors that match", "REGEX", key="always"
+        (), Several(parse_regex, as_set=True), "skip the adapter tensors that match", "REGEX"
     )
     base_quantization: str | None = option(
         None,
         OneOf(("nf4", "nf4-double", "fp4", "fp4-double", "int8", "none")),
         "how the trainer quantized the base on loading, as in QLoRA; default: what the checkpoint's files say",
-        key="if set",
         label="Base quantization",
         in_swap=True,
         for_adapters=True,
@@ -158,6 +169,8 @@ class WhatToMerge:
 
 @dataclass(frozen=True)
 class WhereToWrite:
+    """The destination."""
+
     output: Path | None = option(
         None, parse_place, "the folder to create, or a URL such as s3://bucket/out; default: the cache", "DIR"
     )
@@ -171,6 +184,8 @@ class WhereToWrite:
 
 @dataclass(frozen=True)
 class WhatToCheck:
+    """Options that can refuse a merge or let it pass, and that never change it."""
+
     lora_r: int | None = option(
         None, parse_count, "checked against the shapes", "R", in_swap=True, of_one_merge=True, for_adapters=True
     )
@@ -201,11 +216,14 @@ class WhatToCheck:
 
     @property
     def policy(self) -> Policy:
+        """The gate that --strict and --accept describe."""
         return Policy(self.strict, self.accept)
 
 
 @dataclass(frozen=True)
 class HowToRun:
+    """Options that choose the code and the hardware. They change at most the last bit of rare weights."""
+
     engine: str = option("auto", OneOf(("auto", "stream", "transformers")), "auto streams whatever can be streamed")
     device: str = option("cpu", parse_device, "where the stream engine computes", "cpu|cuda|mps|npu", recorded=True)
     device_map: str | None = option(
@@ -229,64 +247,113 @@ class Access:
 
 
 @dataclass(frozen=True)
+class MergeOptions:
+    """The options that change a merge's values or files. They are all that its planner is told, and are in its key.
+
+    Give a new one a default: the key leaves out an option that is at its default, so stored keys stay valid.
+    """
+
+    scale: tuple[float, ...]
+    dtype: str
+    rounding: str
+    max_shard_size: int | None
+    lora_alpha: float | None
+    target_modules: tuple[str, ...]
+    ignore_keys: tuple[str, ...]
+    combine: str | None = None
+    density: float | None = None
+    quantize: str = "none"
+    base_quantization: str | None = None
+
+
+@dataclass(frozen=True)
 class Recipe(WhatToMerge, WhereToWrite, WhatToCheck, HowToRun, Access):
+    """Every option of one merge, as the user gave it. Make one with `make_recipe`."""
+
     output_url: Url | None = None  # --output, where it is a bucket's. `output` is then None
-    # A row of a sweep: a checkpoint that equals the base is then step 0, and no mistake.
+    # Whether this is a row of a sweep. A checkpoint that equals the base is then step 0, and no mistake.
     in_sweep: bool = False
 
     def for_base(self, is_quantized: bool) -> "Recipe":
-        """Rounding a quantized base to the nearest FP8 value would give the base back, without the training."""
-        wants_noise = self.rounding == "auto" and self.quantize == "fp8" and is_quantized
-        return replace(self, rounding="stochastic") if wants_noise else self
+        """Settle `--rounding auto` for FP8 on a quantized base, where rounding to nearest would undo the training."""
+        if self.rounding == "auto" and self.quantize == "fp8" and is_quantized:
+            return replace(self, rounding="stochastic")
+        return self
 
-    def content_options(self) -> dict[str, Any]:
-        """The options that change values or files, as the key has them."""
-        return self._output_options() | {"rounding": _ROUNDING_IN_KEY[self.rounding]}
+    def merge_options(self) -> MergeOptions:
+        """Return the options that change values or files."""
+        return MergeOptions(**{field.name: getattr(self, field.name) for field in fields(MergeOptions)})
 
     def recorded_options(self) -> dict[str, Any]:
-        return self._output_options() | {name: getattr(self, name) for name, one in OPTIONS.items() if one.recorded}
+        """Return the options that the manifest lists, as JSON holds them."""
+        recorded = {}
+        for field in fields(MergeOptions):
+            if getattr(self, field.name) != field.default:
+                recorded[field.name] = getattr(self, field.name)
+        for name in FILE_CHOICES:
+            if getattr(self, name):
+                recorded[name] = getattr(self, name)
+        for name, declaration in OPTIONS.items():
+            if declaration.recorded:
+                recorded[name] = getattr(self, name)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in recorded.items()}
 
-    def _output_options(self) -> dict[str, Any]:
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, one in OPTIONS.items()
-            for value in [getattr(self, name)]
-            if one.key == "always" or (one.key == "if set" and value != one.default)
-        }
 
-
+# These options choose among the input files. The key has the chosen files, and so needs no entry for the option.
+FILE_CHOICES = ("adapter_name", "extra_weights", "ignore_file", "tokenizer")
 OPTIONS = declared(Recipe)
 
 
 def make_recipe(options: Mapping[str, Any]) -> Recipe:
+    """Parse the options of a merge, and refuse those that contradict each other."""
     values = parse_options(OPTIONS, options)
-    if not (adapters := len(values.get("adapter", ())) or int("model" in values)):
+    _settle_scale(values)
+    _settle_density(values)
+    _settle_engine(values)
+    _settle_destination(values)
+    unused = values.keys() & {"prompts", "tolerance"}
+    if unused and not values.get("verify"):
+        raise MaterializeError(f"--{min(unused)} only applies to the logit check", "add --verify")
+    if values.get("lora_alpha") == 0:
+        raise MaterializeError("--lora-alpha is 0, which would merge nothing", "give the alpha used in training")
+    return Recipe(**values)
+
+
+def _settle_scale(values: dict[str, Any]) -> None:
+    """Give each adapter, or the full model, a scale of its own."""
+    count = len(values.get("adapter", ())) or int("model" in values)
+    if count == 0:
         raise MaterializeError("no adapter was given", "pass --adapter CHECKPOINT, or --model for a full fine-tune")
+    scales = values.get("scale", (1.0,))
+    if len(scales) not in (1, count):
+        raise MaterializeError(
+            f"--scale was given {len(scales)} times and --adapter {count}", "give it once, or once per adapter"
+        )
+    values["scale"] = scales if len(scales) == count else scales * count
+
+
+def _settle_density(values: dict[str, Any]) -> None:
     if values.get("combine") in ("ties", "dare"):
-        if not 0 < values.setdefault("density", 0.5) <= 1:
-            raise MaterializeError(f"--density: {values['density']:g} is not valid", "give a share above 0, up to 1")
+        density = values.setdefault("density", 0.5)
+        if not 0 < density <= 1:
+            raise MaterializeError(f"--density: {density:g} is not valid", "give a share above 0, up to 1")
     elif "density" in values:
         raise MaterializeError("--density only applies to ties and dare", "add --combine ties or --combine dare")
-    scales = values.get("scale", (1.0,))
-    if len(scales) not in (1, adapters):
-        raise MaterializeError(
-            f"--scale was given {len(scales)} times and --adapter {adapters}", "give it once, or once per adapter"
-        )
-    values["scale"] = scales if len(scales) == adapters else scales * adapters
+
+
+def _settle_engine(values: dict[str, Any]) -> None:
     if "device_map" in values or "max_memory" in values:
         if values.get("engine") == "stream":
             raise MaterializeError(
                 "--device-map and --max-memory belong to the transformers engine", "drop them, or drop --engine stream"
             )
         values["engine"] = "transformers"
+
+
+def _settle_destination(values: dict[str, Any]) -> None:
     if "push_to" in values and "output" in values:
         raise MaterializeError("--push-to and --output are two destinations", "give one of them")
     if isinstance(values.get("output"), Url):
         values["output_url"] = values.pop("output")
     if values.get("public") and "push_to" not in values:
         raise MaterializeError("--public only applies to an upload", "add --push-to REPO")
-    if not values.get("verify") and (unused := values.keys() & {"prompts", "tolerance"}):
-        raise MaterializeError(f"--{min(unused)} only applies to the logit check", "add --verify")
-    if values.get("lora_alpha") == 0:
-        raise MaterializeError("--lora-alpha is 0, which would merge nothing", "give the alpha used in training")
-    return Recipe(**values)

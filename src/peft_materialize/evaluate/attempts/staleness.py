@@ -13,6 +13,7 @@ from peft_materialize.evaluate.results.outcome import BASE, Outcome
 from peft_materialize.evaluate.results.store import scores_of, with_scores
 from peft_materialize.evaluate.runs.contents import base_identity, origin_of, setup_of
 from peft_materialize.merge.compute.kernels.thresholds import FP32_NOISE
+from peft_materialize.merge.identity import why_outdated
 from peft_materialize.merge.manifest import Manifest, MergeManifest, read_manifest
 from peft_materialize.merge.pipeline import Merge
 
@@ -52,13 +53,15 @@ def refreshed(outcome: Outcome, folder: Path) -> Outcome:
 
 
 def what_changed(stored: Outcome, folder: Path, wanted: Outcome, evaluation: Evaluation, merge: Merge) -> str | None:
-    if stored.model_id != wanted.model_id:
+    manifest = read_manifest(folder)
+    is_older_key = manifest and not manifest.spec_version and not why_outdated(manifest, merge, stored.name == BASE)
+    if stored.model_id != wanted.model_id and not is_older_key:
         return "its checkpoint, base or merge options have changed"
     if stored.command != wanted.command:
         return "the command has changed"
     if changed := changed_inputs(stored, evaluation.inputs, evaluation.written):
         return f"{', '.join(changed[:3])} has changed"
-    if (manifest := read_manifest(folder)) and manifest.key == merge.key and merge.corrects(manifest):
+    if (manifest := read_manifest(folder)) and manifest.key == merge.key and why_outdated(manifest, merge):
         return "an older release merged it wrongly"
     return None
 

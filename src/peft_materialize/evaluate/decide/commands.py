@@ -1,23 +1,23 @@
 """The merge that a row was scored on, as options and as commands for the user to run."""
 
+import dataclasses
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.options.declaration import flag_of
-from peft_materialize.common.options.recipe import OPTIONS
+from peft_materialize.common.options.recipe import FILE_CHOICES, OPTIONS, MergeOptions
 from peft_materialize.evaluate.results.rows import Row
 from peft_materialize.merge.manifest import MergeManifest, read_manifest
 
 # A manifest has these also where no flag gave them: from the checkpoint's files, or as an older default.
 _MAY_BE_IMPLIED = ("base_quantization", "rounding")
 # The other options that change the model. A scale is given for each adapter, and the size of shards changes no value.
-_CHOOSE_FILES = ("adapter_name", "extra_weights", "ignore_file", "tokenizer")
 _ONLY_BY_FLAG = [
     name
-    for name, declared in OPTIONS.items()
-    if (declared.key or name in _CHOOSE_FILES) and name not in (*_MAY_BE_IMPLIED, "scale", "max_shard_size")
+    for name in (*(field.name for field in dataclasses.fields(MergeOptions)), *FILE_CHOICES)
+    if name not in (*_MAY_BE_IMPLIED, "scale", "max_shard_size")
 ]
 
 

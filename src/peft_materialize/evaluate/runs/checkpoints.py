@@ -15,9 +15,8 @@ from peft_materialize.common.options.places import Place
 from peft_materialize.common.progress import Progress
 from peft_materialize.evaluate.results.names import short_names
 from peft_materialize.merge.inputs.inventory import kind_of
-from peft_materialize.merge.inputs.roles import STEP_NAMES, step_of
 from peft_materialize.merge.inputs.sharded import refuse_megatron
-from peft_materialize.merge.inputs.trainers import TRAINERS, tinker
+from peft_materialize.merge.inputs.trainers import STEP_NAMES, TRAINERS, listed_steps, step_of
 
 TRAINER_STATE = "trainer_state.json"
 _RUN_FOLDERS = ("", *(name for trainer in TRAINERS for name in trainer.run_folders))
@@ -81,7 +80,7 @@ def checkpoint_at(run: Place, relative: str, step: int | None = None) -> Checkpo
 
 def _by_name(run: Place, root: Subfolder) -> list[Checkpoint]:
     """Those of the first pattern that the run has, since an epoch is no step."""
-    listed = tinker.listed_steps(root)
+    listed = listed_steps(root)
     for holder in _RUN_FOLDERS:
         entries = _entries(root / holder)
         matches = ([name for name in entries if pattern.fullmatch(name)] for pattern in STEP_NAMES)
@@ -164,7 +163,7 @@ def _none_found(run: Place) -> MaterializeError:
     if patterns:
         return MaterializeError(f"{run} matches no checkpoint", "check the pattern, and put it in quotes")
     refuse_megatron(root)
-    if listed := list(tinker.listed_steps(root)):
+    if listed := list(listed_steps(root)):
         hint = f"download each into a folder of its name there, as {run}/{listed[-1]}, with tinker checkpoint download"
         return MaterializeError(f"{run} only lists checkpoints that lie with Tinker", hint)
     return MaterializeError(

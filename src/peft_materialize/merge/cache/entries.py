@@ -9,7 +9,7 @@ digests-v1/, layouts-v1/, tokenizers-v1/, factors-v1/   notes that only save tim
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +20,14 @@ from peft_materialize.common.files.publish import MANIFEST, withdraw
 from peft_materialize.common.files.removal import remove_folders
 from peft_materialize.common.units import parse_size
 from peft_materialize.merge.manifest import FileRecord, MergeManifest, read_manifest
+from peft_materialize.merge.migrations import predates_spec
 
 from .leases import forget_use, last_use, leased_keys
 from .shared_shards import storage_of, unlinking, uses_reflinks
 
 _MERGES = "merges-v1"
 BUDGET = "MATERIALIZE_CACHE_MAX_SIZE"
+_MANIFEST_HEAD = 1 << 14  # bytes, among which a manifest of today has its `spec_version`
 _KEY = re.compile(r"[0-9a-f]{64}")
 
 
@@ -75,6 +77,17 @@ def _own_files(path: Path) -> list[str]:
 
 def entry_folders() -> list[Path]:
     return [path for path in merges_folder().glob("*") if _KEY.fullmatch(path.name)]
+
+
+def older_manifests() -> Iterator[MergeManifest]:
+    """Yield the manifests of the entries that older releases stored, whose keys were made in another way."""
+    for path in entry_folders():
+        with suppress(FileNotFoundError, PermissionError):  # removed meanwhile, or another user's
+            with (path / MANIFEST).open("rb") as file:
+                is_current = b'"spec_version"' in file.read(_MANIFEST_HEAD)
+            manifest = None if is_current else _own_manifest(path)
+            if manifest and predates_spec(manifest):
+                yield manifest
 
 
 def list_entries() -> list[Entry]:

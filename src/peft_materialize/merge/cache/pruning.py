@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from peft_materialize.common.files.cache_folder import cache_root, recall
+from peft_materialize.common.files.cache_folder import cache_root
 from peft_materialize.common.files.digests import file_version
 from peft_materialize.common.files.disk import replace_file
+from peft_materialize.common.files.memo import read_entry
 from peft_materialize.common.files.publish import MANIFEST, exclusive, recover
 from peft_materialize.common.files.staging import Staging, discard, stagings_in, tag_of
 from peft_materialize.common.files.text import json_bytes, read_object
@@ -33,7 +34,7 @@ from .leases import leased_keys
 from .shared_shards import unlinking
 
 _RESERVATION = "reserved.json"
-_NOTES = ("digests-v1", "layouts-v1", "tokenizers-v1", "factors-v1")
+_NOTES = ("digests-v1", "layouts-v1", "tokenizers-v1", "factors-v1", "measures-v1")
 _NOTES_LAST_SECONDS = 30 * 86400
 
 
@@ -99,7 +100,7 @@ def remove_leftovers(older_than: float | None) -> None:
         with suppress(OSError):
             if _is_stale(path, _NOTES_LAST_SECONDS if older_than is None else older_than):
                 path.unlink()
-    for path in (root / "code-v1").glob("*"):
+    for path in [*(root / "code-v1").glob("*"), *(root / "served-v1").glob("*")]:
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _NOTES_LAST_SECONDS:
                 shutil.rmtree(path)
@@ -120,7 +121,7 @@ def _remove_model_files(path: Path) -> None:
 
 def _is_stale(note: Path, age: float) -> bool:
     """A digest is kept for as long as its file is unchanged, since a large base takes minutes to hash."""
-    stored = recall(note.parent.name, note.stem) or {}
+    stored = read_entry(note.parent.name, note.stem)
     if "path" not in stored:
         return time.time() - note.stat().st_mtime > age
     file = Path(stored["path"])

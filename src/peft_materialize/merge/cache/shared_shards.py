@@ -14,24 +14,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from peft_materialize.common.errors import EnvironmentFailure
-from peft_materialize.common.files.cache_folder import cache_folder, cache_root, recall, remember
-from peft_materialize.common.files.digests import NOTES, LocalFile, digest_of, file_version
+from peft_materialize.common.files.cache_folder import cache_folder, cache_root
+from peft_materialize.common.files.digests import LocalFile, file_version
+from peft_materialize.common.files.memo import Memo, read_entry
 from peft_materialize.common.progress import Advance
 from peft_materialize.merge.manifest import FileRecord
 
 SHARDS = "shards-v1"
 _REFLINKS = "uses-reflinks"  # a mark: entries share blocks here, which no inode shows
+_SHARED = Memo(SHARDS, "sha256", str)
+_COPIED = Memo("digests-v1", "sha256", str)
 _FICLONE = 0x40049409
 
 
 def _trusted_digest(path: Path) -> str | None:
-    note = recall(SHARDS, path.name) or {}
-    return str(note["sha256"]) if "sha256" in note and note.get("version") == file_version(path.stat()) else None
+    """Return the digest of a shared shard, if the file is untouched since that was noted."""
+    return _SHARED.recall(path.name, file_version(path.stat()))
 
 
 def shared_digests(versions: Mapping[str, list[int]]) -> dict[str, str]:
-    """Of files with these versions, the digests of the shared shards that are untouched since they were noted."""
-    notes = [recall(SHARDS, path.name) or {} for path in _shards()]
+    """Of files with these versions, return the digests of those that are shared shards, and untouched."""
+    notes = [read_entry(SHARDS, path.name) for path in _shards()]
     noted = {tuple(note.get("version", ())): str(note.get("sha256")) for note in notes}
     return {name: noted[tuple(version)] for name, version in versions.items() if tuple(version) in noted}
 
@@ -41,13 +44,13 @@ def _shards() -> list[Path]:
 
 
 def recall_copied(identity: str) -> str | None:
-    """The digest that this shard had when it was last copied from the base. That holds wherever the copy lies."""
-    note = recall(NOTES, identity) or {}
-    return str(note["sha256"]) if note.get("check") == digest_of([identity, note.get("sha256")]) else None
+    """Return the digest that this shard had when it was last copied from the base, wherever that copy lies."""
+    return _COPIED.recall(identity)
 
 
 def remember_copied(identity: str, sha256: str) -> None:
-    remember(NOTES, identity, {"sha256": sha256, "check": digest_of([identity, sha256])})
+    """Note the digest of a shard that holds only the base's values, so that the next copy need not be hashed."""
+    _COPIED.remember(identity, sha256)
 
 
 def _remove_temporaries() -> None:
@@ -58,14 +61,14 @@ def _remove_temporaries() -> None:
 
 
 def _note_digest(path: Path, sha256: str) -> None:
-    remember(SHARDS, path.name, {"sha256": sha256, "version": file_version(path.stat())})
+    _SHARED.remember(path.name, sha256, file_version(path.stat()))
 
 
 def _sound_digest(path: Path, rehash: bool, advance: Advance) -> str | None:
     """None if the shard is damaged."""
     if not rehash and (digest := _trusted_digest(path)):
         return digest
-    expected = (recall(SHARDS, path.name) or {}).get("sha256")
+    expected = _SHARED.recall(path.name)
     return expected if expected and LocalFile(path).hash(lambda count: advance(0)) == expected else None
 
 

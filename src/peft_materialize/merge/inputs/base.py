@@ -8,11 +8,11 @@ from typing import Any
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.files.cache_folder import cache_folder
+from peft_materialize.common.files.contents import inline, unhashed
 from peft_materialize.common.files.digests import InputFile, digest_of, sha256_of
 from peft_materialize.common.files.disk import is_plain_name, replace_file
 from peft_materialize.common.files.text import INDEX_LIMIT
-from peft_materialize.common.locations.location import Location
-from peft_materialize.common.locations.side_files import base_side_names
+from peft_materialize.common.locations.location import Location, Subfolder
 from peft_materialize.formats.architecture.lookup import declared_layout
 from peft_materialize.formats.architecture.quantizable import quantized_parameters
 from peft_materialize.formats.quantization.dequantized import Dequantized, Transposed
@@ -21,23 +21,29 @@ from peft_materialize.formats.quantization.on_load import OnLoad, as_loaded
 from peft_materialize.formats.quantization.settings import find_settings, without_settings
 from peft_materialize.formats.tensors.dtypes import FLOATS
 from peft_materialize.formats.tensors.files import read_tensors
-from peft_materialize.formats.tensors.sources import Source, transposed
+from peft_materialize.formats.tensors.sources import Tensors, transposed
+
+from .model_files import open_side_files
 
 CONFIG = "config.json"
 # In the order in which transformers looks for them.
 ENTRY_POINTS = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
 )  # fmt: skip
+_QUANTIZATION_BLOCK = 64
+_DOWNLOAD_AGAIN = "download the base again"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Base:
-    location: Location
-    weights_files: dict[str, InputFile]
-    side_files: dict[str, InputFile]
-    index: dict[str, InputFile]  # empty, or the one index file
-    weight_map: dict[str, str]
-    is_moved: bool = False  # the weights are those that a run saved as its base, and lie with its adapter
+    """The files of a model that a loader reads. Headers and configs are parsed when they are first asked for."""
+
+    location: Location = unhashed()
+    weights_files: dict[str, InputFile] = inline()
+    side_files: dict[str, InputFile] = inline()
+    index: dict[str, InputFile] = inline()  # empty, or the one index file
+    weight_map: dict[str, str] = unhashed()  # parsed from the index
+    is_moved: bool = False  # whether the weights are those that a run saved as its base, beside its adapter
     on_load: OnLoad | None = None  # how the trainer quantized these floats
     trusts_code: bool = False
 
@@ -47,35 +53,42 @@ class Base:
 
     @property
     def files(self) -> dict[str, InputFile]:
+        """All its files, by name."""
         return self.weights_files | self.index | self.side_files
 
     @functools.cached_property
     def stored_config(self) -> dict[str, Any]:
+        """config.json, as the file has it."""
         return self.side_files[CONFIG].read_object()
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """The config of the model as floats, in files with the usual names."""
-        return without_settings(_without(self.stored_config, ("transformers_weights",)))
+        """The config of the same model as floats, in files with the usual names."""
+        return without_settings(_without_key(self.stored_config, "transformers_weights"))
 
     def remote_code(self, trusted: bool) -> Path | None:
-        """The folder of the model's own code, if it has some and that may be run."""
-        return code_folder(self.location) if trusted and "auto_map" in self.config else None
+        """Return the folder of the model's own code, if it has some and that may be run."""
+        if trusted and "auto_map" in self.config:
+            return code_folder(self.location)
+        return None
 
     @functools.cached_property
     def quantization(self) -> Any:
+        """The settings with which its files are quantized. Falsy if they hold floats."""
         return find_settings(self.stored_config, self.side_files)
 
     @functools.cached_property
-    def stored_tensors(self) -> dict[str, Source]:
-        """As the files have them."""
+    def stored_tensors(self) -> Tensors:
+        """The tensors as the files have them."""
+        return self.read_weights_files()
+
+    def read_weights_files(self) -> Tensors:
+        """Read the headers. A tensor that is in two files is taken from the one that the index names."""
         by_file = {name: read_tensors(file) for name, file in self.weights_files.items()}
         for tensor, name in self.weight_map.items():
             if tensor not in by_file[name]:
-                raise MaterializeError(
-                    f"the index of {self.label} places {tensor} in {name}, which does not hold it",
-                    "download the base again",
-                )
+                message = f"the index of {self.label} places {tensor} in {name}, which does not hold it"
+                raise MaterializeError(message, _DOWNLOAD_AGAIN)
         tensors = {
             tensor: source
             for name, sources in by_file.items()
@@ -83,23 +96,27 @@ class Base:
             if self.weight_map.get(tensor, name) == name
         }
         if not tensors:
-            raise MaterializeError(f"{self.label} holds no tensors", "download the base again")
-        if self.is_moved:  # saved with PEFT's wrappers still in place
-            return {name.replace(".base_layer.", "."): one for name, one in tensors.items() if ".lora_" not in name}
+            raise MaterializeError(f"{self.label} holds no tensors", _DOWNLOAD_AGAIN)
+        if self.is_moved:  # it was saved with PEFT's wrappers still in place
+            frozen = {name: source for name, source in tensors.items() if ".lora_" not in name}
+            return {name.replace(".base_layer.", "."): source for name, source in frozen.items()}
         return tensors
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Source]:
-        """By on-disk name, as the floats that the trainer saw."""
+    def tensors(self) -> Tensors:
+        """The tensors by their on-disk names, as the floats that the trainer saw."""
         floats = dequantized(self.stored_tensors, self.quantization, self.stored_config, self.label)
-        return self._as_loaded(dict(floats), self.on_load) if self.on_load else self._with_conv1d_restored(floats)
+        if self.on_load:
+            return self._quantized_on_load(dict(floats), self.on_load)
+        return self._with_conv1d_restored(floats)
 
     @property
     def is_as_stored(self) -> bool:
         """Whether transformers, given the folder, would load these very tensors."""
         return not (self.quantization or self.on_load or self.is_moved)
 
-    def _as_loaded(self, tensors: dict[str, Source], how: OnLoad) -> dict[str, Source]:
+    def _quantized_on_load(self, tensors: Tensors, how: OnLoad) -> Tensors:
+        """Round each layer as bitsandbytes did when the trainer loaded it."""
         layout = declared_layout(self.config, None, tensors, self.remote_code(self.trusts_code))
         if layout.architecture is None:
             raise MaterializeError(
@@ -108,18 +125,19 @@ class Base:
             )
         for parameter in quantized_parameters(layout, how.skipped):
             for name in layout.stored_as.get(parameter, []):
-                if not layout.placements[name].whole and tensors[name].shape[-1] % 64:
+                source = tensors[name]
+                if not layout.placements[name].whole and source.shape[-1] % _QUANTIZATION_BLOCK:
                     raise MaterializeError(
                         f"{self.label}: {name} is rearranged on loading, so its blocks of 64 weights are unknown",
                         "save the quantized model, and pass it as --base",
                     )
                 if layout.modules[parameter.removesuffix(".weight")] == "conv1d":
-                    tensors[name] = Transposed(as_loaded(transposed(tensors[name]), how.kind))
-                elif tensors[name].dtype in FLOATS and len(tensors[name].shape) == 2:
-                    tensors[name] = as_loaded(tensors[name], how.kind)
+                    tensors[name] = Transposed(as_loaded(transposed(source), how.kind))
+                elif source.dtype in FLOATS and len(source.shape) == 2:
+                    tensors[name] = as_loaded(source, how.kind)
         return tensors
 
-    def _with_conv1d_restored(self, tensors: dict[str, Source]) -> dict[str, Source]:
+    def _with_conv1d_restored(self, tensors: Tensors) -> Tensors:
         """GPT-2's layers hold (in, out). transformers quantizes them as linear ones, and stores (out, in)."""
         linear = {
             name: source for name, source in tensors.items() if isinstance(source, Dequantized) and source.is_linear
@@ -127,84 +145,101 @@ class Base:
         if not linear:
             return tensors
         layout = declared_layout(self.config, None, tensors, None)
-        return tensors | {
-            name: Transposed(linear[name])
-            for name in linear.keys() & layout.placements.keys()
-            if layout.modules[layout.placements[name].parameter.rpartition(".")[0]] == "conv1d"
-        }
+        restored = dict(tensors)
+        for name in linear.keys() & layout.placements.keys():
+            module = layout.placements[name].parameter.rpartition(".")[0]
+            if layout.modules[module] == "conv1d":
+                restored[name] = Transposed(linear[name])
+        return restored
 
 
-def _without(config: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    return {
-        key: _without(value, keys) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in keys or value is None
-    }
+def _without_key(config: dict[str, Any], unwanted: str) -> dict[str, Any]:
+    """Drop a key from a config and from its parts, unless its value is None."""
+    kept = {}
+    for key, value in config.items():
+        if key != unwanted or value is None:
+            kept[key] = _without_key(value, unwanted) if isinstance(value, dict) else value
+    return kept
 
 
 def code_folder(location: Location) -> Path:
-    """transformers imports a model's own code from a folder on this machine, so a bucket's is copied into the cache."""
+    """Return a folder on this machine from which transformers can import a model's code. A bucket's is copied."""
     if location.path:
         return location.path
-    files = {name: location.open(name) for name in location.names() if name.endswith(".py") or name == CONFIG}
-    code = {name: file.read(0, file.size) for name, file in files.items()}
+    files = open_side_files(Subfolder(location))
+    code = {name: file.read(0, file.size) for name, file in files.items() if name.endswith(".py") or name == CONFIG}
     folder = cache_folder("code-v1") / digest_of({name: sha256_of(data) for name, data in code.items()})[:32]
-    folder.mkdir(exist_ok=True)
     for name, data in code.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         replace_file(folder / name, data)
     return folder
 
 
 def is_built_with_lora(config: dict[str, Any]) -> bool:
-    """As Phi-4-multimodal is, whose own weights have PEFT's keys. DeepSeek's `q_lora_rank` is another thing."""
+    """Return whether a model's own weights have PEFT's keys, as those of Phi-4-multimodal do.
+
+    DeepSeek's `q_lora_rank` is another thing.
+    """
     return any(key.endswith("_lora") and isinstance(value, dict) for key, value in config.items())
 
 
 def holds_model(location: Location) -> bool:
+    """Return whether a folder has a config and weights, in transformers' format."""
     names = location.names()
     return CONFIG in names and any(name in names for name in ENTRY_POINTS)
 
 
 def open_base(location: Location) -> Base:
-    """Finds the files. No header is read yet, since a cache hit needs none."""
-    names = location.names()
-    if CONFIG not in names:
+    """Find a model's files. No header is read yet, since a cache hit needs none."""
+    folder = Subfolder(location)
+    if CONFIG not in folder.files:
         raise MaterializeError(f"{location.label} is not a model: it has no {CONFIG}", "pass the model's own folder")
-    side_files = {name: location.open(name) for name in base_side_names(location)}
-    named = side_files[CONFIG].read_object().get("transformers_weights")
-    weights_files, index, weight_map = open_weights(location, "", named)
-    side_files = {name: file for name, file in side_files.items() if name not in weights_files}
-    return Base(location, weights_files, side_files, index, weight_map)
+    side_files = open_side_files(folder)
+    entry_point = side_files[CONFIG].read_object().get("transformers_weights")
+    weights_files, index, weight_map = open_weights(folder, entry_point)
+    return Base(
+        location=location,
+        weights_files=weights_files,
+        side_files={name: file for name, file in side_files.items() if name not in weights_files | index},
+        index=index,
+        weight_map=weight_map,
+    )
 
 
-def with_moved_weights(base: Base, location: Location, subfolder: str) -> Base:
-    weights_files, index, weight_map = open_weights(location, subfolder, None)
+def with_weights_from(base: Base, folder: Subfolder) -> Base:
+    """Return the base with the weights that a run saved in their place."""
+    weights_files, index, weight_map = open_weights(folder, None)
     return dataclasses.replace(base, weights_files=weights_files, index=index, weight_map=weight_map, is_moved=True)
 
 
 def open_weights(
-    location: Location, subfolder: str, named: str | None
+    folder: Subfolder, entry_point: str | None
 ) -> tuple[dict[str, InputFile], dict[str, InputFile], dict[str, str]]:
-    """The weights files, the index and its map."""
-    prefix = f"{subfolder}/" if subfolder else ""
-    names = location.names(subfolder)
-    entry = next((name for name in (named, *ENTRY_POINTS) if f"{prefix}{name}" in names), None)
-    if entry is None:
+    """Return the weights files, the index and its map. `entry_point` is a file that the config names, if it does."""
+    found = [name for name in (entry_point, *ENTRY_POINTS) if name and name in folder.files]
+    if not found:
         raise MaterializeError(
-            f"{location.label}/{subfolder}".rstrip("/")
-            + f" has no weights: none of {', '.join(ENTRY_POINTS)} is there",
+            f"{folder.label} has no weights: none of {', '.join(ENTRY_POINTS)} is there",
             "download the whole model, in transformers' format",
         )
-    file = location.open(prefix + entry)
+    entry = found[0]
+    file = folder.open(entry)
     if not entry.endswith(".json"):
         return {entry: file}, {}, {}
     weight_map = file.read_object(INDEX_LIMIT).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise MaterializeError(f"{file.label} has no valid weight_map", "download the base again")
-    shards = {name: prefix + name.removeprefix("./") for name in sorted(set(weight_map.values()))}
-    for name, path in shards.items():
-        if not is_plain_name(path):
-            raise MaterializeError(f"{file.label} names {name!r}, which is outside its folder", "download it again")
-        if path not in names and path not in location.names(path.rpartition("/")[0]):
-            raise MaterializeError(f"{file.label} names {name}, which is missing", "download that file")
-    return {name: location.open(path) for name, path in shards.items()}, {entry: file}, weight_map
+        raise MaterializeError(f"{file.label} has no valid weight_map", _DOWNLOAD_AGAIN)
+    paths = {name: _shard_path(folder, name, file.label) for name in sorted(set(weight_map.values()))}
+    shards = folder.location.open_all(paths.values())
+    return {name: shards[path] for name, path in paths.items()}, {entry: file}, weight_map
+
+
+def _shard_path(folder: Subfolder, name: str, index_label: str) -> str:
+    """Return the path of a shard within its location, once it is known to be there."""
+    relative = name.removeprefix("./")
+    if not is_plain_name(relative):
+        raise MaterializeError(f"{index_label} names {name!r}, which is outside its folder", "download it again")
+    holder, _, leaf = relative.rpartition("/")
+    if leaf not in (folder / holder if holder else folder).files:
+        raise MaterializeError(f"{index_label} names {name}, which is missing", "download that file")
+    return f"{folder.name}/{relative}".lstrip("/")

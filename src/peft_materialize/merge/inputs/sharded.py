@@ -1,4 +1,4 @@
-"""A state dict that several processes wrote, each its own part. One class for each format."""
+"""A state dict that several processes wrote, each its own part. There is one class for each format."""
 
 import functools
 import json
@@ -20,28 +20,34 @@ from peft_materialize.formats.tensors.sources import Tensors
 
 from .base import open_weights
 
-_PER_RANK = re.compile(r"model_world_size_(?P<world>\d{1,6})_rank_(?P<rank>\d{1,6})\.pt")
-_GATHERED = "pytorch_model_fsdp.bin"  # accelerate's FULL_STATE_DICT, which is as one rank that has it all
-_SAFETENSORS = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+LATEST = "latest"  # DeepSpeed notes the tag of its last save in this file
+_ZERO_TAG = re.compile(r"global_step_?\d+")
 _ZERO_MODEL = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_00_model_states\.pt")
 _ZERO_OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_\d+_mp_rank_00_optim_states\.pt")
+_PER_RANK = re.compile(r"model_world_size_(?P<world>\d{1,6})_rank_(?P<rank>\d{1,6})\.pt")
+_GATHERED = "pytorch_model_fsdp.bin"  # accelerate's FULL_STATE_DICT, which is read as one rank that has it all
+_SAFETENSORS = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+_MEGATRON_FILES = ("common.pt", "model_optim_rng.pt", "model_rng.pt")
+_MEGATRON_FOLDER = re.compile(r"dist_ckpt|mp_rank_00.*|iter_\d+")
 
 
 def is_adapter_state(names: Iterable[str]) -> bool:
+    """Return whether a state dict has PEFT's keys."""
     return any(".lora_" in name or "base_model.model." in name for name in names)
 
 
 class Shards(ABC):
-    """`files` has all that decides the tensors, and is what the key hashes."""
+    """A trainer's shards. `files` has all that decides the tensors, and is what the key hashes."""
 
     def __init__(self, label: str, files: dict[str, InputFile]) -> None:
-        self.label, self.files = label, files
+        self.label = label
+        self.files = files
 
     @abstractmethod
     def _read(self) -> Tensors: ...
 
     def read(self) -> Tensors:
-        """By their names in the trainer's memory. Only headers are read here."""
+        """Return the tensors by their names in the trainer's memory. Only headers are read here."""
         with library_errors(f"the shards in {self.label} are incomplete or damaged", AGAIN):
             tensors = self._read()
         if not tensors:
@@ -49,10 +55,13 @@ class Shards(ABC):
         return tensors
 
     def holds_adapter(self) -> bool:
+        """Return whether the shards hold an unmerged adapter."""
         return is_adapter_state(self.read())
 
 
 class _Distributed(Shards):
+    """The format of torch.distributed.checkpoint."""
+
     def __init__(self, folder: Subfolder, blocks: list[str]) -> None:
         if METADATA not in folder.files:
             raise MaterializeError(
@@ -61,51 +70,58 @@ class _Distributed(Shards):
             )
         self._whole = {name: folder.open(name) for name in (METADATA, *blocks)}
         super().__init__(folder.label, dict(self._whole))
-        if isinstance(self._whole[METADATA], RangedFile):  # a local file is hashed whole, as stored keys have it
-            with library_errors(f"{self._whole[METADATA].label} is damaged", AGAIN):
-                stretches = model_stretches(self._whole[METADATA])
-            for name in blocks if stretches else ():
-                self.files[name] = Excerpt(self._whole[name], (stretches or {}).get(name, ()))
+        metadata = self._whole[METADATA]
+        # Of a remote file, only the model's bytes are hashed. A local one is hashed whole, as stored keys have it.
+        if isinstance(metadata, RangedFile):
+            with library_errors(f"{metadata.label} is damaged", AGAIN):
+                stretches = model_stretches(metadata)
+            if stretches:
+                self.files |= {name: Excerpt(self._whole[name], stretches.get(name, ())) for name in blocks}
 
     def _read(self) -> Tensors:
         return read_distributed(self._whole)
 
 
 class _PerRank(Shards):
+    """One pickle for each rank, as verl saves FSDP's state."""
+
     def _read(self) -> Tensors:
-        return read_per_rank([*self.files.values()])
+        return read_per_rank(list(self.files.values()))
 
     def holds_adapter(self) -> bool:
-        return is_adapter_state(read_rank(next(iter(self.files.values()))))
+        first_rank = next(iter(self.files.values()))
+        return is_adapter_state(read_rank(first_rank))
 
 
 class _Safetensors(Shards):
+    """One safetensors file for each rank, as torch's HuggingFaceStorageWriter saves them."""
+
     def _read(self) -> Tensors:
         return read_sharded_safetensors(self.files.values())
 
 
 class ZeroShards(Shards):
-    """Two thirds of its files are the optimizer's, so the headers are read at once to leave those out of the key."""
+    """DeepSpeed's shards. Two thirds of their bytes are the optimizer's, and the key leaves those out."""
 
     def __init__(self, folder: Subfolder) -> None:
         names = sorted((name for name in folder.files if name.endswith("_states.pt")), key=natural_order)
-        models, optimizers = (list(filter(kind.fullmatch, names)) for kind in (_ZERO_MODEL, _ZERO_OPTIMIZER))
-        if others := [name for name in names if name not in models + optimizers]:
+        models = list(filter(_ZERO_MODEL.fullmatch, names))
+        optimizers = list(filter(_ZERO_OPTIMIZER.fullmatch, names))
+        others = [name for name in names if name not in models + optimizers]
+        if others:
             raise MaterializeError(
                 f"{folder.label} holds {others[0]}, as from a run with tensor, pipeline or expert parallelism",
                 "convert it with DeepSpeed's ds_to_universal.py, or save the gathered model",
             )
         if not (models and optimizers):
-            raise MaterializeError(
-                f"{folder.label} lacks ZeRO's *_{'optim' if models else 'model'}_states.pt, which it needs", AGAIN
-            )
+            kind = "optim" if models else "model"
+            raise MaterializeError(f"{folder.label} lacks ZeRO's *_{kind}_states.pt, which it needs", AGAIN)
         whole = {name: folder.open(name) for name in optimizers + models}
         with library_errors(f"the shards in {folder.label} are incomplete or damaged", AGAIN):
             self._zero = read_zero([whole[name] for name in models], [whole[name] for name in optimizers])
         files: dict[str, InputFile] = {name: Excerpt(file, self._zero.stretches[file]) for name, file in whole.items()}
-        super().__init__(
-            folder.label, files | {"arrangement": MadeFile(folder.label, json.dumps(self._zero.arrangement).encode())}
-        )
+        files["arrangement"] = MadeFile(folder.label, json.dumps(self._zero.arrangement).encode())
+        super().__init__(folder.label, files)
 
     def _read(self) -> Tensors:
         return dict(self._zero.tensors)
@@ -115,7 +131,7 @@ class GatheredState(Shards):
     """A state dict in the files of a transformers folder. verl saves one with PEFT's wrappers still in place."""
 
     def __init__(self, folder: Subfolder) -> None:
-        self._weights, index, _ = open_weights(folder.location, folder.name, None)
+        self._weights, index, _ = open_weights(folder, None)
         super().__init__(folder.label, self._weights | index)
 
     def _read(self) -> Tensors:
@@ -126,39 +142,63 @@ class GatheredState(Shards):
         return {name: source for file in self._weights.values() for name, source in read_tensors(file).items()}
 
 
+def shards_in(folder: Subfolder) -> Shards | None:
+    """Open the shards that lie directly in a folder, if there are any."""
+    blocks = [name for name in folder.files if name.endswith(".distcp")]
+    if blocks:
+        if "common.pt" in folder.files:
+            refuse_megatron(folder)
+        return _Distributed(folder, blocks)
+    ranks = _per_rank_names(folder)
+    if ranks:
+        return _PerRank(folder.label, {name: folder.open(name) for name in ranks})
+    parts = list(filter(_SAFETENSORS.fullmatch, folder.files))
+    if parts:
+        return _Safetensors(folder.label, {name: folder.open(name) for name in parts})
+    return ZeroShards(folder) if holds_zero(folder) else None
+
+
 def holds_zero(folder: Subfolder) -> bool:
+    """Return whether DeepSpeed's shards lie directly in a folder."""
     return any(_ZERO_MODEL.fullmatch(name) or _ZERO_OPTIMIZER.fullmatch(name) for name in folder.files)
 
 
+def zero_folder(checkpoint: Subfolder) -> Subfolder | None:
+    """Return the subfolder with DeepSpeed's shards. Of several, it is the one that the file `latest` names."""
+    tags = list(filter(_ZERO_TAG.fullmatch, checkpoint.folders))
+    latest = checkpoint.peek(LATEST) if len(tags) != 1 else None
+    if latest:
+        named = latest.read(0, min(latest.size, 256)).decode(errors="replace").strip()
+        tags = [name for name in checkpoint.folders if name == named]
+    if len(tags) == 1 and holds_zero(checkpoint / tags[0]):
+        return checkpoint / tags[0]
+    return None
+
+
 def _per_rank_names(folder: Subfolder) -> list[str]:
-    if not (ranks := list(filter(None, map(_PER_RANK.fullmatch, folder.files)))):
+    matches = list(filter(None, map(_PER_RANK.fullmatch, folder.files)))
+    if not matches:
         return [_GATHERED] if _GATHERED in folder.files else []
-    if len(worlds := {int(match["world"]) for match in ranks}) > 1:
-        raise MaterializeError(f"{folder.label} mixes the shards of runs with {sorted(worlds)} ranks", "keep one run's")
-    if absent := set(range(max(worlds))) - {int(match["rank"]) for match in ranks}:
-        raise MaterializeError(f"{folder.label} lacks the shard of rank {min(absent)} of {max(worlds)}", AGAIN)
-    return sorted((match[0] for match in ranks), key=natural_order)
+    world_sizes = sorted({int(match["world"]) for match in matches})
+    if len(world_sizes) > 1:
+        raise MaterializeError(f"{folder.label} mixes the shards of runs with {world_sizes} ranks", "keep one run's")
+    absent = set(range(world_sizes[0])) - {int(match["rank"]) for match in matches}
+    if absent:
+        raise MaterializeError(f"{folder.label} lacks the shard of rank {min(absent)} of {world_sizes[0]}", AGAIN)
+    return sorted((match[0] for match in matches), key=natural_order)
 
 
 def refuse_megatron(folder: Subfolder) -> None:
-    """Its tensors are fused and renamed for each model family, which only its own converter knows."""
-    if "common.pt" in folder.files or any(
-        re.fullmatch(r"dist_ckpt|mp_rank_00.*|iter_\d+", one) for one in folder.folders
-    ):
+    """Refuse Megatron's shards. Their tensors are fused and renamed for each family, which only its converter knows."""
+    if _holds_megatron(folder):
         raise MaterializeError(
             f"{folder.label} holds Megatron's shards, which are not read",
             "convert them with Megatron Bridge's AutoBridge.export_ckpt, or with verl.model_merger if verl wrote them",
         )
 
 
-def shards_in(folder: Subfolder) -> Shards | None:
-    """Those directly in the folder."""
-    if blocks := [name for name in folder.files if name.endswith(".distcp")]:
-        if "common.pt" in folder.files:
-            refuse_megatron(folder)
-        return _Distributed(folder, blocks)
-    if names := _per_rank_names(folder):
-        return _PerRank(folder.label, {name: folder.open(name) for name in names})
-    if names := list(filter(_SAFETENSORS.fullmatch, folder.files)):
-        return _Safetensors(folder.label, {name: folder.open(name) for name in names})
-    return ZeroShards(folder) if holds_zero(folder) else None
+def _holds_megatron(folder: Subfolder) -> bool:
+    """Other trainers name folders `iter_N` too, so only Megatron's own files count."""
+    if any(name in folder.files for name in _MEGATRON_FILES):
+        return True
+    return any(_holds_megatron(folder / name) for name in folder.folders if _MEGATRON_FOLDER.fullmatch(name))

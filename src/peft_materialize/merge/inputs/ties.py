@@ -19,8 +19,9 @@ class BaseLayouts:
 
     @property
     def may_have_conv1d(self) -> bool:
-        """Whether the base's own code, which is only read here, names GPT-2's transposed layer."""
-        code = (file for name, file in self.base.side_files.items() if name.endswith(".py"))
+        """Whether any code in the base's folder names GPT-2's transposed layer. That can only lead to a refusal."""
+        location = self.base.location
+        code = [location.open(name) for name in location.names() if name.endswith(".py")]
         return any(b"Conv1D" in file.read(0, file.size) for file in code)
 
     def of(self, config: dict[str, Any], task: str | None = None) -> Layout:

@@ -7,10 +7,12 @@ clear what a killed process has left.
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from peft_materialize.common.errors import EnvironmentFailure, MaterializeError
 from peft_materialize.common.files.cache_folder import cache_folder
@@ -24,13 +26,13 @@ from peft_materialize.common.locations.bucket_client import Bucket, Entry, modif
 from peft_materialize.common.locations.excerpt import Excerpt
 from peft_materialize.common.options.places import Url
 from peft_materialize.common.progress import Advance, Progress, in_parallel
-from peft_materialize.merge.checks.hashes import stray_settings, stray_weights
 from peft_materialize.merge.inputs.base import CONFIG
 from peft_materialize.merge.manifest import FileRecord, Manifest, parse_manifest
 from peft_materialize.merge.planning.operation import Operation
 
+from .look_up import OTHER_PATH, Build, Change, Hit, Listing
 from .shards import split, write_folder
-from .target import OTHER_PATH, Draft, Target
+from .target import Draft, Target, decide, without_files
 
 MARK = ".materialize_upload.json"
 _INPUTS = "input_versions"  # in the manifest: a digest of each input's URL and version -> its sha256
@@ -50,7 +52,6 @@ class BucketTarget(Target):
         self._url, self.url, self._overwrite = url, str(url), overwrite
         self._bucket = Bucket(url, progress)
         self._entries: dict[str, Entry] = self._bucket.files_below(url)
-        self._replacing: set[str] = set()
         self._is_there = False
 
     def _open(self, name: str) -> BucketFile:
@@ -60,78 +61,81 @@ class BucketTarget(Target):
         return self._open(name).read_object(INDEX_LIMIT) if name in self._entries else {}
 
     def holds(self, operation: Operation) -> bool:
-        return self._inspect(operation) is not None
+        return isinstance(self._decide(operation), Hit)
 
     def find_existing(self, operation: Operation) -> Manifest | None:
-        existing = self._inspect(operation)
-        self._is_there = existing is not None
-        return None if operation.recipe.verify else existing  # the logit check runs a folder on this machine
+        decision = self._decide(operation)
+        self._is_there = isinstance(decision, Hit)
+        if isinstance(decision, Build):
+            return None
+        manifest = self._without_needless(decision, operation) if decision.needless else decision.manifest
+        return None if operation.recipe.verify else manifest  # the logit check runs a folder on this machine
 
-    def _inspect(self, operation: Operation) -> Manifest | None:
-        """The manifest, if this merge is there. Raises if the URL holds something that must stay."""
-        if inside := next((file for file in operation.files if f"{file.label}/".startswith(f"{self._url}/")), None):
-            raise MaterializeError(f"the output {self._url} is an input, or holds one: {inside.label}", OTHER_PATH)
+    def _decide(self, operation: Operation) -> Hit | Build:
+        """Look the operation up in the last listing of the bucket."""
+        for file in operation.files:
+            if f"{file.label}/".startswith(f"{self._url}/"):
+                raise MaterializeError(f"the output {self._url} is an input, or holds one: {file.label}", OTHER_PATH)
         stored = self._stored(MANIFEST)
-        manifest = parse_manifest(json_bytes(stored)) if stored else None
-        self._replacing = {
-            MARK,
-            *self._stored(MARK).get("files", ()),
-            *((MANIFEST, *manifest.files) if manifest else ()),
-        }
-        foreign = sorted(self._entries.keys() - self._replacing)
-        if manifest:
-            known = {} if operation.recipe.rehash else stored.get(_INPUTS, {})
-            for version, file in _versioned_inputs(operation).items():  # so that a new machine downloads nothing
-                file.sha256 = file.sha256 or known.get(version)
-            operation.hash_inputs()
-            edited = self._edited(manifest, operation.recipe.rehash) if manifest.key == operation.key else []
-            is_outdated = operation.corrects(manifest)
-            if (
-                manifest.key == operation.key
-                and not (edited or is_outdated)
-                and manifest.files.keys() <= {*self._entries}
-            ):
-                if stray := stray_weights(foreign) + stray_settings(foreign):
-                    message = f"{self._url} holds {stray[0]}, which a loader would read, and materialize did not write"
-                    raise MaterializeError(message, "move that file away")
-                return manifest
-            if not self._overwrite and (edited or (manifest.key != operation.key and not is_outdated)):
-                state = f"this merge, with an edited {edited[0]}" if edited else "another merge"
-                raise MaterializeError(f"{self._url} holds {state}", f"pass --overwrite to replace it, or {OTHER_PATH}")
-        if foreign:
-            state = "cannot be replaced" if manifest else "is not empty and is not a merge"
-            raise MaterializeError(
-                f"{self._url} {state}: it holds {foreign[0]}, which materialize did not write",
-                f"move it away, or {OTHER_PATH}",
-            )
-        return None
+        known = {} if operation.recipe.rehash else stored.get(_INPUTS, {})
+        for version, file in _versioned_inputs(operation).items():  # so that a new machine downloads nothing
+            file.sha256 = file.sha256 or known.get(version)
+        listing = Listing(
+            kind="bucket",
+            label=str(self._url),
+            names=list(self._entries),
+            manifest=parse_manifest(json_bytes(stored)),
+            find_changed=lambda records: self._find_changed(records, operation.recipe.rehash),
+            unlisted=[MARK, *self._stored(MARK).get("files", ())],
+        )
+        return decide(listing, operation, self._overwrite)
 
-    def _edited(self, manifest: Manifest, rehash: bool) -> list[str]:
+    def _find_changed(self, records: Mapping[str, FileRecord], rehash: bool) -> dict[str, Change]:
         """A large file is downloaded only if it was written after the manifest, or is not the one that we sent."""
-        (own := self._open(MANIFEST)).recall_digest()
+        manifest_file = self._open(MANIFEST)
+        manifest_file.recall_digest()
         published = modified_at(self._entries[MANIFEST])
 
         def is_edited(name: str, record: FileRecord) -> bool:
-            if (file := self._open(name)).size != record.size:
+            file = self._open(name)
+            if file.size != record.size:
                 return True
             if not rehash:
                 file.recall_digest()
-            is_as_published = not own.sha256 and 0 < modified_at(self._entries[name]) <= published
+            is_as_published = not manifest_file.sha256 and 0 < modified_at(self._entries[name]) <= published
             if not (rehash or file.sha256) and file.size >= _ALWAYS_HASHED and is_as_published:
                 return False
             return sha256_of(file) != record.sha256
 
-        return [name for name, record in manifest.files.items() if name in self._entries and is_edited(name, record)]
+        changed: dict[str, Change] = {}
+        for name, record in records.items():
+            if name not in self._entries:
+                changed[name] = "missing"
+            elif is_edited(name, record):
+                changed[name] = "edited"
+        return changed
+
+    def _without_needless(self, hit: Hit, operation: Operation) -> Manifest | None:
+        """Remove the files that an older release should not have uploaded. One that the user has edited is theirs."""
+        changed = self._find_changed({name: hit.manifest.files[name] for name in hit.needless}, rehash=False)
+        self.removed = tuple(name for name in hit.needless if name not in changed)
+        content = json_bytes(without_files(self._stored(MANIFEST), hit.needless))
+        for name in self.removed:
+            self._bucket.remove(self._url / name)
+        with Staging(cache_folder("uploads-v1") / "upload") as staging:
+            (staging.path / MANIFEST).write_bytes(content)
+            self._bucket.upload(str(staging.path / MANIFEST), self._url / MANIFEST)
+        return parse_manifest(content)
 
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
         plan = operation.ready_plan()
         sent: list[str] = []
-        shards = split(plan.tensors.values(), operation.recipe.max_shard_size, plan.changed)
+        shards = split(plan.tensors.values(), operation.spec.options.max_shard_size, plan.changed)
 
         def commit(manifest: Manifest) -> Manifest:
             if not self._is_there:
-                self._publish(operation, manifest, folder, sent)
+                manifest = self._publish(operation, manifest, folder, sent)
             sent.clear()
             return manifest
 
@@ -155,14 +159,18 @@ class BucketTarget(Target):
         self._bucket.upload(str(path), self._url / MARK)
         return upload
 
-    def _publish(self, operation: Operation, manifest: Manifest, folder: Path, sent: list[str]) -> None:
-        """Notes in `sent` what must go again if it fails."""
+    def _publish(self, operation: Operation, manifest: Manifest, folder: Path, sent: list[str]) -> Manifest:
+        """Upload the folder, and return the manifest as it was published. Note in `sent` what must go if that fails."""
         self._entries = self._bucket.files_below(self._url)
-        if self._inspect(operation):  # another process has published it meanwhile
+        build = self._decide(operation)
+        if isinstance(build, Hit):  # another process has published it meanwhile
             self._take_back(sent)
-            return
-        upload, versions = self._mark(folder, {*self._replacing, *manifest.files} - {MARK}), {}
-        old = (self._replacing & self._entries.keys()) - {MARK}
+            return manifest
+        files = {name: record for name, record in manifest.files.items() if name not in build.kept_cards}
+        manifest = replace(manifest, files=files)
+        upload = self._mark(folder, {*build.replacing, *manifest.files} - {MARK})
+        versions = {}
+        old = (build.replacing & self._entries.keys()) - {MARK}
         for name in sorted(old, key=lambda name: (name != MANIFEST, name != CONFIG)):
             self._bucket.remove(self._url / name)
         sent[:] = [MARK]
@@ -193,6 +201,8 @@ class BucketTarget(Target):
         sent.clear()
         BucketFile(self._bucket, self._url / MANIFEST).remember_digest(sha256_of(content))
         self._take_back([MARK])
+        self.removed = build.needless
+        return manifest
 
     def _take_back(self, names: list[str]) -> None:
         """The last first, as far as the bucket answers in time. What stays is under the mark."""

@@ -1,19 +1,21 @@
-"""A folder: deciding what to do about whatever is at its path, and building it there."""
+"""A folder as a target. The model is written beside it, and renamed into place once it has passed its checks."""
 
+import functools
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from peft_materialize.common.errors import MaterializeError, os_errors
-from peft_materialize.common.files.disk import require_space, sync_folder, write_synced
+from peft_materialize.common.files.disk import replace_file, require_space, sync_folder, write_synced
 from peft_materialize.common.files.memory import fits_in_page_cache
 from peft_materialize.common.files.publish import MANIFEST, exclusive, publish, recover
 from peft_materialize.common.files.staging import Staging, stagings_for
+from peft_materialize.common.files.text import INDEX_LIMIT, json_bytes, parse_object, read_bytes
 from peft_materialize.common.progress import in_parallel
-from peft_materialize.common.version import MERGE_REVISION
 from peft_materialize.merge.cache.shared_shards import offer, recall_copied, remember_copied, reuse
 from peft_materialize.merge.checks.hashes import (
     SET_ASIDE,
@@ -22,204 +24,195 @@ from peft_materialize.merge.checks.hashes import (
     edited_files,
     foreign_files,
     note_published,
-    stray_settings,
     stray_weights,
 )
-from peft_materialize.merge.manifest import FileRecord, Manifest, MergeManifest, read_manifest
+from peft_materialize.merge.identity import compare
+from peft_materialize.merge.manifest import FileRecord, Manifest, read_manifest
 from peft_materialize.merge.migrations import unlisted_model_files
 from peft_materialize.merge.planning.operation import Operation
 
 from .head_start import HeadStart, head_start
+from .look_up import OTHER_PATH, Build, Change, Hit, Listing
 from .set_aside import is_worth_keeping, set_aside
 from .shards import split, write_folder
-from .target import OTHER_PATH, AlreadyThere, Draft, Target, refuse_inputs
-
-
-@dataclass(frozen=True)
-class Existing:
-    """What lies at the folder's path, and what a merge has to do about it."""
-
-    hit: Manifest | None = None
-    replacing: Collection[str] = ()
-    users_own: Collection[str] = ()  # those among them that a user edited or added, of which a copy is kept
-    shared: bool = False  # someone else's files stay in the folder
+from .target import AlreadyThere, Draft, Target, decide, refuse_inputs, without_files
 
 
 class Folder(Target):
+    """A folder on this machine."""
+
     path: Path
-    in_cache = False  # there, the name says whose folder it is
+    kind: Literal["folder", "cache"] = "folder"
 
     def __init__(
         self, path: Path, overwrite: bool, loaded_next: bool = False, started: HeadStart | None = None
     ) -> None:
-        """`loaded_next`: a command on this machine is about to read the model."""
-        self.path, self._overwrite, self._loaded_next = path, overwrite, loaded_next
+        """`loaded_next` says that a command on this machine is about to read the model."""
+        self.path = path
+        self._overwrite = overwrite
+        self._loaded_next = loaded_next
         self._started = started
 
     def holds(self, operation: Operation) -> bool:
         refuse_inputs(self.path, operation)
-        return self._inspect(operation).hit is not None
+        return isinstance(self._decide(operation), Hit)
 
     def find_existing(self, operation: Operation) -> Manifest | None:
-        """Also settles what crashed runs have left."""
+        """This also settles what crashed runs have left, and removes needless files from an older release's merge."""
         refuse_inputs(self.path, operation)
         recover(self.path)
         try:
-            return self._inspect(operation).hit
-        except MaterializeError:
-            if not stagings_for(self.path):
-                return self._inspect(operation).hit  # what another process was publishing is in place by now
-            with Staging(self.path) as staging, exclusive(staging):
-                return self._inspect(operation).hit
+            decision = self._decide(operation)
+        except MaterializeError:  # another process may have been in the middle of publishing
+            if stagings_for(self.path):
+                with Staging(self.path) as staging, exclusive(staging):
+                    decision = self._decide(operation)
+            else:
+                decision = self._decide(operation)
+        if isinstance(decision, Build):
+            return None
+        return self._without_needless(operation) if decision.needless else decision.manifest
 
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
-        def existing() -> Existing:
-            if (found := self._inspect(operation)).hit:
-                raise AlreadyThere(found.hit)
-            return found
-
-        def commit(manifest: Manifest) -> Manifest:
-            write_synced(folder / MANIFEST, manifest.as_bytes())
-            sync_folder(folder)
-            operation.progress.advance()
-            with exclusive(staging):
-                found = existing()
-                for name in found.users_own:
-                    kept = set_aside(self.path, name, staging.path / "kept")
-                    operation.progress.on_warning(f"{self.path / name} was not the merge's own. It is kept as {kept}")
-                publish(staging, found.replacing, keep_folder=found.shared or (self.path / SET_ASIDE).exists())
-                note_published(self.path, manifest)
-            return manifest
-
         with Staging(self.path) as staging:
             staging.wait_for_earlier_builders(operation.progress)
-            # Before others have to wait for it. With the base's digests, unchanged shards need no hashing either.
+            # Hash before others have to wait for it. With the base's digests, unchanged shards need no hashing either.
             if (self.path / MANIFEST).exists() or not operation.is_slow_to_hash():
                 operation.hash_inputs()
             with exclusive(staging):
-                existing()
-            (folder := staging.path / "new").mkdir()
+                self._decide_to_build(operation)
+            folder = staging.path / "new"
+            folder.mkdir()
             with operation.hashing_meanwhile():
                 files, measures = self._fill(folder, operation)
-            yield Draft(files, measures, commit, folder)
+            yield Draft(files, measures, functools.partial(self._commit, staging, operation), folder)
+
+    def make_room(self, folder: Path, size: int, present: Mapping[str, FileRecord], operation: Operation) -> None:
+        """Make sure that `size` more bytes fit into a staged folder, which has the shards in `present` already."""
+        require_space(folder.parent.parent, size)
+
+    def stamped(self, manifest: Manifest, operation: Operation) -> Manifest:
+        """Return the manifest as this target stores it.
+
+        A later adapter may name this folder as its base, so it notes whether the folder has held another merge.
+        """
+        stored = read_manifest(self.path)
+        if stored and (stored.replaced_another or compare(stored, operation).kind == "other"):
+            return replace(manifest, replaced_another=True)
+        return manifest
+
+    def _commit(self, staging: Staging, operation: Operation, manifest: Manifest) -> Manifest:
+        operation.progress.advance()  # the last moment for Cancel
+        with exclusive(staging):
+            build = self._decide_to_build(operation)
+            folder = staging.path / "new"
+            for name in build.kept_cards:
+                (folder / name).unlink(missing_ok=True)
+            files = {name: record for name, record in manifest.files.items() if name not in build.kept_cards}
+            final = self.stamped(replace(manifest, files=files), operation)
+            write_synced(folder / MANIFEST, final.as_bytes())
+            sync_folder(folder)
+            for name in build.users_own:
+                if is_worth_keeping(self.path / name):
+                    kept = set_aside(self.path, name, staging.path / "kept")
+                    operation.progress.on_warning(f"{self.path / name} was not the merge's own. It is kept as {kept}")
+            publish(staging, build.replacing, keep_folder=build.has_other_files or (self.path / SET_ASIDE).exists())
+            note_published(self.path, final)
+        self.removed = build.needless
+        return final
+
+    def _decide_to_build(self, operation: Operation) -> Build:
+        decision = self._decide(operation)
+        if isinstance(decision, Hit):
+            raise AlreadyThere(decision.manifest)
+        return decision
+
+    def _decide(self, operation: Operation) -> Hit | Build:
+        """List the folder, and look the operation up in it."""
+        if os.path.lexists(self.path) and not self.path.is_dir():
+            raise MaterializeError(f"{self.path} exists and is not a folder", OTHER_PATH)
+        manifest = read_manifest(self.path)
+        names = foreign_files(self.path, set())
+        unlisted = []
+        lists_nothing = not manifest.files if manifest else (self.kind == "cache" and MANIFEST in names)
+        if lists_nothing:
+            top = [name for name in names if "/" not in name]
+            of_base = operation.template.location.names() if operation.template else ()
+            unlisted = [MANIFEST, *unlisted_model_files(top, stray_weights(top), of_base)]
+        find_changed = functools.partial(self._find_changed, operation)
+        listing = Listing(self.kind, str(self.path), names, manifest, find_changed, unlisted)
+        return decide(listing, operation, self._overwrite)
+
+    def _find_changed(self, operation: Operation, files: Mapping[str, FileRecord]) -> dict[str, Change]:
+        workers = operation.recipe.workers
+        try:
+            if operation.recipe.rehash or damaged_files(self.path, files):
+                names = list(changed_files(self.path, files, workers, operation.progress))
+            else:
+                names = edited_files(self.path, files, workers, operation.progress)
+        except FileNotFoundError:  # another process is replacing it
+            names = list(files)
+        return {name: "edited" if (self.path / name).exists() else "missing" for name in names}
+
+    def _without_needless(self, operation: Operation) -> Manifest | None:
+        """Remove the files that an older release should not have copied. One that the user has edited is theirs."""
+        with Staging(self.path) as staging, exclusive(staging):
+            hit = self._decide(operation)
+            if isinstance(hit, Build):
+                return None
+            records = {name: hit.manifest.files[name] for name in hit.needless}
+            changed = self._find_changed(operation, records)
+            self.removed = tuple(name for name in hit.needless if name not in changed)
+            # The files go first. After a crash in between, the manifest still names them, and the next run finishes.
+            for name in self.removed:
+                (self.path / name).unlink()
+            stored = parse_object(read_bytes(self.path / MANIFEST, INDEX_LIMIT), MANIFEST)
+            replace_file(self.path / MANIFEST, json_bytes(without_files(stored, hit.needless)))
+            return read_manifest(self.path)
 
     def _fill(self, folder: Path, operation: Operation) -> tuple[dict[str, FileRecord], dict[str, Any]]:
-        plan, recipe = operation.ready_plan(), operation.recipe
-        shards = split(plan.tensors.values(), recipe.max_shard_size, plan.changed)
-        identities = {shard.name: found for shard in shards if (found := shard.identity(operation.template))}
+        """Write every file but the manifest. A shard that only has the base's values is shared if the cache has it."""
+        plan = operation.ready_plan()
+        shards = split(plan.tensors.values(), operation.spec.options.max_shard_size, plan.changed)
+        identities = {}
+        for shard in shards:
+            identity = shard.identity(operation.template)
+            if identity:
+                identities[shard.name] = identity
+                shard.known_digest = None if operation.recipe.rehash else recall_copied(identity)
         early = self._started.take(shards, folder, operation.progress) if self._started else None
         present = early.files if early else self._reused(identities, folder, operation)
         self.make_room(folder, plan.size - sum(record.size for record in present.values()), present, operation)
-        known = {} if recipe.rehash else {name: recall_copied(identity) for name, identity in identities.items()}
-        for shard in shards:
-            shard.known_digest = known.get(shard.name)
         keep_warm = self._loaded_next and fits_in_page_cache(plan.size)
         files, measures = write_folder(operation, shards, folder, present, keep_warm)
-        for name, identity in identities.items():
-            if not known.get(name):
-                remember_copied(identity, files[name].sha256)
-            if self.in_cache:
-                offer(identity, folder / name, files[name].sha256)
+        for shard in shards:
+            if shard.name in identities and not shard.known_digest:
+                remember_copied(identities[shard.name], files[shard.name].sha256)
+            if shard.name in identities and self.kind == "cache":
+                offer(identities[shard.name], folder / shard.name, files[shard.name].sha256)
         return files, early.measures if early else measures
 
     def _reused(self, identities: dict[str, str], folder: Path, operation: Operation) -> dict[str, FileRecord]:
-        """Those of the shards that the cache holds, and has now put into the folder."""
+        """Put into the folder those of the shards that the cache holds, and return their records."""
+        may_link = self.kind == "cache"
         records = in_parallel(
-            lambda name, advance: reuse(
-                identities[name], folder / name, self.in_cache, operation.recipe.rehash, advance
-            ),
+            lambda name, advance: reuse(identities[name], folder / name, may_link, operation.recipe.rehash, advance),
             list(identities),
             operation.recipe.workers,
             operation.progress,
         )
         return {name: record for name, record in zip(identities, records, strict=True) if record}
 
-    def make_room(self, folder: Path, size: int, present: Mapping[str, FileRecord], operation: Operation) -> None:
-        """For `size` more bytes in a staged folder."""
-        require_space(folder.parent.parent, size)
-
-    def _inspect(self, operation: Operation) -> Existing:
-        """Raises if the path holds something that must stay."""
-        if os.path.lexists(self.path) and not self.path.is_dir():
-            raise MaterializeError(f"{self.path} exists and is not a folder", OTHER_PATH)
-        manifest, own = read_manifest(self.path), set()
-        if manifest or (self.in_cache and (self.path / MANIFEST).exists()):
-            operation.hash_inputs()  # only now is the key needed before the merge
-            own = {MANIFEST, *((manifest and manifest.files) or self._unlisted_files(operation))}
-        foreign = foreign_files(self.path, own)
-        if stray := stray_weights(foreign) if manifest or self.in_cache else []:
-            raise MaterializeError(
-                f"{self.path} holds {stray[0]}: weights that materialize did not write", "move that file away"
-            )
-        is_corrected = bool(manifest and manifest.files and operation.corrects(manifest))
-        is_same = bool(manifest and manifest.files and manifest.contents == operation.contents)
-        if not (is_same or is_corrected or self.in_cache):
-            self._refuse_to_replace(manifest, foreign, operation)
-        added = stray_settings(foreign)
-        unsound = self._unsound_files(manifest, operation) if manifest else []
-        is_current = manifest and manifest.key == operation.key and manifest.merge_revision == MERGE_REVISION
-        if is_same and is_current and not (is_corrected or added or unsound):
-            return Existing(hit=manifest)
-        # An entry of the cache is safe to delete, and its shards may be shared.
-        edited = [] if self.in_cache else [name for name in unsound if is_worth_keeping(self.path / name)]
-        return Existing(replacing={*own, *added}, users_own=[*edited, *added], shared=bool(foreign))
-
-    def _refuse_to_replace(self, manifest: Manifest | None, foreign: list[str], operation: Operation) -> None:
-        """For another merge than this one, or none."""
-        if manifest and not self._overwrite:
-            raise MaterializeError(
-                f"{self.path} holds {_difference(manifest, operation.contents)}",
-                f"pass --overwrite to replace it, or {OTHER_PATH}",
-            )
-        if foreign:
-            state = "cannot be replaced" if manifest else "is not empty and is not a merge"
-            raise MaterializeError(
-                f"{self.path} {state}: it holds {foreign[0]}, which materialize did not write",
-                f"move it away, or {OTHER_PATH}",
-            )
-
-    def _unsound_files(self, manifest: Manifest, operation: Operation) -> list[str]:
-        """Empty if every file is what the manifest says."""
-        workers, progress = operation.recipe.workers, operation.progress
-        try:
-            if operation.recipe.rehash or damaged_files(self.path, manifest):
-                return list(changed_files(self.path, manifest, workers, progress))
-            return edited_files(self.path, manifest, workers, progress)
-        except FileNotFoundError:  # another process is replacing it
-            return list(manifest.files)
-
-    def _unlisted_files(self, operation: Operation) -> list[str]:
-        names = [name for name in foreign_files(self.path, set()) if "/" not in name]
-        return unlisted_model_files(names, stray_weights(names), operation.contents.get("base", ()))
-
 
 @contextmanager
 def output_folder(operation: Operation, path: Path, overwrite: bool) -> Iterator[Folder]:
-    """A new folder on an unseen base is written while the base is hashed and the merge is planned."""
+    """Open --output. A new folder on an unseen base is written while the base is hashed and the merge is planned."""
     with ExitStack() as stack:
+        started = None
         with os_errors(path):
-            started = None if os.path.lexists(path) else stack.enter_context(head_start(operation, path))
+            if not os.path.lexists(path):
+                started = stack.enter_context(head_start(operation, path))
             if started:
                 operation.hash_inputs()
         yield Folder(path, overwrite, started=started)
-
-
-def _difference(manifest: Manifest, ours: dict[str, Any]) -> str:
-    if not manifest.files:
-        return "an older script's output, with no hashes"
-    theirs = manifest.contents
-    if theirs.keys() - {"run"} != ours.keys() - {"run"} or not isinstance(theirs["options"], dict):
-        return "another kind of merge"
-    was = {"base": manifest.base_model, "adapters": manifest.adapter} if isinstance(manifest, MergeManifest) else {}
-    differences = [
-        f"the {part.removesuffix('s')} differs" + (f" (it was built from {was[part]})" if part in was else "")
-        for part in ours | theirs
-        if part != "options" and theirs.get(part) != ours.get(part)
-    ]
-    differences += [
-        f"{name} is {theirs['options'].get(name)} there and {ours['options'].get(name)} here"
-        for name in ours["options"] | theirs["options"]
-        if theirs["options"].get(name) != ours["options"].get(name)
-    ]
-    return "another merge: " + "; ".join(differences)

@@ -79,8 +79,10 @@ def head_start(operation: Operation, beside: Path, loaded_next: bool = False) ->
         others = (found for target in (beside, scratch) for found in stagings_for(target) if not found.dead)
         if isinstance(operation, AdapterMerge) and operation.is_slow_to_hash() and not any(others):
             with suppress(MaterializeError, OSError):  # the real merge says what is wrong, if anything is
-                if tensors := guess_tensors(operation.inputs):
+                if tensors := guess_tensors(operation.spec):
                     folder = stack.enter_context(Staging(scratch, beside=True)).path
-                    started = HeadStart(operation, split(tensors, operation.recipe.max_shard_size), folder, loaded_next)
+                    started = HeadStart(
+                        operation, split(tensors, operation.spec.options.max_shard_size), folder, loaded_next
+                    )
                     stack.callback(started.discard)
         yield started

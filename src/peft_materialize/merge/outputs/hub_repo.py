@@ -1,7 +1,7 @@
 """A model repo as a destination. Files are uploaded one by one, and appear together in one commit."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Re
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-from peft_materialize.common.errors import Cancelled, CheckFailed, EnvironmentFailure, MaterializeError
+from peft_materialize.common.errors import Cancelled, CheckFailed, EnvironmentFailure, MaterializeError, OutcomeUnknown
 from peft_materialize.common.files.digests import sha256_of
 from peft_materialize.common.files.publish import MANIFEST
 from peft_materialize.common.files.text import INDEX_LIMIT
@@ -24,13 +24,12 @@ from peft_materialize.common.locations.hub_client import (
     status_of,
 )
 from peft_materialize.common.locations.hub_file import RemoteFile
-from peft_materialize.common.locations.side_files import holds_weights
 from peft_materialize.common.progress import Advance, Progress, cancellable
-from peft_materialize.merge.checks.hashes import stray_settings, stray_weights
-from peft_materialize.merge.manifest import FileRecord, Manifest, parse_manifest
+from peft_materialize.merge.checks.hashes import files_of_model, stray_settings, stray_weights
+from peft_materialize.merge.manifest import FileRecord, parse_manifest
 
 from .hub_requests import Unanswered, awaited, xet_errors
-from .model_card import CARD
+from .look_up import Change
 
 
 class _CountingReader(io.BufferedReader):
@@ -175,38 +174,38 @@ class HubRepo:
                 raise
             self._exists, self.is_public, self._head, self.files = False, self._wants_public, None, {}
 
-    @property
-    def holds_model(self) -> bool:
-        """Or a part of one, such as a tokenizer, which an upload would replace."""
-        return any(holds_weights(name) or name == MANIFEST for name in self.files) or bool(self._loaded_files())
+    def read_manifest(self) -> bytes:
+        """Read the repo's manifest. The result is empty if it has none.
 
-    def _loaded_files(self) -> set[str]:
-        """Those that a loader would read."""
-        return {*stray_weights([name for name in self.files if "/" not in name]), *stray_settings(list(self.files))}
+        Cancel does not stop this, since it is also how we learn whether a commit has landed.
+        """
+        entry = self.files.get(MANIFEST)
+        if entry is None or entry.size > INDEX_LIMIT:
+            return b""
+        return self._open(MANIFEST).read(0, entry.size)
 
-    def _manifest(self) -> Manifest | None:
-        """Cancel does not stop this, since it is also how we learn whether a commit has landed."""
-        if (entry := self.files.get(MANIFEST)) is None or entry.size > INDEX_LIMIT:
-            return None
-        return parse_manifest(RemoteFile(self.repo, self._head, entry, self._token, Progress()).read(0, entry.size))
+    def changed_files(self, records: Mapping[str, FileRecord]) -> dict[str, Change]:
+        """Return the files that differ from their records. A small one is read, as the Hub states no sha256."""
+        changed: dict[str, Change] = {}
+        for name, record in records.items():
+            if name not in self.files:
+                changed[name] = "missing"
+            elif self.files[name].size != record.size or sha256_of(self._open(name)) != record.sha256:
+                changed[name] = "edited"
+        return changed
 
-    def stored_merge(self, key: str) -> Manifest | None:
-        manifest = self._manifest()
-        return manifest if manifest and manifest.key == key and manifest.files else None
+    def _open(self, name: str) -> RemoteFile:
+        return RemoteFile(self.repo, self._head, self.files[name], self._token, Progress())
 
-    def difference_from(self, manifest: Manifest) -> str | None:
-        """None if a download would be that merge. The Hub states no sha256 for a small file, so that is read."""
-        if stray := self._loaded_files() - manifest.files.keys():
-            return f"{min(stray)} was added"
-        for name, record in manifest.files.items():
-            if name == CARD:  # people edit model cards on the Hub
-                continue
-            if (entry := self.files.get(name)) is None:
-                return f"{name} was removed"
-            file = RemoteFile(self.repo, self._head, entry, self._token, Progress())
-            if file.size != record.size or sha256_of(file) != record.sha256:
-                return f"{name} was edited"
-        return None
+    def _holds(self, wanted: bytes) -> bool:
+        """Return whether the repo has the model that a manifest describes, be it from our commit or from a twin's."""
+        ours = parse_manifest(wanted)
+        theirs = parse_manifest(self.read_manifest())
+        if ours is None or theirs is None or files_of_model(theirs) != files_of_model(ours):
+            return False
+        foreign = [name for name in self.files if name not in theirs.files]
+        is_shadowed = stray_weights([name for name in foreign if "/" not in name]) or stray_settings(foreign)
+        return not is_shadowed and not self.changed_files(files_of_model(theirs))
 
     def _preupload(self, addition: CommitOperationAdd) -> None:
         self._api.preupload_lfs_files(self.repo, [addition], gitignore_content="")
@@ -230,12 +229,18 @@ class HubRepo:
             addition.path_or_fileobj = path.read_bytes()
         self._additions.append(addition)
 
-    def commit(self, key: str, message: str) -> None:
-        """The old model's files go in the same commit. It fails if someone else has committed meanwhile."""
-        manifest = cancellable(self._manifest, self._progress)
-        old = {*self._loaded_files(), *(manifest.files if manifest else ())}
-        stale = (old & self.files.keys()) - {addition.path_in_repo for addition in self._additions}
-        operations: list[Any] = [*self._additions, *map(CommitOperationDelete, sorted(stale))]
+    def add_small_file(self, name: str, content: bytes) -> None:
+        """Add a file that travels in the next commit itself."""
+        self._additions.append(CommitOperationAdd(name, content))
+
+    def commit(self, manifest: bytes, replacing: Collection[str], message: str) -> None:
+        """Commit the uploaded files, and remove those that they replace. `manifest` is the one among them.
+
+        This fails if someone else has committed since the repo was listed.
+        """
+        added = {addition.path_in_repo for addition in self._additions}
+        stale = sorted(name for name in replacing if name in self.files and name not in added)
+        operations: list[Any] = [*self._additions, *map(CommitOperationDelete, stale)]
         request = partial(
             self._api.create_commit, self.repo, operations, commit_message=message, parent_commit=self._head
         )
@@ -243,17 +248,23 @@ class HubRepo:
         def send() -> None:
             try:
                 retried(request)
-            except Exception:
+            except Exception as error:
                 self._refresh()  # the commit may have landed: at a resend, or with only its answer lost
-                if not (landed := self.stored_merge(key)) or self.difference_from(landed):
-                    raise
+                if self._holds(manifest):
+                    return
+                if status_of(error) == 412:
+                    raise EnvironmentFailure(
+                        f"another commit landed in {self.repo} during this upload, so this merge was not committed",
+                        "look at the repo; to replace what it holds now, merge again with --overwrite",
+                    ) from error
+                raise
 
         self._progress.advance()  # the last moment for Cancel
         with hub_errors(self.repo, writing=True):
             try:
                 awaited(send, self._progress)
             except Unanswered:
-                raise EnvironmentFailure(
+                raise OutcomeUnknown(
                     f"the commit to {self.repo} was sent before Cancel, and the Hub has not answered",
                     "look at the repo: the model may still appear there",
                 ) from None

@@ -1,58 +1,92 @@
-"""The README of an uploaded merge."""
+"""The model card of an uploaded merge."""
 
 import re
 from typing import Any
 
 import yaml
 
-from peft_materialize.common.files.text import CONFIG_LIMIT
 from peft_materialize.common.locations.hub import HubFolder
-from peft_materialize.merge.inputs.base import Base
-from peft_materialize.merge.manifest import MergeManifest
+from peft_materialize.common.locations.side_files import CARD
+from peft_materialize.merge.inputs.adapters.reading import read_config
+from peft_materialize.merge.manifest import Manifest, MergeManifest
 from peft_materialize.merge.planning.adapter_merge import AdapterMerge
+from peft_materialize.merge.planning.finished_model import FinishedModel
+from peft_materialize.merge.planning.operation import Operation
 
-CARD = "README.md"
+_FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\n---", re.DOTALL)
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_LICENCE_FIELDS = ("license", "license_name", "license_link")
 
 
-def _licence(base: Base) -> dict[str, str]:
-    file = base.side_files.get(CARD)
-    text = file.read(0, min(file.size, CONFIG_LIMIT)).decode("utf-8-sig", "replace") if file else ""
+def card_for_hub(operation: Operation, manifest: Manifest) -> bytes | None:
+    """Return the card of an upload, or None for a model that gets none."""
+    if isinstance(operation, FinishedModel):
+        return operation.extra.get(CARD)
+    if isinstance(operation, AdapterMerge) and isinstance(manifest, MergeManifest):
+        return _card_of_merge(operation, manifest)
+    return None
+
+
+def front_matter(card: bytes) -> dict[str, Any]:
+    """Return the metadata at the top of a card. It is empty if the card has none that can be read."""
+    match = _FRONT_MATTER.match(card.decode("utf-8-sig", "replace"))
     try:
-        front = yaml.safe_load(match[1]) if (match := re.match(r"\s*---\r?\n(.*?)\n---", text, re.DOTALL)) else {}
+        fields = yaml.safe_load(match[1]) if match else {}
     except (yaml.YAMLError, ValueError, RecursionError):
-        front = {}
-    fields = front if isinstance(front, dict) else {}
-    return {name: fields[name] for name in ("license", "license_name", "license_link") if fields.get(name)}
+        return {}
+    return fields if isinstance(fields, dict) else {}
 
 
-def _code(text: str) -> str:
-    """A Markdown code span that nothing in the text can end: neither a backtick nor a new line."""
+def licence_of(card: bytes) -> dict[str, str]:
+    """Return the fields of a card's metadata that state its licence."""
+    fields = front_matter(card)
+    return {name: fields[name] for name in _LICENCE_FIELDS if fields.get(name)}
+
+
+def code_span(text: str) -> str:
+    """Return a Markdown code span that nothing in the text can end: neither a backtick nor a new line."""
     text = "".join(character if character.isprintable() else " " for character in text)
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_run + 1)
+    return f"{fence} {text} {fence}" if longest_run else f"`{text}`"
 
 
-def model_card(merge: AdapterMerge, manifest: MergeManifest) -> bytes:
-    """The base that the adapter names stands in for a local one, as the Hub accepts only ids for `base_model`."""
-    base, named_base = merge.inputs.base, merge.bindings[0].adapter.config.get("base_model_name_or_path")
-    base_id = base.location.repo if isinstance(base.location, HubFolder) else named_base or ""
-    front: dict[str, Any] = {"base_model": base_id} if re.fullmatch(r"\w[\w.-]*/[\w.-]+", base_id) else {}
-    front |= _licence(base) | {"library_name": "transformers", "tags": ["peft-materialize", "merged-adapter"]}
+def hub_id_of_base(merge: Operation) -> str | None:
+    """Return the base's id on the Hub, if it is known. For a local base, the one that the adapter names stands in."""
+    base = merge.inputs.base if isinstance(merge, AdapterMerge) else getattr(merge, "base", None)
+    if base and isinstance(base.location, HubFolder):
+        return base.location.repo
+    if not isinstance(merge, AdapterMerge):
+        return None
+    named = read_config(merge.spec.adapters[0]).get("base_model_name_or_path", "")
+    return str(named) if _HUB_ID.fullmatch(named) else None
 
-    def named(label: str, commit: str | None) -> str:
-        return f"{_code(label)} at {_code(commit)}" if commit else _code(label.rpartition("/")[2])
 
-    kept = manifest.delta_kept
+def _card_of_merge(merge: AdapterMerge, manifest: MergeManifest) -> bytes:
+    base_id = hub_id_of_base(merge)
+    metadata: dict[str, Any] = {"base_model": base_id} if base_id else {}
+    metadata |= licence_of(merge.cards().get(CARD, b""))
+    metadata |= {"library_name": "transformers", "tags": ["peft-materialize", "merged-adapter"]}
+    dtype = f"- Dtype: {manifest.dtype}"
+    if manifest.delta_kept is not None:
+        dtype += f", which keeps {manifest.delta_kept:.1%} of the weight change"
     adapters = zip(manifest.adapters, manifest.options["scale"], strict=True)
     lines = [
         "# Merged model",
         "",
         "A base model with PEFT adapters merged into its weights. The base's licence applies.",
         "",
-        f"- Base: {named(manifest.base_model, manifest.base_commit)}",
-        *(f"- Adapter: {named(adapter.path, adapter.commit)}, scale {scale}" for adapter, scale in adapters),
-        f"- Dtype: {manifest.dtype}" + (f", which keeps {kept:.1%} of the weight change" if kept is not None else ""),
+        f"- Base: {_named(manifest.base_model, manifest.base_commit)}",
+        *(f"- Adapter: {_named(adapter.path, adapter.commit)}, scale {scale}" for adapter, scale in adapters),
+        dtype,
         "",
         "`merge_manifest.json` has the sha256 of every input and of every file here.",
     ]
-    return ("---\n" + yaml.safe_dump(front, sort_keys=False) + "---\n\n" + "\n".join(lines) + "\n").encode()
+    return ("---\n" + yaml.safe_dump(metadata, sort_keys=False) + "---\n\n" + "\n".join(lines) + "\n").encode()
+
+
+def _named(label: str, commit: str | None) -> str:
+    """A local input is named without its folders."""
+    if commit:
+        return f"{code_span(label)} at {code_span(commit)}"
+    return code_span(label.rpartition("/")[2])

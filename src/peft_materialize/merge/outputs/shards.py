@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from peft_materialize.common.errors import os_errors
+from peft_materialize.common.errors import EnvironmentFailure, os_errors
 from peft_materialize.common.files.digests import InputFile, digest_of
 from peft_materialize.common.files.disk import sync_folder
 from peft_materialize.common.files.hashing import digests
@@ -27,7 +27,7 @@ from peft_materialize.merge.planning.operation import Operation
 
 if TYPE_CHECKING:
     from peft_materialize.merge.compute.kernels.measure import Measure
-    from peft_materialize.merge.compute.plan import Plan, PlannedTensor
+    from peft_materialize.merge.compute.plan import PlannedTensor
 
 INDEX = "model.safetensors.index.json"
 # Smaller tensors are mostly Python's work, and threads would spend longer on handing over the GIL than on them.
@@ -127,15 +127,16 @@ def _packed(tensors: list[PlannedTensor], costs: Mapping[str, int], limit: int) 
     return groups
 
 
-def small_files(plan: Plan, shards: list[Shard]) -> dict[str, InputFile | bytes]:
-    """The side files, and the index if there are several shards."""
-    if len(shards) == 1:
-        return dict(plan.side_files)
-    index = {
-        "metadata": {"total_parameters": plan.param_count, "total_size": sum(t.size for t in plan.tensors.values())},
-        "weight_map": dict(sorted((tensor.name, shard.name) for shard in shards for tensor in shard.tensors)),
-    }
-    return {**plan.side_files, INDEX: large_json_bytes(index)}
+def small_files(operation: Operation, shards: list[Shard]) -> dict[str, InputFile | bytes]:
+    """Return the side files, the card and the licence, and the index if there are several shards."""
+    plan = operation.ready_plan()
+    files = {**operation.cards(), **plan.side_files}
+    if len(shards) > 1:
+        total_size = sum(tensor.size for tensor in plan.tensors.values())
+        weight_map = dict(sorted((tensor.name, shard.name) for shard in shards for tensor in shard.tensors))
+        metadata = {"total_parameters": plan.param_count, "total_size": total_size}
+        files[INDEX] = large_json_bytes({"metadata": metadata, "weight_map": weight_map})
+    return files
 
 
 def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -> FileRecord:
@@ -144,7 +145,10 @@ def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -
     with os_errors(path), FileSink(path, size, advance) as sink:
         for chunk in [memoryview(content)] if isinstance(content, bytes) else content.chunks():
             sink.write(chunk)
-        return FileRecord(sink.finish(), size)
+        record = FileRecord(sink.finish(), size)
+    if isinstance(content, InputFile) and content.sha256 not in (None, record.sha256):
+        raise EnvironmentFailure(f"{content.label} has changed since it was hashed", "run again, with --rehash")
+    return record
 
 
 def write_folder(
@@ -153,8 +157,13 @@ def write_folder(
     """Every file is on disk when this returns. The shards in `present` are in the folder already."""
     plan, kernel, progress = operation.ready_plan(), operation.kernel, operation.progress
     progress.on_stage("writing", plan.size - sum(record.size for record in present.values()))
-    small = small_files(plan, shards)
-    files = {name: write_small_file(folder / name, content, progress.advance) for name, content in small.items()}
+    small = small_files(operation, shards)
+    # With no shards to plan, the files of a finished model are copied, and those are large.
+    workers = 1 if shards else operation.recipe.workers
+    records = in_parallel(
+        lambda name, advance: write_small_file(folder / name, small[name], advance), list(small), workers, progress
+    )
+    files = dict(zip(small, records, strict=True))
     files |= present
     lacking = [shard for shard in shards if shard.name not in present]
     written = write_shards(lacking, folder, kernel, operation.recipe.workers, progress, keep_warm)

@@ -1,28 +1,28 @@
-"""The main operation: adapters applied to a base, in order."""
+"""The main operation: adapters applied to a base."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET
 
-from peft_materialize.common.files.digests import sha256_of
-from peft_materialize.common.files.hashing import digests
+from peft_materialize.common.errors import NotStreamable
 from peft_materialize.common.findings import Finding
-from peft_materialize.common.options.recipe import Recipe
+from peft_materialize.common.locations.side_files import side_object
 from peft_materialize.common.progress import Progress
 from peft_materialize.formats.architecture.layout import is_multimodal
 from peft_materialize.merge.compute.plan import Plan
-from peft_materialize.merge.inputs.adapters.files import AdapterFiles
+from peft_materialize.merge.inputs.adapters.reading import read_config
 from peft_materialize.merge.inputs.adapters.record import read_trainer_record
-from peft_materialize.merge.inputs.base import Base
+from peft_materialize.merge.inputs.base import CONFIG
+from peft_materialize.merge.inputs.roles import ScannedFile
 from peft_materialize.merge.manifest import AdapterRecord, Manifest, MergeManifest
-from peft_materialize.merge.migrations import has_other_side_files, is_of_same_command
 
-from .inputs import open_inputs
 from .operation import Operation
+from .resolve import Inputs
+from .spec import AdapterSpec
 
 if TYPE_CHECKING:
     from peft_materialize.merge.inputs.adapters.binding import Binding
@@ -32,100 +32,129 @@ if TYPE_CHECKING:
 
 
 class AdapterMerge(Operation):
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
-        self.inputs = open_inputs(recipe, progress)
-        super().__init__(self.inputs.recipe, progress, self.inputs.base)
-        parts: list[Base | AdapterFiles] = [self.inputs.base, *self.inputs.adapters]
-        self.files = [file for part in parts for file in part.files.values()]
-        self.files += self.inputs.run.files
-        self.labels = [part.label for part in parts]
+    """Adapters applied to a base in order, or combined. The planners are imported on use, since a hit needs none."""
 
-    @property
-    def _effective_recipe(self) -> Recipe:
-        """Whether a flag or the checkpoint gave the quantization, the output is the same."""
-        on_load = self.inputs.run.on_load
-        return dataclasses.replace(self.recipe, base_quantization=on_load.kind if on_load else None)
+    spec: AdapterSpec
+    _planner: AdapterPlanner | CombinePlanner
 
-    @property
-    def contents(self) -> dict[str, Any]:
-        base, run = self.inputs.base, self.inputs.run
-        return {
-            "base": digests(base.files),
-            "adapters": [digests(adapter.files) for adapter in self.inputs.adapters],
-            "options": self._effective_recipe.content_options(),
-        } | ({"run": of_run} if (of_run := run.contents(base)) else {})
+    def __init__(self, inputs: Inputs, progress: Progress) -> None:
+        recipe = dataclasses.replace(inputs.recipe, rounding=inputs.spec.options.rounding)
+        super().__init__(inputs.spec, recipe, progress, inputs.base)
+        self.inputs = inputs
+        self.labels = [inputs.base.label, *(checkpoint.label for checkpoint in inputs.adapters)]
 
-    @functools.cached_property
-    def _planner(self) -> AdapterPlanner | CombinePlanner:
+    def plan_floats(self) -> Plan:
         from .adapter_plan import AdapterPlanner
         from .combine_plan import CombinePlanner
 
-        return (CombinePlanner if self.recipe.combine else AdapterPlanner)(self.inputs, self.progress)
-
-    @property
-    def float_plan(self) -> Plan:
+        kind = CombinePlanner if self.spec.options.combine else AdapterPlanner
+        self._planner = kind(self.spec, self.progress)
+        self._refuse_what_the_options_forbid()
         return self._planner.plan
 
-    @property
-    def bindings(self) -> list[Binding]:
-        return self._planner.bindings
-
-    def ready_float_plan(self) -> Plan:
+    def complete_floats(self, plan: Plan) -> Plan:
         return self._planner.ready_plan()
 
     @property
-    def findings(self) -> list[Finding]:
-        planned = super().findings
-        is_explained = any(one.code == "applied-twice" for one in planned)
-        return planned + [one for one in self._record_findings if not (is_explained and one.code == "trained-apart")]
+    def bindings(self) -> list[Binding]:
+        """Each adapter, matched to the model's parameters."""
+        self.make_plan()
+        return self._planner.bindings
 
-    @functools.cached_property
-    def _record_findings(self) -> list[Finding]:
-        if not any(adapter.run.record for adapter in self.inputs.adapters):
-            return []
+    def _refuse_what_the_options_forbid(self) -> None:
+        """These options cannot change the plan. They only decide whether it may be carried out."""
+        from .audits.adapters import refuse_other_rank, refuse_partial
+
+        for binding in self._planner.bindings:
+            refuse_other_rank(binding, self.recipe.lora_r)
+            if not self.recipe.allow_partial:
+                refuse_partial(binding)
+        if self.recipe.engine == "stream" and self._planner.why_not_streamed:
+            raise NotStreamable(self._planner.why_not_streamed)
+
+    def input_findings(self) -> list[Finding]:
+        return list(self.inputs.findings)
+
+    def evidence(self) -> Any:
+        from .audits.stages import reference_copy
+
+        checkpoints = self.inputs.adapters
+        return {
+            "records": [checkpoint.run.record for checkpoint in checkpoints],
+            "references": [reference_copy(checkpoint) for checkpoint in checkpoints[1:]],
+            "expected": self.inputs.expected,
+            "lora_r": self.recipe.lora_r,
+            "allow_partial": self.recipe.allow_partial,
+        }
+
+    def audit_against_evidence(self) -> list[Finding]:
+        from .audits import parameters, stages
+        from .audits.adapters import unsaved_head
+
+        checkpoints = self.inputs.adapters
+        findings = []
+        for checkpoint, binding in zip(checkpoints, self.bindings, strict=True):
+            findings += unsaved_head(binding, self.inputs.base, checkpoint.run.architecture)
+        config = side_object(self.float_plan.side_files, CONFIG)
+        is_recorded = checkpoints[-1].run.record is not None
+        findings += parameters.unmet_settings(self.inputs.expected, is_recorded, config)
+        if not self.spec.options.combine:
+            findings += stages.repeated_stages(checkpoints, self.bindings, self.spec.options.scale)
+        return [*findings, *self._audit_against_records()]
+
+    def _audit_against_records(self) -> Iterator[Finding]:
+        if not any(checkpoint.run.record for checkpoint in self.inputs.adapters):
+            return
         from .record.tokenizer import check_tokenizer
         from .record.weights import check_fingerprints
 
-        findings = list(check_fingerprints(self.inputs, self.bindings, self.progress))
-        layout, record = self.bindings[-1].layout, self.inputs.adapters[-1].run.record
-        if record and (shape := layout.shapes.get(f"{layout.input_embedding}.weight")):
-            files, trusts_code = self.plan.side_files, self.recipe.trust_remote_code
-            findings += check_tokenizer(read_trainer_record(record), files, shape[0], trusts_code)
+        yield from check_fingerprints(self.inputs, self.bindings, self.progress)
+        layout = self.bindings[-1].layout
+        record = self.inputs.adapters[-1].run.record
+        embedding = layout.shapes.get(f"{layout.input_embedding}.weight")
+        if record and embedding:
+            trusts_code = self.recipe.trust_remote_code
+            yield from check_tokenizer(read_trainer_record(record), self.plan.side_files, embedding[0], trusts_code)
+
+    def joined_findings(self, of_plan: list[Finding]) -> list[Finding]:
+        """An adapter that already holds an earlier one was trained on the plain base, which needs no second finding."""
+        findings = super().joined_findings(of_plan)
+        if any(item.code == "applied-twice" for item in findings):
+            return [item for item in findings if item.code != "trained-apart"]
         return findings
 
-    def recheck(self, existing: Manifest) -> Manifest:
-        was_partial = isinstance(existing, MergeManifest) and existing.missing_layers
-        if self.recipe.lora_r or (was_partial and not self.recipe.allow_partial):
-            _ = self.plan
-        return super().recheck(existing)
+    def scanned_files(self) -> list[list[ScannedFile]]:
+        return [checkpoint.files for checkpoint in self.inputs.adapters]
 
-    def unkeyed_facts(self) -> Any:
-        records = [adapter.run.record and sha256_of(adapter.run.record) for adapter in self.inputs.adapters]
-        return [self.inputs.run.findings, self.inputs.run.expected, self.inputs.run.expected_is_recorded, records]
-
-    def corrects(self, existing: Manifest) -> bool:
-        if super().corrects(existing):
-            return True
-        if existing.contents == self.contents:
-            return has_other_side_files(existing, self._rewritten_side_files)
-        names_same_base = isinstance(existing, MergeManifest) and existing.base_model == self.labels[0]
-        return self.inputs.base_was_chosen and names_same_base and is_of_same_command(existing, self.contents, True)
-
-    def _rewritten_side_files(self) -> dict[str, str]:
-        return {name: sha256_of(file) for name, file in self.plan.side_files.items() if file not in self.files}
+    def why_older_merge_differs(self, stored: Manifest) -> str | None:
+        if not isinstance(stored, MergeManifest):
+            return None
+        for adapter, record in zip(self.spec.adapters, stored.adapters, strict=False):
+            # Its key lacked --adapter-name. The last part of its path has that name, if the flag was given.
+            names = {path.rpartition("/")[2] for path in (adapter.label, record.path)}
+            if adapter.adapter_name and len(names) > 1:
+                return f"it may be of another named adapter than {adapter.label}"
+            if read_config(adapter).get("grouped_experts") and "regrouped_experts" not in stored.contents.get(
+                "run", {}
+            ):
+                return "it did not know Unsloth's layout of experts"
+        return None
 
     def describe(self) -> MergeManifest:
-        base, adapters, config = self.inputs.base, self.inputs.adapters, self.bindings[-1].config
+        base = self.inputs.base
+        checkpoints = self.inputs.adapters
+        config = self.bindings[-1].config
+        effective = dataclasses.replace(self.recipe, base_quantization=self.spec.options.base_quantization)
         return MergeManifest(
             base_model=base.label,
-            adapter=adapters[0].label,
-            adapter_sha256=adapters[0].weights.sha256,
+            adapter=checkpoints[0].label,
+            adapter_sha256=checkpoints[0].adapter.weights.sha256,
             container=f"full_{config.get('model_type')}" if is_multimodal(config) else "causal_lm",
             base_commit=base.location.commit,
-            adapters=[AdapterRecord(adapter.label, adapter.commit) for adapter in adapters],
-            options=self.recipe.recorded_options() | self._effective_recipe.recorded_options(),
+            adapters=[AdapterRecord(checkpoint.label, checkpoint.commit) for checkpoint in checkpoints],
+            options=self.recipe.recorded_options() | effective.recorded_options(),
             layers_merged=len({module for binding in self.bindings for module in binding.adapted_modules}),
             left_out=[key for binding in self.bindings for key in binding.adapter.left_out],
             missing_layers=[name for binding in self.bindings for name in binding.missing],
-            dequantized=bool(base.quantization and not self.plan.as_floats) or UNSET,
+            dequantized=True if base.quantization and not self.plan.as_floats else UNSET,
         )

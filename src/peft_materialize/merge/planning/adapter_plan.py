@@ -1,20 +1,18 @@
-"""Planning the merge of adapters into a base."""
+"""Plans the merge of adapters into a base, one after another."""
 
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from msgspec import structs
 
 from peft_materialize.common.errors import Cancelled, EnvironmentFailure, MaterializeError, NotStreamable
 from peft_materialize.common.files.text import json_bytes
 from peft_materialize.common.findings import Finding, finding
-from peft_materialize.common.locations.side_files import loadable
 from peft_materialize.common.progress import Progress
 from peft_materialize.formats.architecture import configs
-from peft_materialize.formats.architecture.layout import Layout
+from peft_materialize.formats.architecture.configs import Config
 from peft_materialize.formats.tensors.dtypes import FLOATS
 from peft_materialize.merge.compute.edits import Replace
 from peft_materialize.merge.compute.engines.by_module import ModuleMerger
@@ -25,79 +23,136 @@ from peft_materialize.merge.inputs.adapters.binding import Binding
 from peft_materialize.merge.inputs.adapters.frozen import drop_frozen
 from peft_materialize.merge.inputs.adapters.matching import bind
 from peft_materialize.merge.inputs.adapters.methods import needs_peft
-from peft_materialize.merge.inputs.adapters.reading import Adapter, AdapterOptions, read_adapter
+from peft_materialize.merge.inputs.adapters.reading import Adapter, read_adapter
 from peft_materialize.merge.inputs.base import CONFIG
-from peft_materialize.merge.inputs.overlay import Files, overlay
-from peft_materialize.merge.inputs.prompt import with_prompt
 from peft_materialize.merge.inputs.ties import BaseLayouts
-from peft_materialize.merge.inputs.tokenizer import tokenizer_size, with_added_tokens, without_training_limits
-from peft_materialize.merge.inputs.trainers import sentence_transformers
+from peft_materialize.merge.inputs.tokenizer import tokenizer_size
 
 from .audits import parameters, vocabulary
 from .audits.adapters import left_out_on_request, unknown_fields
-from .audits.stages import repeated_stages
-from .further_layers import scaled_layer, unscaled_layers
-from .inputs import Inputs, adapter_options
-from .run_settings import classifier_padding, is_classifier
+from .side_files import final_config, plan_side_files, starting_config
+from .spec import AdapterSpec
 
 
 class AdapterPlanner:
-    def __init__(self, inputs: Inputs, progress: Progress) -> None:
-        self._inputs, self._progress, self._lock = inputs, progress, threading.Lock()
-        base, recipe = inputs.base, inputs.recipe
-        options = adapter_options(recipe)
-        adapters = [read_adapter(files, options, with_extras=False) for files in inputs.adapters]
+    """Makes the plan for a spec as it is created. It reads headers and configs, and hardly any weights."""
+
+    def __init__(self, spec: AdapterSpec, progress: Progress) -> None:
+        self._spec = spec
+        self._progress = progress
+        self._lock = threading.Lock()
+        base = spec.loaded_base
+        adapters = [read_adapter(files, spec.options, with_extra_weights=False) for files in spec.adapters]
         # Reading a large tokenizer takes memory for a moment, so it comes before transformers may be loaded.
-        side_files, of_prompt = _side_files(inputs)
-        tokenizer_size(inputs.adapters[-1].side_files)
-        layouts = BaseLayouts(base, recipe.trust_remote_code)
-        template = self._template = Template(base, layouts, recipe.dtype)
-        of_base = template.layout
+        side_files, of_side_files = plan_side_files(spec)
+        tokenizer_size(spec.adapters[-1].side_files)
+
+        self._layouts = BaseLayouts(base, spec.how.trust_remote_code)
+        self._template = Template(base, self._layouts, spec.options.dtype)
+        self._base_layout = self._template.layout
         self.bindings: list[Binding] = []
-        misfits = _misfitting_settings(inputs, layouts)
-        config, obstacle = starting_config(inputs, with_unproven=not misfits), None
+        self.why_not_streamed: str | None = None
+        misfits = self._misfitting_settings()
+        config = starting_config(spec, with_unproven=not misfits)
+        for adapter, strength in zip(adapters, spec.options.scale, strict=True):
+            config = self._apply(adapter, strength, config)
 
-        def bound(adapter: Adapter) -> Binding:
-            if adapter.files.shards or adapter.beside:
-                drop_frozen(adapter, base.tensors, of_base)
-            return bind(adapter, layouts, config, template.layout, options)
-
-        for adapter, strength in zip(adapters, recipe.scale, strict=True):
-            binding = _with_extra_weights(adapter, bound, options)
-            template.reshape(binding)
-            self.bindings.append(binding)
-            config = binding.config
-            try:
-                _stream(template, binding, strength)
-            except NotStreamable as error:
-                obstacle = obstacle or f"{adapter.files.label} cannot be streamed: {error.message}"
-        if obstacle and recipe.engine == "stream":
-            raise NotStreamable(obstacle)
-        touched = {name for binding in self.bindings for name in binding.touched} & template.layout.shapes.keys()
-        config = _final_config(inputs, template, config)
+        config = final_config(spec, self._template, config)
+        if config != base.stored_config:
+            side_files[CONFIG] = json_bytes(config)
+        is_streamed = self.why_not_streamed is None and spec.how.engine != "transformers"
         self.plan = Plan(
-            template.tensors,
-            side_files | ({} if config == base.stored_config else {CONFIG: json_bytes(config)}),
-            "transformers" if obstacle or recipe.engine == "transformers" else "stream",
-            frozenset(name for parameter in touched for name in template.places(parameter)),
-            (*misfits, *of_prompt, *_audit(inputs, self.bindings, template.layout, config)),
+            self._template.tensors,
+            side_files,
+            engine="stream" if is_streamed else "transformers",
+            changed=self._changed_tensors(),
+            findings=(*misfits, *of_side_files, *self._audit(config)),
         )
-        self._ready = self.plan if self.plan.engine == "stream" else None
+        self._ready = self.plan if is_streamed else None
 
     def ready_plan(self) -> Plan:
+        """Return the plan with all its edits. The transformers engine has to merge the whole model for that."""
         with self._lock:
-            self._ready = self._ready or dataclasses.replace(self.plan, tensors=self._merged_by_peft())
+            if self._ready is None:
+                self._ready = dataclasses.replace(self.plan, tensors=self._merged_by_peft())
             return self._ready
 
+    def _apply(self, adapter: Adapter, strength: float, config: Config) -> Config:
+        """Add one adapter's changes to the template, and return the config of the model that it leaves."""
+        binding = self._bind_with_extra_weights(adapter, config)
+        self._template.reshape(binding)
+        self.bindings.append(binding)
+        try:
+            _add_changes(self._template, binding, strength)
+        except NotStreamable as error:
+            if self.why_not_streamed is None:
+                self.why_not_streamed = f"{adapter.files.label} cannot be streamed: {error.message}"
+        return binding.config
+
+    def _bind(self, adapter: Adapter, config: Config) -> Binding:
+        if adapter.files.shards or adapter.beside:
+            drop_frozen(adapter, self._spec.loaded_base.tensors, self._base_layout, progress=self._progress)
+        return bind(adapter, self._layouts, config, self._template.layout, self._spec.options.target_modules)
+
+    def _bind_with_extra_weights(self, alone: Adapter, config: Config) -> Binding:
+        """If the adapter fits only without the weights that were trained beside it, that is a finding."""
+        files = alone.files
+        if not files.extra_weights:
+            return self._bind(alone, config)
+        try:
+            return self._bind(read_adapter(files, self._spec.options), config)
+        except (Cancelled, EnvironmentFailure):
+            raise
+        except MaterializeError as misfit:
+            binding = self._bind(alone, config)
+            names = " and ".join(file.label for file in files.extra_weights.values())
+            first_lines = misfit.message.removeprefix(f"{files.label}: ").split("\n  ")[:2]
+            message = f"the trained weights in {names} cannot be merged: {' '.join(first_lines)}"
+            binding.findings.append(finding("weights-left-out", message))
+            return binding
+
+    def _misfitting_settings(self) -> list[Finding]:
+        """Name the run's settings if the base's weights do not fit the model that they describe."""
+        changes = self._spec.run.settings
+        if not changes:
+            return []
+        config = self._spec.base.config
+        try:
+            changed = self._layouts.of(configs.with_changes(config, changes))
+        except MaterializeError:
+            changed = None
+        return list(parameters.reshaping_settings(changes, self._layouts.of(config), changed))
+
+    def _changed_tensors(self) -> frozenset[str]:
+        touched = {name for binding in self.bindings for name in binding.touched}
+        in_model = touched & self._template.layout.shapes.keys()
+        return frozenset(name for parameter in in_model for name in self._template.places(parameter))
+
+    def _audit(self, config: Config) -> Iterator[Finding]:
+        spec = self._spec
+        last = self.bindings[-1]
+        yield from left_out_on_request(self.bindings)
+        yield from vocabulary.tokens_without_rows(last.adapter.files, spec.base, last.layout)
+        if not spec.run.added_tokens:
+            yield from vocabulary.rows_without_tokens(spec.adapters, spec.base, config)
+        for binding in self.bindings:
+            yield from binding.findings
+            yield from unknown_fields(binding.adapter.config)
+        yield from parameters.parameters_without_weights(spec.base.label, self.bindings)
+        yield from parameters.head_in_vllm(self._template.layout, config)
+        yield from vocabulary.lost_tokens(spec.adapters)
+
     def _merged_by_peft(self) -> dict[str, PlannedTensor]:
+        """Let PEFT merge the whole model, and plan each changed tensor as a replacement by its result."""
         from peft_materialize.merge.compute.engines.transformers_engine import merged_values
 
-        template, bindings, recipe = self._template, self.bindings, self._inputs.recipe
-        values = merged_values(self._inputs.base, template, bindings, recipe.scale, recipe, self._progress)
-        strength = recipe.scale[0] if len(bindings) == 1 else 1.0
+        spec = self._spec
+        template = self._template
+        values = merged_values(spec.loaded_base, template, self.bindings, spec.options.scale, spec.how, self._progress)
+        strength = spec.options.scale[0] if len(self.bindings) == 1 else 1.0
         old_rows = {
             name: _old_rows(binding, parameter, template.tensors[name])
-            for binding in reversed(bindings)
+            for binding in reversed(self.bindings)
             for parameter in binding.resized
             for name in template.places(parameter)
         }
@@ -111,115 +166,27 @@ class AdapterPlanner:
         return tensors
 
 
-def _with_extra_weights(alone: Adapter, bound: Callable[[Adapter], Binding], options: AdapterOptions) -> Binding:
-    """If the adapter fits only without the weights that were trained beside it, that is a finding."""
-    if not (extras := alone.files.trained_beside):
-        return bound(alone)
-    try:
-        return bound(read_adapter(alone.files, options))
-    except (Cancelled, EnvironmentFailure):
-        raise
-    except MaterializeError as misfit:
-        binding = bound(alone)
-        names = " and ".join(file.label for file in extras)
-        cause = " ".join(misfit.message.removeprefix(f"{alone.files.label}: ").split("\n  ")[:2])
-        binding.findings.append(
-            finding("weights-left-out", f"the trained weights in {names} cannot be merged: {cause}")
-        )
-        return binding
-
-
-def _misfitting_settings(inputs: Inputs, layouts: BaseLayouts) -> list[Finding]:
-    if not (changes := inputs.run.unproven_changes):
-        return []
-    config = inputs.base.config
-    try:
-        changed = layouts.of(configs.with_changes(config, changes))
-    except MaterializeError:
-        changed = None
-    return list(parameters.reshaping_settings(changes, layouts.of(config), changed))
-
-
-def _audit(inputs: Inputs, bindings: list[Binding], layout: Layout, config: dict[str, Any]) -> Iterator[Finding]:
-    base, run = inputs.base, inputs.run
-    yield from left_out_on_request(bindings)
-    yield from vocabulary.tokens_without_rows(bindings[-1].adapter.files, base, bindings[-1].layout)
-    if not run.added_tokens:
-        yield from vocabulary.rows_without_tokens(inputs.adapters, base, config)
-    yield from run.findings
-    for binding in bindings:
-        yield from binding.findings
-        yield from unknown_fields(binding.adapter.config)
-    yield from parameters.unmet_settings(run.expected, run.expected_is_recorded, config)
-    yield from parameters.parameters_without_weights(base.label, bindings)
-    yield from parameters.head_in_vllm(layout, config)
-    yield from repeated_stages(bindings, inputs.recipe.scale)
-    yield from vocabulary.lost_tokens(inputs.adapters)
-
-
 def _old_rows(binding: Binding, parameter: str, tensor: PlannedTensor) -> int | None:
-    """In rows as edits see them, which for a kernel are not its first dimension."""
+    """Count the rows of a resized parameter that the base has. Edits see a convolution's kernel as more rows."""
     kept = binding.resized.get(parameter)
     return None if kept is None else kept * math.prod(tensor.shape[1:-1])
 
 
-def _stream(template: Template, binding: Binding, strength: float) -> None:
+def _add_changes(template: Template, binding: Binding, strength: float) -> None:
+    """Append to each tensor that the adapter touches the change that the stream engine computes for it."""
     by_peft = ModuleMerger(binding, template).results() if needs_peft(binding.adapter.config) else {}
     engine = StreamEngine(binding, strength, by_peft)
     for parameter in sorted(binding.touched | by_peft.keys()):
         if parameter in binding.layout.rearranged_on_load:
             raise NotStreamable(f"transformers rearranges {parameter} when it loads the base")
+        owner = template.layout.tied_with(parameter)[0]
         for name, placement in template.places(parameter).items():
             tensor = template.tensors[name]
             if tensor.changes and parameter in binding.resized:
                 raise NotStreamable(f"it resizes {parameter}, which an earlier adapter has changed")
-            owner = template.layout.tied_with(parameter)[0]
             if tensor.dtype not in FLOATS:  # a counter or an index of a module that was saved whole
                 template.tensors[name] = PlannedTensor(name, binding.saved[owner], binding.saved[owner].dtype)
-            elif change := engine.change(owner, placement, tensor.shape, _old_rows(binding, owner, tensor)):
+                continue
+            change = engine.change(owner, placement, tensor.shape, _old_rows(binding, owner, tensor))
+            if change:
                 template.tensors[name] = structs.replace(tensor, changes=(*tensor.changes, change))
-
-
-def merged_side_files(inputs: Inputs) -> Files:
-    return _side_files(inputs)[0]
-
-
-def _side_files(inputs: Inputs) -> tuple[Files, list[Finding]]:
-    files: Files = dict(inputs.base.side_files)
-    for adapter in inputs.adapters:
-        files = overlay(files, adapter.side_files)
-    if inputs.run.modules:  # as a set, since a leftover layer of the base's would not fit them
-        files = {name: file for name, file in files.items() if not sentence_transformers.FILES.fullmatch(name)}
-        files |= inputs.run.modules
-    if inputs.run.scales_modules:
-        stages = inputs.base, inputs.adapters, inputs.recipe.scale
-        files |= {name: scaled_layer(name, *stages) for name in unscaled_layers(*stages, combined=False)}
-    if inputs.run.added_tokens:
-        files = with_added_tokens(files, inputs.run.added_tokens, inputs.recipe.trust_remote_code)
-    files |= without_training_limits(files, inputs.base.side_files)
-    return with_prompt({name: loadable(name, file) for name, file in files.items()}, inputs.run.prompt)
-
-
-def starting_config(inputs: Inputs, with_unproven: bool = True) -> dict[str, Any]:
-    """The base's, with the run's settings. Token ids wait for the end, when the vocabulary has its new size."""
-    config = configs.with_changes(inputs.base.config, inputs.run.unproven_changes if with_unproven else {})
-    return configs.with_changes(config, configs.without_token_ids(inputs.run.config_changes))
-
-
-def _final_config(inputs: Inputs, template: Template, config: dict[str, Any]) -> dict[str, Any]:
-    labels = config.get("id2label")
-    config = configs.with_changes(config, inputs.run.config_changes)
-    if labels:  # the head's size decides how many there are
-        config = configs.with_labels(config, len(labels))
-    if is_classifier(template.layout.architecture or ""):
-        config = configs.with_changes(config, classifier_padding(config, inputs.base, inputs.adapters))
-    rows = template.layout.shapes.get(f"{template.layout.input_embedding}.weight", (math.inf,))[0]
-    pad, own = (configs.text_settings(one).get("pad_token_id") for one in (config, inputs.base.config))
-    if pad != own and isinstance(pad, int) and pad >= rows:  # no model could be built with it
-        config = configs.with_changes(config, configs.for_text_model(config, {"pad_token_id": own}))
-    config = configs.untied(config) if template.untied_by_config else config
-    if inputs.recipe.dtype != "auto":
-        stated = config.get("dtype") or config.get("torch_dtype")
-        recast = any(tensor.dtype != tensor.source.dtype for tensor in template.tensors.values())
-        config = configs.with_dtype(config, inputs.recipe.dtype) if stated or recast else config
-    return config

@@ -1,14 +1,16 @@
-"""Adding the stages that an adapter was trained on, where our own manifest names them."""
+"""Adds the stages that an adapter was trained on, where our own manifest names them."""
 
 import dataclasses
 
 from peft_materialize.common.errors import Cancelled, MaterializeError
+from peft_materialize.common.files.contents import contents_of, files_in
 from peft_materialize.common.files.digests import sha256_of
 from peft_materialize.common.locations.location import pinned
 from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.common.progress import Progress
-from peft_materialize.merge.inputs.adapters.config import AdapterConfig
-from peft_materialize.merge.inputs.adapters.files import AdapterFiles, open_adapter
+from peft_materialize.merge.inputs.scan.checkpoint import Checkpoint, scan_adapter
+from peft_materialize.merge.manifest import MergeManifest
+from peft_materialize.merge.migrations import current_contents, tensor_files
 
 from .audits.lineage import merge_trained_on, stages_of
 
@@ -17,32 +19,40 @@ _FOR_ALL_STAGES = ("combine", "lora_alpha", "lora_r", "target_modules", "ignore_
 
 
 def with_earlier_stages(
-    base_label: str, adapters: list[AdapterFiles], first_config: AdapterConfig, recipe: Recipe, progress: Progress
-) -> Recipe:
-    """The recipe with those stages in front, if all are still there with their hashes. Otherwise it is unchanged."""
-    merge = merge_trained_on(adapters[0], first_config, recipe.hub_only)
-    if merge is None or merge.base_model != base_label or not (stages := stages_of(merge)):
-        return recipe
-    if any(getattr(recipe, name) or merge.options.get(name) for name in _FOR_ALL_STAGES):
-        return recipe
-    if merge.options.get("quantize") or any(sha256_of(files.weights) in stages for files in adapters):
-        return recipe
+    base_label: str, checkpoints: list[Checkpoint], recipe: Recipe, progress: Progress
+) -> Recipe | None:
+    """Return the recipe with those stages in front, or None unless they are all still there with their hashes."""
+    merge = merge_trained_on(checkpoints[0], recipe.hub_only)
+    if merge is None or merge.base_model != base_label or merge.replaced_another or merge.options.get("quantize"):
+        return None
+    stages = stages_of(merge)
+    if not stages or any(getattr(recipe, name) or merge.options.get(name) for name in _FOR_ALL_STAGES):
+        return None
+    if any(sha256_of(checkpoint.adapter.weights) in stages for checkpoint in checkpoints):
+        return None
     names = [pinned(adapter.path, adapter.commit) for adapter in merge.adapters]
-    try:
-        found = [open_adapter(name, recipe, progress) for name in names]
-        digests = [{role: sha256_of(file) for role, file in files.files.items()} for files in found]
-    except Cancelled:
-        raise
-    except (MaterializeError, OSError):
-        return recipe
-    # A file of extra weights that the stage had must be there still, with its hash.
-    extras = {digest for of_stage in merge.contents.get("run", {}).get("extra_weights", ()) for digest in of_stage}
-    beside = (folder.open(name) for files in found for folder, name in files.run.extra_weights) if extras else ()
-    if digests != merge.contents["adapters"] or not extras <= set(map(sha256_of, beside)):
-        return recipe
-    return dataclasses.replace(
+    whole = dataclasses.replace(
         recipe,
         adapter=(*names, *recipe.adapter),
         scale=(*merge.options["scale"], *recipe.scale),
         base_quantization=recipe.base_quantization or merge.options.get("base_quantization"),
+        extra_weights=(*recipe.extra_weights, *merge.options.get("extra_weights", ())),
+        ignore_file=(*recipe.ignore_file, *merge.options.get("ignore_file", ())),
     )
+    return whole if _are_unchanged(names, merge, whole, progress) else None
+
+
+def _are_unchanged(names: list[str], merge: MergeManifest, recipe: Recipe, progress: Progress) -> bool:
+    """Return whether each adapter of the merge has the same tensors and config now."""
+    for name, then in zip(names, current_contents(merge.contents)["adapters"], strict=True):
+        try:
+            adapter = scan_adapter(name, recipe, progress).adapter
+            for file in files_in(adapter):
+                sha256_of(file)
+        except Cancelled:
+            raise
+        except (MaterializeError, OSError):
+            return False
+        if tensor_files(contents_of(adapter)) != tensor_files(then):
+            return False
+    return True

@@ -10,7 +10,6 @@ from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.files.text import json_bytes
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.locations.side_files import is_usual_model_file, loadable
-from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.common.units import counted
 from peft_materialize.formats.architecture import configs
 from peft_materialize.formats.architecture.layout import Layout
@@ -21,19 +20,33 @@ from peft_materialize.merge.compute.plan import Change, Plan, PlannedTensor, out
 from peft_materialize.merge.inputs.base import CONFIG, Base
 from peft_materialize.merge.inputs.full_model import FullModel
 from peft_materialize.merge.inputs.overlay import Files, overlay
-from peft_materialize.merge.inputs.prompt import with_prompt
+from peft_materialize.merge.inputs.prompt import with_system_prompt
 from peft_materialize.merge.inputs.ties import BaseLayouts
 from peft_materialize.merge.inputs.tokenizer import has_vocabulary, without_training_limits
-from peft_materialize.merge.inputs.trainers.format import Prompt
 
 from .audits.parameters import head_in_vllm, lacking_parameters
 from .audits.vocabulary import rows_without_tokens, tokens_without_rows
+from .container import put_into
+from .spec import FullModelSpec
 
 Config = dict[str, Any]
 
 
-def plan_full_model(model: FullModel, base: Base | None, prompt: Prompt | None, recipe: Recipe) -> Plan:
-    layouts = BaseLayouts(model, recipe.trust_remote_code)
+def whole_model(spec: FullModelSpec) -> FullModel:
+    """Return the model as the output has it: inside its container, and with its real class."""
+    model = spec.loaded_model
+    if spec.run.in_container and spec.base:
+        return put_into(model, spec.base)
+    if spec.run.architectures is None:
+        return model
+    return model.rebuilt(model.config | {"architectures": list(spec.run.architectures)}, model.tensors)
+
+
+def plan_full_model(model: FullModel, spec: FullModelSpec) -> Plan:
+    """Plan the output from the result of `whole_model`."""
+    base = spec.base
+    options = spec.options
+    layouts = BaseLayouts(model, spec.how.trust_remote_code)
     config = _with_its_vocabulary(model, layouts)
     layout = layouts.of(config)
     if config.get("architectures") == [] and layout.architecture:  # it named only a wrapper
@@ -42,12 +55,12 @@ def plan_full_model(model: FullModel, base: Base | None, prompt: Prompt | None, 
     head, embedding = f"{layout.output_embedding}.weight", f"{layout.input_embedding}.weight"
     if layout.unties_by_config and head in layout.stored_as and embedding not in layout.tied_with(head):
         config = configs.untied(config)  # FSDP can break a tie, and vLLM would then ignore the trained head
-    config = config if recipe.dtype == "auto" else configs.with_dtype(config, recipe.dtype)
-    sources, findings = _selected(model, base, layout, recipe.ignore_keys)
-    tensors = {name: PlannedTensor(name, one, output_dtype(one, recipe.dtype)) for name, one in sources.items()}
-    if base and recipe.scale != (1,):
-        tensors = _scaled(tensors, layout, base, recipe)
-    files, of_prompt = with_prompt(_side_files(model, base), prompt)
+    config = config if options.dtype == "auto" else configs.with_dtype(config, options.dtype)
+    sources, findings = _selected(model, base if spec.run.in_container else None, layout, options.ignore_keys)
+    tensors = {name: PlannedTensor(name, one, output_dtype(one, options.dtype)) for name, one in sources.items()}
+    if base and options.scale != (1,):
+        tensors = _scaled(tensors, layout, base, spec)
+    files, of_prompt = with_system_prompt(_side_files(model, base), spec.run.system_prompt)
     files = files | ({} if config == model.stored_config else {CONFIG: json_bytes(config)})
     reads_input = has_vocabulary(files) or any(name.startswith(("tokenizer", "preprocessor")) for name in files)
     if "vocab_size" in configs.text_settings(config) and not reads_input:
@@ -117,9 +130,11 @@ def _selected(
     return tensors, [finding("left-out", f"left out on request: {counted(len(ignored), 'tensor')}, from {ignored[0]}")]
 
 
-def _scaled(tensors: dict[str, PlannedTensor], layout: Layout, base: Base, recipe: Recipe) -> dict[str, PlannedTensor]:
+def _scaled(
+    tensors: dict[str, PlannedTensor], layout: Layout, base: Base, spec: FullModelSpec
+) -> dict[str, PlannedTensor]:
     """base + scale · (model − base). New rows and heads are written whole."""
-    theirs = BaseLayouts(base, recipe.trust_remote_code).of(base.config)
+    theirs = BaseLayouts(base, spec.how.trust_remote_code).of(base.config)
 
     def in_base(name: str) -> Source | None:
         placement = layout.placements.get(name)
@@ -144,7 +159,7 @@ def _scaled(tensors: dict[str, PlannedTensor], layout: Layout, base: Base, recip
             )
         if before.shape != tensor.shape:
             before, old_rows = Resized(tensor.shape, before.dtype, before), min(before.shape[0], tensor.shape[0])
-        change = Change((Replace(tensor.source),), recipe.scale[0], old_rows)
+        change = Change((Replace(tensor.source),), spec.options.scale[0], old_rows)
         tied = layout.tied_with(layout.placements[name].parameter) if name in layout.placements else []
         by_rows = name in layout.placements and layout.has_inputs_as_rows(layout.placements[name])
         seed = tied[0] if tied[1:] else ""

@@ -14,16 +14,17 @@ from peft_materialize.merge.compute.plan import Change, PlannedTensor
 from peft_materialize.merge.inputs.adapters.methods import needs_peft
 from peft_materialize.merge.inputs.adapters.reading import read_adapter
 
-from .inputs import Inputs, adapter_options
+from .spec import AdapterSpec
 
 
-def guess_tensors(inputs: Inputs) -> list[PlannedTensor] | None:
+def guess_tensors(spec: AdapterSpec) -> list[PlannedTensor] | None:
     """None unless the merge is one LoRA on floats, with the base's own names."""
-    base, recipe = inputs.base, inputs.recipe
-    is_usual = recipe.dtype == "auto" and recipe.quantize == "none" and recipe.engine != "transformers"
-    if not is_usual or len(inputs.adapters) > 1 or recipe.combine or not base.is_as_stored:
+    base = spec.loaded_base
+    options = spec.options
+    is_usual = options.dtype == "auto" and options.quantize == "none" and spec.how.engine != "transformers"
+    if not is_usual or len(spec.adapters) > 1 or options.combine or not base.is_as_stored:
         return None
-    adapter = read_adapter(inputs.adapters[0], adapter_options(recipe))
+    adapter = read_adapter(spec.adapters[0], options)
     modules = [key.removesuffix(".lora_A.weight") for key in adapter.tensors if key.endswith(".lora_A.weight")]
     if needs_peft(adapter.config) or 2 * len(modules) != len(adapter.tensors):
         return None
@@ -35,7 +36,7 @@ def guess_tensors(inputs: Inputs) -> list[PlannedTensor] | None:
             return None
         if tensor.shape != (b.shape[0], a.shape[1]):
             return None
-        scale = adapter.config.scale([module], (), a.shape[0]) * recipe.scale[0]
+        scale = adapter.config.scale([module], (), a.shape[0]) * options.scale[0]
         tensors[tensor.name] = structs.replace(tensor, changes=(Change((LowRank(a, b, scale),)),))
     return list(tensors.values())
 

@@ -1,9 +1,9 @@
-"""What `execute` needs of any operation: its inputs, its key, its plan and its manifest."""
+"""An operation is a spec, with what the pipeline needs around it: its key, its plan, its findings and its manifest."""
 
 from __future__ import annotations
 
-import functools
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,101 +14,166 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
-from peft_materialize.common.files.digests import InputFile, LocalFile, digest_of
+from peft_materialize.common.files.contents import contents_of, files_in
+from peft_materialize.common.files.digests import LocalFile, digest_of, sha256_of
 from peft_materialize.common.files.hashing import Hashing
 from peft_materialize.common.findings import Finding
+from peft_materialize.common.locations.location import Subfolder
 from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.common.progress import Progress
 from peft_materialize.common.version import FINDINGS_REVISION, MERGE_REVISION, __version__
 from peft_materialize.merge.compute.kernels.kernel import Kernel
+from peft_materialize.merge.compute.kernels.thresholds import summarize
 from peft_materialize.merge.compute.plan import Plan
 from peft_materialize.merge.inputs.base import Base
-from peft_materialize.merge.manifest import FileRecord, Manifest, MergeManifest, TensorRecord, key_of
-from peft_materialize.merge.migrations import is_of_same_command, is_older
+from peft_materialize.merge.inputs.model_files import read_cards
+from peft_materialize.merge.inputs.roles import ScannedFile
+from peft_materialize.merge.manifest import SPEC_VERSION, FileRecord, Manifest, MergeManifest, TensorRecord, key_of
 
-from .audits.rounding import share_if_lost
+from .spec import Spec, key_contents
 
 if TYPE_CHECKING:
     from peft_materialize.merge.compute.kernels.measure import Measure
 
-_LARGE = 1 << 29
+_SLOW_TO_HASH = 1 << 29  # bytes
 
 
 class Operation(ABC):
-    """Opening one only finds its files. It is planned on first use, since a hit needs no plan."""
+    """A merge or a blend whose inputs have been found. Nothing is planned until `make_plan`, since a hit needs no plan.
 
-    files: list[InputFile]
+    There are two kinds of findings. Those about the inputs are worked out on every run. Those about the plan are
+    stored in the manifest, and a hit takes them from there for as long as the `evidence` is the same.
+    """
+
     labels: list[str]  # of its inputs, the base first
 
-    def __init__(self, recipe: Recipe, progress: Progress, base: Base | None) -> None:
-        """`base` is the model folder whose tensor names the output has."""
-        self.recipe, self.progress = recipe.for_base(bool(base and (base.quantization or base.on_load))), progress
-        self.kernel = Kernel(recipe.device, self.recipe.rounding)
-        self.template = base
-        self._ready: Plan | None = None
-        self._hashed = False
+    def __init__(self, spec: Spec, recipe: Recipe, progress: Progress, template: Base | None) -> None:
+        """`template` is the model whose tensor names the output has."""
+        self.spec = spec
+        self.recipe = recipe
+        self.progress = progress
+        self.template = template
+        self.kernel = Kernel(spec.how.device, spec.options.rounding)
+        self.files = list(dict.fromkeys(files_in(spec)))
+        self._planning = threading.RLock()
+        self._float_plan: Plan | None = None
+        self._plan: Plan | None = None
+        self._ready_plan: Plan | None = None
+        self._plan_findings: list[Finding] | None = None
+        self._is_hashed = False
 
-    @property
     @abstractmethod
-    def contents(self) -> dict[str, Any]:
-        """All that decides the output, but for the release. The inputs must have been hashed."""
+    def plan_floats(self) -> Plan:
+        """Plan the output before `--quantize`, from the spec alone. This is called once."""
 
-    @property
-    @abstractmethod
-    def float_plan(self) -> Plan:
-        """The output before `--quantize`. Made once."""
+    def complete_floats(self, plan: Plan) -> Plan:
+        """Return that plan with all its edits, for which an engine may have to do its work first."""
+        return plan
 
     @abstractmethod
     def describe(self) -> Manifest:
-        """A manifest with the fields that are this operation's own."""
+        """Return a manifest with the fields that are this operation's own."""
+
+    def input_findings(self) -> list[Finding]:
+        """Return the findings that need no plan."""
+        return []
+
+    def evidence(self) -> Any:
+        """Return all outside the spec that `audit_against_evidence` reads, as `contents_of` takes it."""
+        return None
+
+    def audit_against_evidence(self) -> list[Finding]:
+        """Check the plan against what cannot change it, such as the trainer's record."""
+        return []
+
+    def card_folders(self) -> list[Subfolder]:
+        """List the folders whose card and licence travel with the output. A later one's file wins."""
+        return [Subfolder(self.template.location)] if self.template else []
+
+    def scanned_files(self) -> list[list[ScannedFile]]:
+        """Return the files of each checkpoint, with their roles."""
+        return []
+
+    def why_older_merge_differs(self, stored: Manifest) -> str | None:
+        """Name a fault of an older release that a stored merge has, and that its key and its side files do not show."""
+        return None
+
+    def make_plan(self) -> Plan:
+        """Plan the output, once. Most refusals come from here, before anything is written."""
+        with self._planning:
+            if self._plan is None:
+                self._float_plan = self.plan_floats()
+                self._plan = self._quantized(self._float_plan)
+            return self._plan
+
+    @property
+    def plan(self) -> Plan:
+        """The result of `make_plan`."""
+        return self.make_plan()
+
+    @property
+    def float_plan(self) -> Plan:
+        """The plan before `--quantize`."""
+        self.make_plan()
+        assert self._float_plan is not None
+        return self._float_plan
 
     def ready_float_plan(self) -> Plan:
-        """The same with all its edits, for which an engine may have to do its work first."""
-        return self.float_plan
-
-    @functools.cached_property
-    def plan(self) -> Plan:
-        """What is written. Most refusals come from here, before anything is."""
-        return self._quantized(self.float_plan)
+        """Return the plan before `--quantize`, with all its edits."""
+        return self.complete_floats(self.float_plan)
 
     def ready_plan(self) -> Plan:
-        if self._ready is None:
-            floats = self.ready_float_plan()
-            self._ready = self.plan if floats is self.float_plan else self._quantized(floats)
-        return self._ready
+        """Return the plan with all its edits, ready to be written."""
+        with self._planning:
+            if self._ready_plan is None:
+                floats = self.ready_float_plan()
+                self._ready_plan = self.plan if floats is self.float_plan else self._quantized(floats)
+            return self._ready_plan
 
     def _quantized(self, floats: Plan) -> Plan:
         from .quantize.step import quantize_plan
 
-        return quantize_plan(floats, self.template, self.recipe.quantize, self.recipe.trust_remote_code)
+        return quantize_plan(floats, self.template, self.spec.options.quantize, self.spec.how.trust_remote_code)
+
+    def audit_plan(self) -> list[Finding]:
+        """Plan the output, and return the findings about that plan."""
+        if self._plan_findings is None:
+            self._plan_findings = [*self.make_plan().findings, *self.audit_against_evidence()]
+        return self._plan_findings
 
     @property
     def findings(self) -> list[Finding]:
         """All that is known before anything is computed."""
-        return list(self.plan.findings)
+        return self.joined_findings(self.audit_plan())
+
+    def joined_findings(self, of_plan: list[Finding]) -> list[Finding]:
+        """Return the findings about the inputs, and those given about the plan."""
+        return [*self.input_findings(), *of_plan]
+
+    def recheck(self, stored: Manifest) -> Manifest:
+        """Give a result that is already there the findings, and the refusals, that making it now would."""
+        is_current = stored.spec_version == SPEC_VERSION and stored.evidence == self._evidence_digest()
+        return stored.with_findings(self.joined_findings(stored.plan_findings if is_current else self.audit_plan()))
+
+    def _evidence_digest(self) -> str:
+        evidence = self.evidence()
+        for file in files_in(evidence):
+            file.recall_digest()
+            sha256_of(file)
+        return digest_of([FINDINGS_REVISION, contents_of(evidence)])
+
+    def cards(self) -> dict[str, bytes]:
+        """Read the model card and the licence."""
+        return {name: text for folder in self.card_folders() for name, text in read_cards(folder).items()}
 
     @property
-    def _unkeyed_digest(self) -> str:
-        """The digest of all outside the key that findings depend on."""
-        return digest_of([FINDINGS_REVISION, msgspec.to_builtins(self.unkeyed_facts())])
-
-    def unkeyed_facts(self) -> Any:
-        return None
-
-    def recheck(self, existing: Manifest) -> Manifest:
-        """For a result that is already there: give the refusals and findings that planning it now would."""
-        is_current = not is_older(existing) and existing.evidence == self._unkeyed_digest
-        return existing if is_current else existing.with_findings(self.findings)
-
-    def corrects(self, existing: Manifest) -> bool:
-        """Whether it is what an older release made of this very command, and we now make something else."""
-        if existing.contents != self.contents:
-            return is_of_same_command(existing, self.contents)
-        # Its rounding may have lost what ours keeps.
-        return is_older(existing) and self.recipe.rounding == "auto" and share_if_lost(existing) is not None
+    def contents(self) -> dict[str, Any]:
+        """The spec as plain JSON. The inputs must have been hashed."""
+        return key_contents(self.spec)
 
     @property
     def key(self) -> str:
+        """The digest of `contents`. Equal keys give equal bytes."""
         return key_of(self.contents)
 
     @property
@@ -118,56 +183,66 @@ class Operation(ABC):
         return paths + [path.resolve() for path in paths]
 
     def is_slow_to_hash(self) -> bool:
-        """As when the base is seen for the first time."""
-        return not self._hashed and Hashing(self.files, self.recipe.rehash).size >= _LARGE
+        """Return whether much is still to be hashed, as when the base is seen for the first time."""
+        return not self._is_hashed and Hashing(self.files, self.recipe.rehash).size >= _SLOW_TO_HASH
 
     def hash_inputs(self) -> None:
-        if self._hashed:
+        """Hash the inputs. While an unseen base is read, the plan is made, so that a refusal does not wait for it."""
+        if self._is_hashed:
             return
         hashing = Hashing(self.files, self.recipe.rehash)
         with hashing.in_background(self.recipe.workers, self.progress):
-            if hashing.size >= _LARGE:  # an unseen base: plan meanwhile, so that a refusal does not wait for it
-                _ = self.plan
-        self._hashed = True
+            if hashing.size >= _SLOW_TO_HASH:
+                self.audit_plan()
+        self._is_hashed = True
 
     @contextmanager
     def hashing_meanwhile(self) -> Iterator[None]:
-        """Where the key is not needed first. An unseen base is then read from the disk once, and not twice."""
-        with Hashing(() if self._hashed else self.files, self.recipe.rehash).in_background(
-            self.recipe.workers, Progress()
-        ):
+        """Hash the inputs while the block writes the output. An unseen base is then read from the disk only once."""
+        hashing = Hashing(() if self._is_hashed else self.files, self.recipe.rehash)
+        with hashing.in_background(self.recipe.workers, Progress()):
             yield
-        self._hashed = True
+        self._is_hashed = True
 
     def manifest(self, files: dict[str, FileRecord], measures: dict[str, Measure]) -> Manifest:
+        """Return the manifest of the output, from its files and from what writing each changed tensor measured."""
         import importlib.metadata  # slow to import, and a hit builds no manifest
 
+        plan = self.make_plan()
         libraries = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
+        totals = summarize(measures.values())
         manifest = replace(
             self.describe(),
-            dtype=self.plan.main_dtype,
-            delta_kept=_share(sum(m.kept for m in measures.values()), sum(m.delta for m in measures.values())),
+            dtype=plan.main_dtype,
+            delta_kept=totals.delta_kept,
+            rounding_noise=totals.rounding_noise or msgspec.UNSET,
             key=self.key,
             merge_revision=MERGE_REVISION,
+            spec_version=SPEC_VERSION,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
-            engine=self.plan.engine,
+            engine=plan.engine,
             kernel=self.kernel.name_for(self.ready_plan().tensors.values()),
             versions={"peft-materialize": __version__} | libraries,
-            param_count=self.plan.param_count,
+            param_count=plan.param_count,
             findings=self.findings,
+            plan_findings=self.audit_plan(),
             findings_revision=FINDINGS_REVISION,
-            evidence=self._unkeyed_digest,
+            evidence=self._evidence_digest(),
             contents=self.contents,
             files=dict(sorted(files.items())),
-            tensors={name: _tensor_record(measures[name]) for name in self.plan.tensors if name in measures},
+            tensors={name: _tensor_record(measures[name]) for name in plan.tensors if name in measures},
         )
-        return replace(manifest, tensors_merged=len(measures)) if isinstance(manifest, MergeManifest) else manifest
+        if not isinstance(manifest, MergeManifest):
+            return manifest
+        used = [{file.name: str(file.role) for file in files if file.role.is_used} for files in self.scanned_files()]
+        return replace(manifest, tensors_merged=len(measures), used_files=used)
 
 
 def _tensor_record(measure: Measure) -> TensorRecord:
-    size = _share(math.sqrt(measure.delta), math.sqrt(measure.base))
-    return TensorRecord(_share(measure.kept, measure.delta), size, measure.rounding or msgspec.UNSET)
+    relative_change = _share(math.sqrt(measure.delta), math.sqrt(measure.base))
+    return TensorRecord(_share(measure.kept, measure.delta), relative_change, measure.rounding or msgspec.UNSET)
 
 
 def _share(part: float, whole: float) -> float | None:
+    """Return the ratio to six digits, or None if the whole is zero."""
     return float(f"{part / whole:.6g}") if whole > 0 else None

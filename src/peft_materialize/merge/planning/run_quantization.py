@@ -1,6 +1,8 @@
-"""How the trainer quantized the base on loading it, from the flag and from each stage's files."""
+"""Works out how the trainer quantized the base on loading it, from the flag and from the first stage's files."""
 
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 from peft_materialize.common.errors import Cancelled, MaterializeError
 from peft_materialize.common.locations.locate import locate, resolve
@@ -8,49 +10,62 @@ from peft_materialize.common.options.recipe import Access
 from peft_materialize.common.progress import Progress
 from peft_materialize.formats.quantization.on_load import OnLoad, stated_on_load
 from peft_materialize.formats.quantization.settings import find_settings
-from peft_materialize.merge.inputs.adapters.config import AdapterConfig
-from peft_materialize.merge.inputs.adapters.files import AdapterFiles
 from peft_materialize.merge.inputs.adapters.methods import initialisation, moves_base
+from peft_materialize.merge.inputs.adapters.reading import read_config
 from peft_materialize.merge.inputs.base import CONFIG, Base
+from peft_materialize.merge.inputs.scan.checkpoint import Checkpoint
 
 from .audits.quantization import has_quantized_name
 
 
-def follow_named_base(
-    base: Base, first: AdapterFiles, config: AdapterConfig, access: Access, progress: Progress
-) -> None:
-    """A stored 4-bit repo keeps some layers whole, and only its own config says which. Notes that in `first.run`.
+def with_named_bases_quantization(first: Checkpoint, base: Base, access: Access, progress: Progress) -> Checkpoint:
+    """Add the quantization of the base that the adapter names, if that is another one than ours.
 
-    The Hub is asked only for a name that looks quantized.
+    A stored 4-bit repo keeps some layers whole, and only its own config says which.
     """
-    named, run = config.get("base_model_name_or_path"), first.run
-    if not named or named == base.label or run.config is not None:
-        return
+    named = read_config(first.adapter).get("base_model_name_or_path")
+    if not named or named == base.label or first.run.config is not None:
+        return first
+    config = _config_of_named_base(named, base, access, progress)
+    if config is None:
+        return first
+    settings = find_settings(config, {})
+    if not stated_on_load(settings) and not has_quantized_name(named):
+        return first
+    run = dataclasses.replace(first.run, quantization=settings or first.run.quantization, quantized_base=named)
+    return dataclasses.replace(first, run=run)
+
+
+def _config_of_named_base(named: str, base: Base, access: Access, progress: Progress) -> dict[str, Any] | None:
+    """Return None if it is gone or out of reach. The Hub is asked only for a name that looks quantized."""
     try:
-        if not has_quantized_name(named) and (access.hub_only or not isinstance(resolve(named), Path)):
-            return
+        is_local = not access.hub_only and isinstance(resolve(named), Path)
+        if not is_local and not has_quantized_name(named):
+            return None
         location = locate(named, access, progress)
-        file = location.open(CONFIG) if location.label != base.label and CONFIG in location.names() else None
-        settings = find_settings(file.read_object(), {}) if file else None
+        if location.label == base.label or CONFIG not in location.names():
+            return None
+        return location.open(CONFIG).read_object()
     except Cancelled:
         raise
-    except (MaterializeError, OSError, ValueError):  # it is gone or out of reach, which the audit then says
-        return
-    if file and (stated_on_load(settings) or has_quantized_name(named)):
-        run.quantization, run.quantized_base = settings or run.quantization, named
+    except (MaterializeError, OSError, ValueError):
+        return None
 
 
-def choose_on_load(base: Base, first: AdapterFiles, config: AdapterConfig, asked: str | None) -> OnLoad | None:
-    """`asked` is --base-quantization."""
-    own = stated_on_load(base.quantization)
-    if base.quantization and asked not in (None, "none", own and own.kind):
+def choose_on_load(base: Base, first: Checkpoint, asked: str | None) -> OnLoad | None:
+    """Return how to quantize a base of floats, or None to leave it as it is. `asked` is --base-quantization."""
+    stored = stated_on_load(base.quantization)
+    if base.quantization and asked not in (None, "none", stored and stored.kind):
         raise MaterializeError(
             f"--base-quantization is {asked}, but {base.label} is quantized already", "drop the flag"
         )
-    stated = stated_on_load(first.run.quantization)
-    kind = asked or (stated.kind if stated else "none")
-    on_load = None if base.quantization or kind == "none" else OnLoad(kind, stated.skipped if stated else None)
-    if moves_base(config) and (on_load or (own and initialisation(config) == "olora")):
+    stated = stated_on_load(first.run.quantization) or OnLoad("none")
+    kind = asked or stated.kind
+    on_load = None
+    if kind != "none" and not base.quantization:
+        on_load = dataclasses.replace(stated, kind=kind)
+    config = read_config(first.adapter)
+    if moves_base(config) and (on_load or (stored and initialisation(config) == "olora")):
         raise MaterializeError(
             f"{config.label}: {initialisation(config)} on a bitsandbytes base cannot be merged exactly: "
             "the weights that it moved were quantized afterwards",

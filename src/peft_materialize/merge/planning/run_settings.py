@@ -1,16 +1,12 @@
-"""All that the adapters' runs change or leave in doubt besides tensors. A hit needs it too, so it reads no weights."""
+"""Joins what the stages' runs changed besides tensors. A hit needs this too, so it reads no weights."""
 
+import dataclasses
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from peft_materialize.common.errors import MaterializeError
-from peft_materialize.common.files.digests import InputFile
-from peft_materialize.common.files.hashing import digests
 from peft_materialize.common.findings import Finding, finding
-from peft_materialize.common.locations.side_files import unexplained_weights
 from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.formats.architecture.configs import (
     Config,
@@ -19,188 +15,181 @@ from peft_materialize.formats.architecture.configs import (
     with_changes,
     without_token_ids,
 )
-from peft_materialize.formats.architecture.lookup import completed_config
-from peft_materialize.formats.quantization.on_load import OnLoad
-from peft_materialize.merge.inputs.adapters.config import AdapterConfig
 from peft_materialize.merge.inputs.adapters.files import AdapterFiles
-from peft_materialize.merge.inputs.adapters.reading import read_config
 from peft_materialize.merge.inputs.base import Base
 from peft_materialize.merge.inputs.prompt import unserved_parts
+from peft_materialize.merge.inputs.scan.checkpoint import Checkpoint
 from peft_materialize.merge.inputs.tokenizer import has_vocabulary, special_token, token_id
-from peft_materialize.merge.inputs.trainers import sentence_transformers, swift
-from peft_materialize.merge.inputs.trainers.format import Prompt, RunFacts
+from peft_materialize.merge.inputs.trainers.trainer import Prompt, RunFacts
 
 from .audits import quantization
 from .audits.lineage import held_by_base, merge_trained_on, missing_stages
-from .further_layers import can_scale, unscaled_layers
-from .run_config import compare_configs
+from .further_layers import layers_not_combined
+from .run_config import compare_configs, config_from_arguments
 from .run_quantization import choose_on_load
+from .spec import RunSettings
 
 
-@dataclass
-class RunSettings:
-    config_changes: Config = field(default_factory=dict)
-    on_load: OnLoad | None = None
-    added_tokens: list[str] = field(default_factory=list)
-    modules: dict[str, InputFile] = field(default_factory=dict)
-    regrouped: bool = False  # some adapter has Unsloth's layout of experts
+@dataclass(frozen=True)
+class JoinedRuns:
+    """What the runs of all stages come to."""
+
+    settings: RunSettings
+    base_quantization: str | None  # whether the flag or the checkpoint gave it, the output is the same
+    expected: Config  # the vocabulary size and weight tying of training, which the saved tensors must match
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class _ConfigChanges:
+    """How a run's config differs from the base's. The fields are those of `run_config.Differences`."""
+
+    carried: Config = field(default_factory=dict)
+    unproven: Config = field(default_factory=dict)
     expected: Config = field(default_factory=dict)
-    expected_is_recorded: bool = False
-    # Settings that are carried over only if they change no shape, which takes the model's layout to tell.
-    unproven_changes: Config = field(default_factory=dict)
-    scales_modules: bool = False  # --scale reaches a trained layer among `modules`
-    prompt: Prompt | None = None
-    borrowed: list[dict[str, InputFile]] = field(default_factory=list)  # of each adapter
-    extra_weights: list[list[InputFile]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
-    @property
-    def files(self) -> list[InputFile]:
-        """What the merge reads besides the base's and the adapters' own files."""
-        groups = [self.modules.values(), *(files.values() for files in self.borrowed), *self.extra_weights]
-        return [file for group in groups for file in group]
 
-    def contents(self, base: Base) -> dict[str, Any]:
-        """For the key: only what changes the output. `files` must have been hashed."""
-        in_base = {name: file for name, file in base.side_files.items() if sentence_transformers.FILES.fullmatch(name)}
-        found = {
-            "config": self.config_changes,
-            "settings": self.unproven_changes,
-            "scaled_modules": self.scales_modules,
-            "unquantized": self.on_load and self.on_load.skipped is not None and [sorted(self.on_load.skipped)],
-            "added_tokens": self.added_tokens,
-            "modules": digests(self.modules) != digests(in_base) and digests(self.modules),
-            "regrouped_experts": self.regrouped,
-            "system_prompt": self.prompt and self.prompt.system,
-            "side_files": any(self.borrowed) and list(map(digests, self.borrowed)),
-            "extra_weights": any(self.extra_weights) and [[file.sha256 for file in one] for one in self.extra_weights],
-        }
-        return {name: value for name, value in found.items() if value}
-
-
-def read_run_settings(base: Base, adapters: Sequence[AdapterFiles], recipe: Recipe) -> RunSettings:
-    settings = RunSettings(findings=list(base.location.findings))
-    configs = [read_config(files) or AdapterConfig({}, files.label) for files in adapters]
+def read_run_settings(base: Base, checkpoints: Sequence[Checkpoint], recipe: Recipe) -> JoinedRuns:
+    """Return the settings of the merged model, and the findings about what could not be carried over."""
+    adapters = [checkpoint.adapter for checkpoint in checkpoints]
+    changes = [_config_changes(base, checkpoint.run) for checkpoint in checkpoints]
     if recipe.combine:
-        _refuse_other_settings(base, adapters)
-    for files, config in zip(adapters, configs, strict=True):
-        run = files.run
-        if not recipe.combine:  # the output is the last stage's model
-            settings.expected = {}
-            if run.config is not None:
-                settings.config_changes, settings.unproven_changes = {}, {}
-        settings.findings += [*run.findings, *(files.location.findings if files.location else ())]
-        settings.findings += _unused_files(run, base)
-        _carry_config(settings, base, run)
-        settings.added_tokens += [token for token in run.added_tokens if token not in settings.added_tokens]
-        settings.modules = run.modules or settings.modules
-        settings.prompt = run.prompt or (None if has_vocabulary(files.side_files) else settings.prompt)
-        settings.borrowed.append(files.borrowed)
-        settings.extra_weights.append(files.extra_weights)
-        settings.regrouped |= bool(config.get("grouped_experts"))
-    settings.findings += unserved_parts(settings.prompt, base.side_files, *(files.side_files for files in adapters))
-    settings.on_load = choose_on_load(base, adapters[0], configs[0], recipe.base_quantization)
-    settings.findings += _audit_stages(base, adapters, configs, settings.on_load, recipe)
-    for name in unscaled_layers(base, adapters, recipe.scale, bool(recipe.combine)):
-        if can_scale(name, base) and not recipe.combine:
-            settings.scales_modules = True
-        else:
-            message = f"{name} was trained too, and is copied from the last adapter, whatever the scales"
-            settings.findings.append(finding("dense-not-combined", message))
-    tasks = [str(configs[-1].task), *map(str, base.config.get("architectures") or ())]
-    if any(map(is_classifier, tasks)):
-        padding = classifier_padding(with_changes(base.config, settings.config_changes), base, adapters)
-        settings.config_changes = with_changes(settings.config_changes, padding)
-    if others := unexplained_weights(base.location, base.files):
-        message = f"weights beside the base's own were not copied: {', '.join(others[:12])}"
-        settings.findings.append(finding("base-extras", message))
-    return settings
+        _refuse_other_settings(checkpoints, changes)
+    joined = _joined_changes(checkpoints, changes, is_combined=bool(recipe.combine))
+    prompt = _last_prompt(checkpoints)
+    on_load = choose_on_load(base, checkpoints[0], recipe.base_quantization)
+    tokens = (token for checkpoint in checkpoints for token in checkpoint.run.added_tokens)
+    settings = RunSettings(
+        config=joined.carried,
+        settings=joined.unproven,
+        added_tokens=tuple(dict.fromkeys(tokens)),
+        system_prompt=(prompt.system or None) if prompt else None,
+        states_padding=_states_padding(base, checkpoints, joined.carried),
+        unquantized=tuple(sorted(on_load.skipped)) if on_load and on_load.skipped is not None else None,
+    )
+    kind = on_load.kind if on_load else None
+    findings = [
+        *joined.findings,
+        *unserved_parts(prompt, base.side_files, *(adapter.side_files for adapter in adapters)),
+        *_audit_stages(base, checkpoints, kind or "none", recipe),
+        *layers_not_combined(base, adapters, recipe.merge_options()),
+    ]
+    return JoinedRuns(settings, kind, joined.expected, findings)
 
 
-def _audit_stages(
-    base: Base, adapters: Sequence[AdapterFiles], configs: list[AdapterConfig], on_load: OnLoad | None, recipe: Recipe
-) -> Iterator[Finding]:
-    kind, asked = on_load.kind if on_load else "none", recipe.base_quantization
-    on_the_base = len(adapters) if recipe.combine else 1
-    yield from held_by_base(base, adapters, recipe.scale)
-    for index, (files, config) in enumerate(zip(adapters, configs, strict=True)):
-        merge = merge_trained_on(files, config, recipe.hub_only)
-        yield from missing_stages(base, files, merge, [] if recipe.combine else adapters[:index])
-        if index >= on_the_base:
-            yield from quantization.later_stage(files, merge, kind, bool(asked))
-    if base.quantization:
-        yield from quantization.other_quantized_base(base, adapters[0])
-    if base.quantization or (asked == "none" and quantization.any_had_floats(adapters[on_the_base:])):
-        return
-    for files in adapters[:on_the_base]:
-        yield from quantization.first_stage(files, kind, bool(asked))
-    yield from quantization.signs_of_quantization(base, adapters[0], configs[0], asked)
+def _joined_changes(
+    checkpoints: Sequence[Checkpoint], changes: list[_ConfigChanges], is_combined: bool
+) -> _ConfigChanges:
+    """Stages in order give the last one's model, so a stage that states its whole config replaces the earlier ones'."""
+    joined = _ConfigChanges()
+    for checkpoint, own in zip(checkpoints, changes, strict=True):
+        if not is_combined:
+            joined = dataclasses.replace(joined, expected={})
+            if checkpoint.run.config is not None:
+                joined = _ConfigChanges(findings=joined.findings)
+        joined = _ConfigChanges(
+            carried=with_changes(joined.carried, own.carried),
+            unproven=with_changes(joined.unproven, own.unproven),
+            expected=joined.expected | own.expected,
+            findings=joined.findings + own.findings,
+        )
+    return joined
 
 
-def _unused_files(run: RunFacts, base: Base) -> Iterator[Finding]:
-    by_folder = defaultdict(list)
-    for folder, name in run.unused:
-        if name not in base.side_files and folder != base.label:  # a copy of the base's own, such as its code
-            by_folder[folder].append(name)
-    for folder, names in by_folder.items():
-        yield finding("unused-files", f"{folder} also holds {', '.join(names[:12])}, which the merge does not use")
+def _last_prompt(checkpoints: Sequence[Checkpoint]) -> Prompt | None:
+    """A later stage that saved its own tokenizer has replaced the earlier ones' prompt too."""
+    prompt = None
+    for checkpoint in checkpoints:
+        if checkpoint.run.prompt or has_vocabulary(checkpoint.adapter.side_files):
+            prompt = checkpoint.run.prompt
+    return prompt
 
 
-def _carry_config(settings: RunSettings, base: Base, run: RunFacts) -> None:
-    stated, label = run.config, run.config_label
+def _config_changes(base: Base, run: RunFacts) -> _ConfigChanges:
+    stated = run.config
+    label = run.config_label
     if stated is None and run.text_changes:
-        text = text_settings(completed_config(base.config))
-        changes = dict(run.text_changes)
-        if scaling := changes.pop("rope_scaling", None):
-            scaling = swift.with_rope_factor(scaling, changes.get("max_position_embeddings"), text)
-            kind = {"rope_type": scaling["type"]} if "type" in scaling else {}
-            own = {key: value for key, value in scaling.items() if key != "type"}
-            changes["rope_parameters"] = (text.get("rope_parameters") or {}) | kind | own
-        stated, label = with_changes(base.config, for_text_model(base.config, changes)), "the run's arguments"
+        stated = config_from_arguments(base.config, run.text_changes)
+        label = "the run's arguments"
     if stated is None:
-        return
+        return _ConfigChanges()
     try:
         found = compare_configs(base.config, stated)
     except MaterializeError as error:
         message = f"{label} could not be compared with the base's config: {error.message}"
-        settings.findings.append(finding("unreadable-settings", message))
-        return
-    settings.config_changes = with_changes(settings.config_changes, found.carried)
-    settings.unproven_changes = with_changes(settings.unproven_changes, found.unproven)
-    settings.expected |= found.expected
-    settings.expected_is_recorded = run.record is not None
+        return _ConfigChanges(findings=[finding("unreadable-settings", message)])
+    findings = []
     if found.named:
         message = f"{label} differs from the base's config, which the output keeps: {'; '.join(found.named[:8])}"
-        settings.findings.append(finding("settings-differ", message))
+        findings.append(finding("settings-differ", message))
+    return _ConfigChanges(found.carried, found.unproven, found.expected, findings)
 
 
-def _refuse_other_settings(base: Base, adapters: Sequence[AdapterFiles]) -> None:
-    """For --combine, among the runs whose settings are known."""
-    if len({files.run.prompt.system for files in adapters if files.run.prompt}) > 1:
+def _refuse_other_settings(checkpoints: Sequence[Checkpoint], changes: list[_ConfigChanges]) -> None:
+    """Refuse to combine runs that are known to have had different settings."""
+    if len({checkpoint.run.prompt.system for checkpoint in checkpoints if checkpoint.run.prompt}) > 1:
         raise MaterializeError("the runs were trained with different system prompts", "combine runs with the same one")
-    known: list[tuple[str, Config]] = []
-    for files in adapters:
-        if files.run.config is not None or files.run.text_changes:
-            _carry_config(own := RunSettings(), base, files.run)
-            changes = with_changes(own.config_changes, own.unproven_changes)
-            known.append((files.label, without_token_ids(text_settings(changes) | changes)))
+    known = []
+    for checkpoint, own in zip(checkpoints, changes, strict=True):
+        if checkpoint.run.config is not None or checkpoint.run.text_changes:
+            fields = with_changes(own.carried, own.unproven)
+            known.append((checkpoint.label, without_token_ids(text_settings(fields) | fields)))
     for (first, ours), (second, theirs) in itertools.pairwise(known):
-        if fields := [key for key in ours | theirs if ours.get(key) != theirs.get(key) and not key.endswith("_config")]:
-            raise MaterializeError(
-                f"{first} and {second} give models that differ in {fields[0]}", "combine runs with the same settings"
-            )
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name) and not name.endswith("_config"):
+                raise MaterializeError(
+                    f"{first} and {second} give models that differ in {name}", "combine runs with the same settings"
+                )
+
+
+def _audit_stages(base: Base, checkpoints: Sequence[Checkpoint], kind: str, recipe: Recipe) -> Iterator[Finding]:
+    """Check that each stage is merged into the weights that it was trained on. `kind` is how the base is quantized."""
+    asked = recipe.base_quantization
+    on_the_base = checkpoints if recipe.combine else checkpoints[:1]
+    on_earlier_stages = checkpoints[len(on_the_base) :]
+    yield from held_by_base(base, checkpoints, recipe.scale)
+    for index, checkpoint in enumerate(checkpoints):
+        trained_on = merge_trained_on(checkpoint, recipe.hub_only)
+        earlier = [] if recipe.combine else checkpoints[:index]
+        yield from missing_stages(base, checkpoint, trained_on, earlier)
+        if index >= len(on_the_base):
+            yield from quantization.later_stage(checkpoint, trained_on, kind, bool(asked))
+    if base.quantization:
+        yield from quantization.other_quantized_base(base, checkpoints[0])
+        return
+    if asked == "none" and quantization.any_had_floats(on_earlier_stages):
+        return
+    for checkpoint in on_the_base:
+        yield from quantization.first_stage(checkpoint, kind, bool(asked))
+    yield from quantization.signs_of_quantization(base, checkpoints[0], asked)
 
 
 def is_classifier(task: str) -> bool:
+    """Return whether PEFT's task, or a model's class, is that of a sequence classifier."""
     return task == "SEQ_CLS" or task.endswith("SequenceClassification")
 
 
-def classifier_padding(config: Config, base: Base, adapters: Sequence[AdapterFiles]) -> Config:
-    """A classifier scores the last token that is not padding. Trainer takes that id from the tokenizer."""
-    own = [files.side_files for files in adapters if special_token(files.side_files, "pad_token")]
+def _states_padding(base: Base, checkpoints: Sequence[Checkpoint], changes: Config) -> bool:
+    """Return whether the last run's config has a pad id of its own, which a classifier must keep."""
+    if checkpoints[-1].run.config is None:
+        return False
+    config = with_changes(base.config, changes)
+    if text_settings(config).get("pad_token_id") is None:
+        return False
+    adapters = [checkpoint.adapter for checkpoint in checkpoints]
+    return with_changes(config, padding_of_tokenizer(config, base, adapters)) != config
+
+
+def padding_of_tokenizer(config: Config, base: Base, adapters: Sequence[AdapterFiles]) -> Config:
+    """Return the change that gives a classifier's config its tokenizer's pad id, as Trainer does.
+
+    A classifier scores the last token that is not padding.
+    """
+    saved = [adapter.side_files for adapter in adapters if special_token(adapter.side_files, "pad_token")]
     stated = text_settings(config).get("pad_token_id")
-    if adapters[-1].run.config is not None and stated is not None:  # the run has said what its model had
-        return {}
-    files = {**base.side_files, **(own[-1] if own else {})}
-    index = token_id(files, special_token(files, "pad_token")) if own or stated is None else None
+    if not saved and stated is not None:
+        return for_text_model(config, {})
+    files = {**base.side_files, **(saved[-1] if saved else {})}
+    index = token_id(files, special_token(files, "pad_token"))
     return for_text_model(config, {} if index in (None, stated) else {"pad_token_id": index})

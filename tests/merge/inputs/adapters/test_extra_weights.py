@@ -1,4 +1,4 @@
-"""A file of weights beside an adapter is judged by its tensors, whatever its name."""
+"""A file of tensors beside an adapter is merged only if a trainer or the user says that it holds trained weights."""
 
 import shutil
 
@@ -7,9 +7,9 @@ import torch
 import transformers as tf
 from peft import get_peft_model
 from safetensors.torch import save_file
-from support.cases import codes, lora
+from support.cases import codes, lora, weights
 
-from peft_materialize import materialize
+from peft_materialize import materialize, verify
 
 NORM = "model.norm.weight"
 
@@ -33,23 +33,73 @@ def with_norm(case):
     [
         ("materialize_weights.safetensors", lambda one: {NORM: one.norm}),
         ("non_lora_state_dict.bin", lambda one: {f"base_model.model.{NORM}": one.norm}),
+        ("trainable_params.bin", lambda one: {NORM: one.norm}),
+        ("pytorch_model.bin", lambda one: one.live_model.state_dict()),
+    ],
+)
+def test_weights_under_a_trainers_name_are_merged(with_norm, name, content):
+    save(content(with_norm), with_norm.adapter / name)
+    manifest = with_norm.check(strict=True).manifest
+    assert manifest["layers_merged"] == 5
+    assert manifest["used_files"][0][name] == "extra weights"
+
+
+def test_swifts_name_counts_only_with_swifts_marker(with_norm):
+    save({NORM: with_norm.norm}, with_norm.adapter / "vit.safetensors")
+    with_norm.found("weights-unknown", "vit.safetensors")
+    (with_norm.adapter / "args.json").write_text('{"swift_version": "4"}')
+    with_norm.check(strict=True)
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
         ("pytorch_model.bin", lambda one: {NORM: one.norm}),
         ("extra.pt", lambda one: {"step": 7, "state_dict": {f"module.{NORM}": one.norm}}),
         ("by_module.pth", lambda one: {"model.norm": {"weight": one.norm}}),
         ("frozen_too.bin", lambda one: {k: v for k, v in one.live_model.state_dict().items() if "lora" not in k}),
         ("live_state.pt", lambda one: one.live_model.state_dict()),
+        ("no prefix.safetensors", lambda one: {"norm.weight": one.norm}),
     ],
 )
-def test_trained_weights_are_merged(with_norm, name, content):
+def test_any_other_name_needs_the_flag(with_norm, name, content):
     save(content(with_norm), with_norm.adapter / name)
-    assert with_norm.check(strict=True).manifest["layers_merged"] == 5
+    with_norm.found("weights-unknown", name, "--extra-weights", "--ignore-file")
+    if not name.startswith("no prefix"):
+        assert with_norm.check(strict=True, extra_weights=name).manifest["layers_merged"] == 5
+
+
+@pytest.mark.parametrize("pattern", ["fisher.pt", "*.pt", "./fisher.pt", "{adapter}/fisher.pt", "adapter/fisher.pt"])
+def test_statistics_that_are_keyed_like_the_model_are_never_merged(trained, pattern, monkeypatch):
+    monkeypatch.chdir(trained.root)
+    fisher = {key: torch.rand(value.shape) for key, value in weights(trained.base).items() if "o_proj" in key}
+    save(fisher, trained.adapter / "fisher.pt")
+    trained.found("weights-unknown", "fisher.pt")
+    assert trained.error() < 0.04
+    assert trained.merge(strict=True, ignore_file=pattern.format(adapter=trained.adapter)).cached
+
+
+@pytest.mark.parametrize("given", ["adapter/norm.pt", "elsewhere/norm.pt"])
+def test_the_flag_takes_a_path_and_verify_finds_that_file_again(with_norm, given, monkeypatch):
+    monkeypatch.chdir(with_norm.root)
+    (with_norm.root / "elsewhere").mkdir()
+    save({NORM: with_norm.norm}, with_norm.root / given)
+    with_norm.merge(strict=True, extra_weights=given)
+    assert with_norm.error() < 0.04
+    monkeypatch.chdir(with_norm.base)
+    assert verify(with_norm.output, logits=True, strict=True).logits["kl_ratio"] < 1e-2
+
+
+def test_the_flags_refuse_what_they_cannot_mean(trained):
+    trained.refused("norm.pt is no file", extra_weights="norm.pt")
+    trained.refused("holds the weights", ignore_file="*.safetensors")
 
 
 def test_they_are_part_of_the_key(with_norm):
     save({NORM: with_norm.norm}, with_norm.adapter / "norm.safetensors")
-    with_norm.merge()
+    with_norm.merge(extra_weights="norm.safetensors")
     save({NORM: 2 * with_norm.norm}, with_norm.adapter / "norm.safetensors")
-    assert not with_norm.merge().cached
+    with_norm.refused("the adapter's norm.safetensors differs", extra_weights="norm.safetensors")
 
 
 def test_a_final_save_takes_those_of_the_checkpoint_that_has_its_record(with_norm):
@@ -65,14 +115,15 @@ def test_a_final_save_takes_those_of_the_checkpoint_that_has_its_record(with_nor
 )
 def test_weights_that_do_not_fit_are_wrong(trained, tensors, word):
     save(tensors, trained.adapter / "router.safetensors")
-    trained.found("weights-left-out", "router.safetensors", word)
+    trained.found("weights-left-out", "router.safetensors", word, extra_weights="router.safetensors")
 
 
 @pytest.mark.parametrize("name", ["norm.safetensors", "norm.bin"])
 def test_a_file_of_weights_that_is_cut_short_is_wrong(with_norm, name):
     save({NORM: with_norm.norm}, path := with_norm.adapter / name)
     path.write_bytes(path.read_bytes()[:-30])
-    with_norm.found("weights-left-out", name, "cut short")
+    with_norm.found("weights-unknown", name, "cut short")
+    with_norm.found("weights-left-out", name, "cut short", extra_weights=name)
 
 
 def optimizer_state(one):
@@ -90,6 +141,8 @@ def optimizer_state(one):
         ("merged.safetensors", lambda one: one.live_model.merge_and_unload().state_dict(), ["unused-files"]),
         ("pytorch_model.bin", lambda one: {"v_head.summary.weight": torch.ones(1, 32)}, ["value-head"]),
         ("ema.pt", lambda one: {k: 2 * v for k, v in one.live_model.state_dict().items()}, ["unused-files"]),
+        ("probe.pt", lambda one: torch.nn.Linear(32, 2).state_dict(), ["unused-files"]),
+        ("steering.pt", lambda one: {"layer.12": torch.ones(32)}, ["unused-files"]),
         ("class_weights.pt", lambda one: torch.ones(4), ["unused-files"]),
         ("eval_logits.pt", lambda one: {"logits": torch.ones(4, 4)}, ["unused-files"]),
     ],
@@ -100,6 +153,7 @@ def test_other_tensors_leave_the_merge_as_it_is(trained, name, content, found):
     result = trained.merge()
     assert result.cached
     assert codes(result) == found
+    assert codes(trained.merge(ignore_file=name)) == []
 
 
 def test_weights_that_the_run_saved_only_at_its_end_are_a_doubt(with_norm):

@@ -6,7 +6,17 @@ KINDS: dict[str, Kind] = {
     "weights-left-out": Kind(
         "wrong",
         "a file of trained weights beside the adapter does not fit the model, or is damaged",
-        "pass the base that it was trained on. If the file is no part of the model, move it away",
+        "pass the base that it was trained on. If the file is no part of the model, pass --ignore-file",
+    ),
+    "weights-unknown": Kind(
+        "wrong",
+        "a file beside the adapter has tensors that may be the model's, and no trainer gives trained weights its name",
+        "pass --extra-weights to merge it, or --ignore-file if it is no part of the model",
+    ),
+    "tokenizer-unknown": Kind(
+        "wrong",
+        "a tokenizer, template or processor lies next to the checkpoint, and nothing shows whether it is this run's",
+        "pass --tokenizer with the folder of the one that it was trained with",
     ),
     "equals-base": Kind(
         "wrong",
@@ -66,7 +76,7 @@ KINDS: dict[str, Kind] = {
     "unused-files": Kind(
         "doubt",
         "a checkpoint holds files that the merge does not use",
-        "if they are no part of the model, move them away",
+        "if they are no part of the model, pass --ignore-file",
     ),
     "base-extras": Kind(
         "doubt",
@@ -76,12 +86,12 @@ KINDS: dict[str, Kind] = {
     "unreadable-settings": Kind(
         "doubt",
         "the run's config or record could not be read",
-        "restore the file, or move it away",
+        "restore the file, or pass --ignore-file",
     ),
     "tokenizer-above": Kind(
         "doubt",
         "a tokenizer, template or processor lies near the checkpoint, and may or may not be its own",
-        "copy the one that it was trained with into the checkpoint",
+        "pass --tokenizer with the folder of the one that it was trained with",
     ),
     "head-unsaved": Kind(
         "doubt",
@@ -107,6 +117,16 @@ KINDS: dict[str, Kind] = {
         "note",
         "--base-quantization overrode what the run's files state",
         "drop the flag to follow the run",
+    ),
+    "left-behind": Kind(
+        "note",
+        "a model's folder has logs, data or other files that no loader reads, and they are not copied",
+        "copy into the output any that you want there",
+    ),
+    "files-removed": Kind(
+        "note",
+        "an older release had copied logs, data or a trainer's arguments into the output, and they were removed",
+        "if one of them holds a secret that others could read there, change that secret",
     ),
     "step-zero": Kind(
         "note",

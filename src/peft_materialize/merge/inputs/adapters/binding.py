@@ -23,6 +23,8 @@ class Binding:
     adapter: Adapter
     config: dict[str, Any]  # the model's, with this adapter's vocabulary and head
     layout: Layout
+    has_new_head: bool = False  # whether the adapter gives the model another class, such as a classifier's
+    ranks: dict[str, int] = field(default_factory=dict)  # of each LoRA as it was saved, by its A's key in the file
     loras: dict[str, Lora] = field(default_factory=dict)
     pieces: set[Placement] = field(default_factory=set)  # where a fused parameter's LoRA came in parts
     saved: dict[str, Source] = field(default_factory=dict)

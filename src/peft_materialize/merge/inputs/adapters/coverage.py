@@ -1,6 +1,7 @@
 """Finding layers that the config targets and the file has no weights for, as in one pipeline stage's save."""
 
 import re
+from collections.abc import Sequence
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.locations.location import natural_order
@@ -9,7 +10,6 @@ from .binding import Binding
 from .config import ends_with
 from .keys import module_name, normal_key
 from .names import Names
-from .reading import AdapterOptions
 
 _ADAPTABLE = ("linear", "conv1d", "embedding", "conv")
 
@@ -54,7 +54,7 @@ def _is_of_the_model(key: str, names: Names) -> bool:
     return bool(names.module(module) or names.piece(module) or names.split(key))
 
 
-def check_coverage(binding: Binding, names: Names, options: AdapterOptions) -> None:
+def check_coverage(binding: Binding, names: Names, target_modules: Sequence[str]) -> None:
     adapter = binding.adapter
     skipped = [normal_key(key) for key in adapter.left_out]
     binding.skips_layers = any(_is_of_the_model(key, names) for key in skipped)
@@ -62,15 +62,8 @@ def check_coverage(binding: Binding, names: Names, options: AdapterOptions) -> N
     binding.missing = [
         name
         for name in _missing(binding, names)
-        if not {name, name.rpartition(".")[0]} & on_request
-        and (not options.target_modules or ends_with(name, options.target_modules))
+        if not {name, name.rpartition(".")[0]} & on_request and (not target_modules or ends_with(name, target_modules))
     ]
-    if binding.missing and not options.allow_partial:
-        raise MaterializeError(
-            f"{adapter.files.label}: {len(binding.missing)} layers that its config targets have no weights\n"
-            f"  first: {binding.missing[0]}\n  {adapter.config.base_note}",
-            "check the base, and that every pipeline stage was saved; or pass --allow-partial to merge what is there",
-        )
     if adapter.config.get("save_projection") is False and (binding.missing or adapter.left_out):
         raise MaterializeError(
             f"{adapter.files.label} cannot be merged in part: its projections are drawn anew, to fit all its layers",

@@ -6,11 +6,12 @@ from peft_materialize.common.errors import MaterializeError
 from peft_materialize.formats.architecture.layout import Layout
 from peft_materialize.formats.tensors.dtypes import FLOATS
 from peft_materialize.formats.tensors.sources import Source, same_values, transposed
+from peft_materialize.merge.inputs.roles import ADAPTER_CONFIG, NEW_EMBEDDINGS
 from peft_materialize.merge.inputs.tokenizer import tokenizer_size
+from peft_materialize.merge.inputs.trainers import ADAPTER_WEIGHTS
 
 from .binding import Binding, Rows
 from .config import ends_with
-from .files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from .keys import module_name, parameter_name
 from .lora import shapes_differ
 
@@ -73,7 +74,7 @@ def _refuse_one_end_of_a_tie(binding: Binding, chosen: dict[str, str]) -> None:
             raise _refuse(
                 binding,
                 f"it saves {parameter}, and does not show whether the tied {absent[0]} was trained with it",
-                f"put it in a folder as {WEIGHTS[0]}, beside the {CONFIG} of its run",
+                f"put it in a folder as {ADAPTER_WEIGHTS[0]}, beside the {ADAPTER_CONFIG} of its run",
             )
 
 

@@ -76,6 +76,7 @@ class LoraReader:
     def __init__(self, adapter: Adapter, layout: Layout, names: Names) -> None:
         self._adapter, self._config, self._layout, self._names = adapter, adapter.config, layout, names
         self.loras: dict[str, Lora] = {}  # by parameter
+        self.ranks: dict[str, int] = {}  # by the key of each A in the file
         self.pieces: dict[Placement, tuple[_Group, float]] = {}
         self._literal: set[str] = set()  # patterns that match a module as its key spells it
         self.rewritten = False  # PEFT could not load these tensors as they are
@@ -156,12 +157,11 @@ class LoraReader:
         nested = group.module if group.module in self._layout.modules else f"{self._layout.prefix}.{group.module}"
         spellings = [name + leaf for name in (group.module, nested, saved.replace(".base_layer", ""), now)]
         stated = self._config.rank(spellings, self._literal)
+        key = self._adapter.spelled(group.keys["A"])
         if stated not in (None, rank):
-            source = "its config" if self._adapter.files.config else "--lora-r"
-            raise self._refuse(
-                f"{self._adapter.spelled(group.keys['A'])} has rank {rank}, but {source} says {stated}",
-                "use the config of the run that saved it" if self._adapter.files.config else f"pass --lora-r {rank}",
-            )
+            hint = "use the config of the run that saved it"
+            raise self._refuse(f"{key} has rank {rank}, but its config says {stated}", hint)
+        self.ranks[key] = rank
         return self._config.scale(spellings, self._literal, rank)
 
     def _parameter(self, group: _Group, module: str) -> str:

@@ -1,7 +1,7 @@
 """Sorting an adapter's keys by what they are, and matching them to the base."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,11 +20,15 @@ from .keys import LORA_KEY, PEFT_PREFIX, TOKENS_KEY, is_shared, module_name, par
 from .lora import LoraReader, is_split_qkv
 from .methods import is_plain_lora
 from .names import Names
-from .reading import Adapter, AdapterOptions
+from .reading import Adapter
 from .unknown_models import refuse_guesses
 
 # PEFT's tasks that add a head, and the ends of their classes' names.
-_HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
+HEAD_CLASSES = {
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+}
 
 
 @dataclass
@@ -101,7 +105,11 @@ def _with_head(
         return best, []
     fitting = {
         one[1].architecture: one
-        for task in (layout.architecture, *_HEADS, f"{re.sub(r'(For[A-Z].*|Model)$', '', layout.architecture)}ForCTC")
+        for task in (
+            layout.architecture,
+            *HEAD_CLASSES,
+            f"{re.sub(r'(For[A-Z].*|Model)$', '', layout.architecture)}ForCTC",
+        )
         for one in candidates(task)
         if not _misfits(adapter, *one[1:]) and _fills_head(layout, *one[1:])
     }
@@ -121,34 +129,23 @@ def _fills_head(before: Layout, layout: Layout, keys: _Sorted) -> bool:
     return set(new) - {*layout.optional, *layout.rearranged_on_load} <= {*keys.whole.values(), *before.shapes}
 
 
-def _check_head_is_saved(
-    adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], layout: Layout
-) -> list[Finding]:
-    """For an adapter that fits the base's own model. A record is proof, but a task_type may just be wrong."""
-    task = adapter.config.task
-    if recorded := adapter.files.run.architecture:
-        task = next((name for name, end in _HEADS.items() if recorded.endswith(end)), None)
-    if task not in _HEADS or layout.architecture is None or layout.architecture.endswith(_HEADS[task]):
-        return []
+def class_with_unsaved_head(binding: Binding, layouts: BaseLayouts, task: str) -> str | None:
+    """Return the task's class if the adapter lacks that class's head, and so fits only the base's own model."""
+    adapter = binding.adapter
+    layout = binding.layout
+    if binding.has_new_head or adapter.left_out or layout.architecture is None:
+        return None
+    if layout.architecture.endswith(HEAD_CLASSES[task]):
+        return None
     try:
-        trained = layouts.of(config, task)
+        trained = layouts.of(binding.config, task)
     except MaterializeError:  # there is no such class for this config
-        return []
-    if not trained.architecture or adapter.left_out or _fills_head(layout, trained, _sort(adapter, trained)):
-        return []
-    cause = f"a {trained.architecture}, but its head started at random in training and went unsaved"
-    hint = "train with that head in modules_to_save, or pass the model that has it as --base"
-    if recorded:
-        raise MaterializeError(f"{adapter.files.label} was trained as {cause}", hint)
-    return [
-        finding(
-            "head-unsaved", f"{adapter.files.label} names the task of {cause}. The output is a {layout.architecture}"
-        )
-    ]
+        return None
+    return None if _fills_head(layout, trained, _sort(adapter, trained)) else trained.architecture
 
 
 def bind(
-    adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, options: AdapterOptions
+    adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, target_modules: Sequence[str]
 ) -> Binding:
     """`config` and `before` describe the model that the adapter is applied to."""
     (config, layout, keys), doubts = _with_head(adapter, layouts, config, before)
@@ -157,9 +154,7 @@ def bind(
         keys.unmatched = [key for key in keys.unmatched if key not in adapter.idle]
     if keys.unmatched:
         raise _unmatched(adapter, layout, keys)
-    if layout is before:
-        doubts += _check_head_is_saved(adapter, layouts, config, layout)
-    binding = Binding(adapter, config, layout, findings=doubts)
+    binding = Binding(adapter, config, layout, has_new_head=layout is not before, findings=doubts)
     embeddings.bind_saved(binding, keys.whole)
     embeddings.bind_rows(binding, keys.tokens)
     if size := embeddings.new_vocabulary(binding):
@@ -168,13 +163,15 @@ def bind(
     embeddings.bind_sizes(binding, before)
     reader = LoraReader(adapter, layout, keys.names)
     reader.read(keys.lora)
-    binding.loras, binding.pieces = reader.loras, set(reader.pieces)
+    binding.loras = reader.loras
+    binding.ranks = reader.ranks
+    binding.pieces = set(reader.pieces)
     embeddings.share_tied_lora(binding)
     _refuse_unmergeable(binding)
     if layout.architecture is None:
         refuse_guesses(binding, layouts.may_have_conv1d)
     _bind_other_method(binding, keys)
-    check_coverage(binding, keys.names, options)
+    check_coverage(binding, keys.names, target_modules)
     binding.verbatim = not reader.rewritten and _is_as_peft_saved_it(binding, keys.names)
     return binding
 
@@ -197,7 +194,7 @@ def _is_as_peft_saved_it(binding: Binding, names: Names) -> bool:
         or adapter.idle
         or adapter.unpacked
         or binding.missing
-        or adapter.files.extras
+        or adapter.files.new_embeddings
         or adapter.files.extra_weights
         or adapter.files.shards
         or not adapter.files.config

@@ -1,18 +1,27 @@
-"""axolotl. It saves the live config.json too, which is read as any run's is."""
-
-from collections.abc import Iterator
+"""axolotl. The config.json that it saves in the run's folder is read by `live_config`."""
 
 from peft_materialize.common.locations.location import Subfolder
-from peft_materialize.common.locations.side_files import holds_weights
+from peft_materialize.common.locations.side_files import CARD, holds_weights
+from peft_materialize.merge.inputs.roles import Role
 
-from .format import RunFacts, TrainerFormat
+from .trainer import RunFacts, Trainer, holds, text_in
 
 
-def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
+def detect(folder: Subfolder) -> bool:
+    return holds(folder, r"tokens_state\.json|relora/") or "axolotl version:" in text_in(folder, CARD)
+
+
+def read(folder: Subfolder) -> RunFacts:
     """ReLoRA merges the adapter into the base at each restart, and saves that base beside the next adapter."""
-    if any(map(holds_weights, (folder / "relora").files)):
-        facts.moved_base = (folder / "relora").name
-        yield "relora/"
+    relora = folder / "relora"
+    if "relora" in folder.folders and any(map(holds_weights, relora.files)):
+        return RunFacts(moved_base=relora)
+    return RunFacts()
 
 
-FORMAT = TrainerFormat(harmless=(r"tokens_state\.json|merged/",), read_run=read_run)
+TRAINER = Trainer(
+    "axolotl",
+    detect,
+    read,
+    files={r"tokens_state\.json": Role.TRAINING_STATE, "merged/": Role.COPY, "relora/": Role.BASE_WEIGHTS},
+)

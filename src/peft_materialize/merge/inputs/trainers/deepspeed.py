@@ -1,24 +1,15 @@
-"""DeepSpeed. It saves into a folder that is named after a tag, and notes the last tag in the file `latest`."""
-
-import re
+"""DeepSpeed. It saves into a folder that is named after a tag, which `sharded.zero_folder` finds."""
 
 from peft_materialize.common.locations.location import Subfolder
+from peft_materialize.merge.inputs.roles import Role
 
-from .format import TrainerFormat
+from .trainer import Trainer, holds
 
-LATEST = "latest"
-_TAG = r"global_step_?(\d+)"
-
-
-def tag_folder(checkpoint: Subfolder) -> Subfolder | None:
-    tags = [name for name in checkpoint.folders if re.fullmatch(_TAG, name)]
-    if len(tags) != 1 and LATEST in checkpoint.files and (file := checkpoint.peek(LATEST)):
-        named = file.read(0, min(file.size, 256)).decode(errors="replace").strip()
-        tags = [name for name in checkpoint.folders if name == named]
-    return checkpoint / tags[0] if len(tags) == 1 else None
+_OWN_FILES = r"global_step_?\d+/|latest|.*mp_rank_\d+_(model|optim)_states\.pt"
 
 
-FORMAT = TrainerFormat(
-    harmless=(rf"{_TAG}/|{LATEST}|.*mp_rank_\d+_(model|optim)_states\.pt",),
-    step_names=(r"global_step(\d+)",),
-)
+def detect(folder: Subfolder) -> bool:
+    return holds(folder, _OWN_FILES)
+
+
+TRAINER = Trainer("DeepSpeed", detect, files={_OWN_FILES: Role.TRAINING_STATE}, step_names=(r"global_step(\d+)",))

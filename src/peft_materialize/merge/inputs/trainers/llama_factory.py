@@ -1,27 +1,15 @@
 """LLaMA-Factory, and TRL's older PPO, which keep a value head outside the adapter."""
 
-import re
-from collections.abc import Iterator
-
-from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.locations.location import Subfolder
+from peft_materialize.merge.inputs.roles import Role
 
-from .format import RunFacts, TrainerFormat
+from .trainer import Trainer, holds
 
-
-def value_head(label: str) -> Finding:
-    message = (
-        f"{label} has a trained value head, which transformers and vLLM have no place for. "
-        "The output is the language model alone, and gives no reward"
-    )
-    return finding("value-head", message)
+_VALUE_HEAD = r"value_head\.(safetensors|bin)"
 
 
-def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
-    for name in folder.files:
-        if re.fullmatch(r"value_head\.(safetensors|bin)", name):
-            facts.findings.append(value_head(f"{folder.label}/{name}"))
-            yield name
+def detect(folder: Subfolder) -> bool:
+    return holds(folder, _VALUE_HEAD)
 
 
-FORMAT = TrainerFormat(read_run=read_run)
+TRAINER = Trainer("LLaMA-Factory", detect, files={_VALUE_HEAD: Role.VALUE_HEAD})

@@ -2,26 +2,41 @@
 
 import re
 
-from peft_materialize.common.files.text import CONFIG_LIMIT
 from peft_materialize.common.locations.location import Subfolder
+from peft_materialize.merge.inputs.roles import Role
 
-from .format import Prompt, TrainerFormat
+from .trainer import Prompt, RunFacts, Trainer, holds, text_in
 
 _SETTINGS = "config.yaml"
-_WEIGHTS, _TOKENIZER = "policy/weights", "policy/tokenizer"
+_TRAINING_INFO = "training_info.json"
+_WEIGHTS = "policy/weights"
+_TOKENIZER = "policy/tokenizer"
 _MODEL = f"{_WEIGHTS}/model"
 
 
-def read_prompt(folder: Subfolder) -> Prompt | None:
-    """NeMo-RL's settings name a file on the training machine."""
-    if not {_SETTINGS, "training_info.json"} <= {*folder.files} or not (file := folder.peek(_SETTINGS)):
-        return None
-    settings = file.read(0, min(file.size, CONFIG_LIMIT)).decode(errors="replace")
-    named = re.search(r"(?m)^ *system_prompt(?:_file)?: +(?!null\b|~)(\S.*)$", settings)
-    return Prompt(file.label, not_served=f"the system prompt {named[1]:.80}") if named else None
+def detect(folder: Subfolder) -> bool:
+    return holds(folder, r"(automodel_peft_config|training_info|fqn_to_\w+)\.json|step_scheduler\.pt")
 
 
-FORMAT = TrainerFormat(
+def read(folder: Subfolder) -> RunFacts:
+    """NeMo-RL's settings name the system prompt by a file on the training machine."""
+    if _TRAINING_INFO not in folder.files:
+        return RunFacts()
+    named = re.search(r"(?m)^ *system_prompt(?:_file)?: +(?!null\b|~)(\S.*)$", text_in(folder, _SETTINGS))
+    if not named:
+        return RunFacts()
+    return RunFacts(prompt=Prompt(f"{folder.label}/{_SETTINGS}", not_served=f"the system prompt {named[1]:.80}"))
+
+
+TRAINER = Trainer(
+    "NeMo",
+    detect,
+    read,
+    files={
+        r"config\.yaml": Role.RUN_SETTINGS,
+        r"(automodel_peft_config|training_info|losses|fqn_to_\w+)\.json": Role.TRAINING_STATE,
+        r"(step_scheduler|train_dataloader)\.pt|(optim|rng|dataloader)/": Role.TRAINING_STATE,
+    },
     adapter_places={"model": ("model",), _MODEL: (_TOKENIZER, _MODEL)},
     model_places={
         "model": ("model",),
@@ -35,9 +50,4 @@ FORMAT = TrainerFormat(
         _WEIGHTS: (_TOKENIZER,),
     },
     step_names=(r"epoch_\d+_step_(\d+)",),
-    harmless=(
-        r"(automodel_peft_config|training_info|losses|fqn_to_\w+)\.json",
-        r"(step_scheduler|train_dataloader)\.pt|(optim|rng|dataloader)/",
-    ),
-    read_prompt=read_prompt,
 )

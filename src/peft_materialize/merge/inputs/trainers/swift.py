@@ -1,8 +1,6 @@
 """ms-swift. With a LoRA it saves no tokenizer and no config: what it changed in them is in args.json alone."""
 
 import json
-import math
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,28 +10,71 @@ from peft_materialize.common.files.digests import LocalFile
 from peft_materialize.common.files.text import CONFIG_LIMIT, decode
 from peft_materialize.common.findings import finding
 from peft_materialize.common.locations.location import LocalFolder, Subfolder
+from peft_materialize.merge.inputs.roles import Role
 
-from .format import Config, Prompt, RunFacts, TrainerFormat
+from .trainer import STRETCHED_ROPES, Config, Prompt, RunFacts, Trainer, lacks_factor
 
 _ARGUMENTS = "args.json"
-_STRETCHING = ("linear", "dynamic", "yarn")  # the kinds of RoPE that need a factor
+_OWN_KEYS = {"swift_version", "tuner_type", "train_type", "new_special_tokens", "rope_scaling"}
+
+
+def detect(folder: Subfolder) -> bool:
+    return "additional_config.json" in folder.files or _arguments(folder) is not None
+
+
+def read(folder: Subfolder) -> RunFacts:
+    arguments = _arguments(folder)
+    if arguments is None:
+        return RunFacts()
+    label = f"{folder.label}/{_ARGUMENTS}"
+    findings = []
+
+    stated_tokens = arguments.get("new_special_tokens") or []
+    tokens = _tokens(stated_tokens, folder)
+    if tokens is None:
+        message = f"{label}: new_special_tokens is {stated_tokens!r:.300}, which cannot be read, and was not added"
+        findings.append(finding("arguments-lost", message, "copy that file into the checkpoint"))
+
+    changes = _rope_changes(arguments)
+    if changes is None:
+        stated_rope = arguments["rope_scaling"]
+        message = (
+            f"{label}: rope_scaling is {stated_rope!r:.80}, with no factor or max_model_len, and was not carried over"
+        )
+        findings.append(finding("arguments-lost", message))
+        changes = {}
+    if arguments.get("problem_type"):
+        changes["problem_type"] = arguments["problem_type"]
+
+    revision = arguments.get("model_revision")
+    is_pinned = isinstance(revision, str) and revision != "master"  # ModelScope's name for the main branch
+    return RunFacts(
+        added_tokens=tuple(tokens or ()),
+        text_changes=changes,
+        base_revision=revision if is_pinned else None,
+        quantization=_quantization(arguments),
+        prompt=_prompt(arguments, folder),
+        findings=tuple(findings),
+    )
 
 
 def _arguments(folder: Subfolder) -> Config | None:
-    """None if there are none of ms-swift's. A damaged file is then named as one that was not used."""
-    if _ARGUMENTS in folder.files:
-        file = folder.open(_ARGUMENTS)
-        with suppress(MaterializeError):
-            arguments = file.read_object()
-            if arguments.keys() & {"swift_version", "tuner_type", "train_type", "new_special_tokens", "rope_scaling"}:
-                return arguments
+    """Return None if the folder has no arguments of ms-swift's. A damaged file is then named as an unknown one."""
+    if _ARGUMENTS not in folder.files:
+        return None
+    file = folder.open(_ARGUMENTS)
+    with suppress(MaterializeError):
+        arguments = file.read_object()
+        if arguments.keys() & _OWN_KEYS:
+            return arguments
     return None
 
 
 def _text_of(path: str, folder: Subfolder) -> str | None:
-    """An argument that ends in .txt names a file. Only a checkpoint on this machine may name one outside itself."""
+    """Read the file that an argument names. Only a checkpoint on this machine may name one outside itself."""
+    name = path.rpartition("/")[2]
     with suppress(OSError, ValueError, MaterializeError):
-        if (name := path.rpartition("/")[2]) in folder.files:
+        if name in folder.files:
             file = folder.open(name)
         elif isinstance(folder.location, LocalFolder):
             file = LocalFile(Path(path).absolute())
@@ -44,91 +85,79 @@ def _text_of(path: str, folder: Subfolder) -> str | None:
 
 
 def _tokens(stated: Any, folder: Subfolder) -> list[str] | None:
-    """None if they cannot be known."""
-    entries, tokens = [stated] if isinstance(stated, str) else stated, []
+    """Return the added tokens, or None if they cannot be known. An entry that ends in .txt names a file of them."""
+    entries = [stated] if isinstance(stated, str) else stated
     if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
         return None
+    tokens = []
     for entry in entries:
         if not entry.endswith(".txt"):
             tokens.append(entry)
-        elif (text := _text_of(entry, folder)) is not None:
-            tokens += text.split()
-        else:
+            continue
+        text = _text_of(entry, folder)
+        if text is None:
             return None
+        tokens += text.split()
     return tokens
 
 
-def _rope(stated: Any, length: Any) -> Config | None:
-    """None if it cannot be known. It may still lack its factor, which takes the base's config."""
-    if isinstance(stated, str):
+def _rope_changes(arguments: Config) -> Config | None:
+    """Return the config's fields that RoPE scaling set, or None if they cannot be known."""
+    rope = arguments.get("rope_scaling")
+    if not rope:
+        return {}
+    if isinstance(rope, str):
         with suppress(ValueError):
-            stated = {"type": stated} if stated in _STRETCHING else json.loads(stated)
-    if not isinstance(stated, dict):
+            rope = {"type": rope} if rope in STRETCHED_ROPES else json.loads(rope)
+    if not isinstance(rope, dict):
         return None
-    return stated if type(length) is int or not _lacks_factor(stated) else None
+    length = arguments.get("max_model_len")
+    if type(length) is int:
+        return {"rope_scaling": rope, "max_position_embeddings": length}
+    return None if lacks_factor(rope) else {"rope_scaling": rope}
 
 
-def _lacks_factor(rope: Config) -> bool:
-    return rope.get("rope_type", rope.get("type")) in _STRETCHING and "factor" not in rope
-
-
-def with_rope_factor(rope: Config, length: int | None, base: Config) -> Config:
-    """The least whole factor that stretches the original context to `length`. `base` is the language model's config."""
-    if not length or not _lacks_factor(rope):
-        return rope
-    own, key = base.get("rope_parameters") or {}, "original_max_position_embeddings"
-    original = rope.get(key) or own.get(key) or int(base.get("max_position_embeddings", length) // own.get("factor", 1))
-    return rope | {key: original, "factor": max(float(math.ceil(length / original)), 1.0)}
-
-
-def read_run(folder: Subfolder, facts: RunFacts) -> Iterator[str]:
-    if (arguments := _arguments(folder)) is None:
-        return
-    yield _ARGUMENTS
-    label, length = f"{folder.label}/{_ARGUMENTS}", arguments.get("max_model_len")
-    if (tokens := _tokens(stated := arguments.get("new_special_tokens") or [], folder)) is not None:
-        facts.added_tokens = tokens
-    else:
-        message = f"{label}: new_special_tokens is {stated!r:.300}, which cannot be read, and was not added"
-        facts.findings.append(finding("arguments-lost", message, "copy that file into the checkpoint"))
-    if (stated := arguments.get("rope_scaling")) and (rope := _rope(stated, length)):
-        facts.text_changes["rope_scaling"] = rope
-        facts.text_changes |= {"max_position_embeddings": length} if type(length) is int else {}
-    elif stated:
-        message = f"{label}: rope_scaling is {stated!r:.80}, with no factor or max_model_len, and was not carried over"
-        facts.findings.append(finding("arguments-lost", message))
-    if arguments.get("problem_type"):
-        facts.text_changes["problem_type"] = arguments["problem_type"]
-    if isinstance(revision := arguments.get("model_revision"), str) and revision != "master":  # ModelScope's main
-        facts.base_revision = revision
-    if method := arguments.get("quant_method"):
-        bits = {f"load_in_{arguments.get('quant_bits')}bit": True} if method == "bnb" else {}
-        own = {name: value for name, value in arguments.items() if name.startswith("bnb_4bit_")}
-        facts.quantization = {"quant_method": "bitsandbytes" if method == "bnb" else method} | bits | own
-
-
-def read_prompt(folder: Subfolder) -> Prompt | None:
-    """It formats samples with a template of its own, and never changes the tokenizer's."""
-    arguments = _arguments(folder)
-    if arguments is None or arguments.get("use_chat_template") is False:
+def _quantization(arguments: Config) -> Config | None:
+    method = arguments.get("quant_method")
+    if not method:
         return None
-    system, template, usual = arguments.get("system"), arguments.get("template"), arguments.get("model_meta")
+    if method != "bnb":
+        return {"quant_method": method}
+    settings = {name: value for name, value in arguments.items() if name.startswith("bnb_4bit_")}
+    return {"quant_method": "bitsandbytes", f"load_in_{arguments.get('quant_bits')}bit": True} | settings
+
+
+def _prompt(arguments: Config, folder: Subfolder) -> Prompt | None:
+    """ms-swift formats samples with a template of its own, and never changes the tokenizer's."""
+    if arguments.get("use_chat_template") is False:
+        return None
     not_served = None
+    system = arguments.get("system")
     if isinstance(system, str) and system.endswith(".txt"):
-        system, not_served = (text, None) if (text := _text_of(system, folder)) else (None, f"the prompt in {system}")
+        path = system
+        system = _text_of(path, folder) or None
+        if system is None:
+            not_served = f"the prompt in {path}"
     if system == "":
         not_served = "an empty system prompt, which turns off the template's own"
-    if prefix := arguments.get("response_prefix"):
-        not_served = f"the response prefix {prefix!r:.80}"
-    if template and isinstance(usual, str) and "template=" in usual and repr(template) not in usual:
+    if arguments.get("response_prefix"):
+        not_served = f"the response prefix {arguments['response_prefix']!r:.80}"
+    template = arguments.get("template")
+    model_meta = arguments.get("model_meta")
+    if template and isinstance(model_meta, str) and "template=" in model_meta and repr(template) not in model_meta:
         not_served = f"the template {template}, which is not the model's own"
     is_chat = bool(template) and arguments.get("task_type") in (None, "causal_lm")
     return Prompt(f"{folder.label}/{_ARGUMENTS}", system if isinstance(system, str) else None, not_served, is_chat)
 
 
-FORMAT = TrainerFormat(
-    harmless=(r"(additional_config|configuration|ckpt_state)\.json",),
-    fields=("lorap_lr_ratio", "lorap_emb_lr", "lora_dtype"),
-    read_run=read_run,
-    read_prompt=read_prompt,
+TRAINER = Trainer(
+    "ms-swift",
+    detect,
+    read,
+    files={
+        r"args\.json": Role.RUN_SETTINGS,
+        r"vit\.safetensors": Role.EXTRA_WEIGHTS,  # its lora_llm tuner trains the vision tower whole
+        r"(additional_config|configuration|ckpt_state)\.json": Role.TRAINING_STATE,
+    },
+    config_fields=("lorap_lr_ratio", "lorap_emb_lr", "lora_dtype"),
 )

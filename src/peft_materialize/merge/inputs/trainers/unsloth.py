@@ -3,37 +3,59 @@
 from typing import Any
 
 from peft_materialize.common.errors import MaterializeError
+from peft_materialize.formats.tensors.sources import Tensors
 
-from .format import TrainerFormat
+from .trainer import Config, Dialect, Trainer
 
-_FIELD, _DETAIL = "lora_B_layout", "unsloth_fused_expert_lora"
-_GROUPED, _AS_PEFT = "grouped_by_expert", "rank_major"
+_LAYOUT = "lora_B_layout"
+_DETAIL = "unsloth_fused_expert_lora"
+_GROUPED = "grouped_by_expert"
+_AS_PEFT = "rank_major"
 
 
-def rewrite_config(config: dict[str, Any], label: str) -> dict[str, Any]:
-    """Its markers become `grouped_experts`: the names of such parameters, with "*" for all, and whether each is."""
+def _auto_mapping(config: Config) -> Config:
     mapping = config.get("auto_mapping")
-    mapping = mapping if isinstance(mapping, dict) else {}
+    return mapping if isinstance(mapping, dict) else {}
+
+
+def _is_its_adapter(config: Config, tensors: Tensors) -> bool:
+    return any(name in config or name in _auto_mapping(config) for name in (_LAYOUT, _DETAIL, "unsloth_fixed"))
+
+
+def _translate_config(config: Config, label: str) -> Config:
+    """Turn its markers into `grouped_experts`, which says for each parameter, or "*" for all, whether B is packed."""
+    mapping = _auto_mapping(config)
     layouts: dict[str, Any] = {}
-    if mapping.get("unsloth_fixed") and config.get("target_parameters"):  # it wrote no marker at first
+    if mapping.get("unsloth_fixed") and config.get("target_parameters"):  # its first releases wrote no marker
         layouts["*"] = _GROUPED
-    for source in (mapping, config):
-        detail = source.get(_DETAIL) or {}
-        try:
-            for holder in (source, detail):
-                layouts |= {"*": holder[_FIELD]} if holder.get(_FIELD) else {}
-            layouts |= {name: entry[_FIELD] for name, entry in detail.get("parameters", {}).items()}
-            is_known = detail.get("lora_A_layout", _GROUPED) == _GROUPED and {*layouts.values()} <= {_GROUPED, _AS_PEFT}
-        except (AttributeError, KeyError, TypeError):
-            is_known = False
-        if not is_known:
+    for section in (mapping, config):
+        stated = _layouts_in(section)
+        if stated is None:
+            shown = section.get(_LAYOUT) or section.get(_DETAIL)
             raise MaterializeError(
-                f"{label}: Unsloth's {_FIELD} is of a kind that is not known: {source.get(_FIELD) or detail!r:.200}",
-                "merge it with Unsloth",
+                f"{label}: Unsloth's {_LAYOUT} is of a kind that is not known: {shown!r:.200}", "merge it with Unsloth"
             )
+        layouts |= stated
     if _GROUPED not in layouts.values():
         return config
     return config | {"grouped_experts": {name: layout == _GROUPED for name, layout in layouts.items()}}
 
 
-FORMAT = TrainerFormat(fields=(_FIELD, _DETAIL, "grouped_experts", "unsloth_version"), rewrite_config=rewrite_config)
+def _layouts_in(section: Config) -> dict[str, str] | None:
+    """Return the layouts of B that one section of the config states, or None if we do not know one of them."""
+    detail = section.get(_DETAIL) or {}
+    try:
+        for_all = detail.get(_LAYOUT) or section.get(_LAYOUT)
+        layouts = {"*": for_all} if for_all else {}
+        layouts |= {name: entry[_LAYOUT] for name, entry in detail.get("parameters", {}).items()}
+        is_known = detail.get("lora_A_layout", _GROUPED) == _GROUPED and {*layouts.values()} <= {_GROUPED, _AS_PEFT}
+    except (AttributeError, KeyError, TypeError):
+        return None
+    return layouts if is_known else None
+
+
+TRAINER = Trainer(
+    "Unsloth",
+    dialect=Dialect(_is_its_adapter, _translate_config),
+    config_fields=(_LAYOUT, _DETAIL, "grouped_experts", "unsloth_version"),
+)

@@ -21,7 +21,7 @@ from peft_materialize.common.progress import Progress
 from peft_materialize.common.version import __version__
 from peft_materialize.formats.architecture.quiet import building
 from peft_materialize.formats.tensors.sources import InMemory, Source
-from peft_materialize.merge.checks.hashes import changed_files, foreign_files, stray_settings
+from peft_materialize.merge.checks.hashes import changed_files, files_of_model, foreign_files, stray_settings
 from peft_materialize.merge.compute.plan import output_dtype
 from peft_materialize.merge.inputs.base import Base, open_base
 from peft_materialize.merge.inputs.ties import BaseLayouts
@@ -99,7 +99,7 @@ def _add_provenance(writer: Any, folder: Path, outtype: str, policy: Policy, pro
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if not (manifest := read_manifest(folder)):
         return
-    changed = changed_files(folder, manifest, None, progress)
+    changed = changed_files(folder, files_of_model(manifest), None, progress)
     if name := next(filter(holds_weights, changed), None):
         raise CheckFailed(
             f"{folder} differs from its manifest: {name} {changed[name]}", "merge it again, with --rehash"

@@ -1,18 +1,29 @@
 """What our own manifests say of stages: one that the base holds already, or one that was left out."""
 
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from peft_materialize.common.errors import MaterializeError
-from peft_materialize.common.files.digests import LocalFile, sha256_of
+from peft_materialize.common.files.digests import sha256_of
 from peft_materialize.common.files.publish import MANIFEST
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.locations.location import LocalFolder, Location
-from peft_materialize.merge.inputs.adapters.config import AdapterConfig
-from peft_materialize.merge.inputs.adapters.files import AdapterFiles
+from peft_materialize.merge.inputs.adapters.files import WEIGHTS_ROLE
+from peft_materialize.merge.inputs.adapters.reading import read_config
 from peft_materialize.merge.inputs.base import Base
+from peft_materialize.merge.inputs.scan.checkpoint import Checkpoint
 from peft_materialize.merge.manifest import MergeManifest, parse_manifest
+
+
+def merge_trained_on(checkpoint: Checkpoint, hub_only: bool) -> MergeManifest | None:
+    """Return the manifest in the folder that an adapter names as its base, if that is a merge on this machine."""
+    named = read_config(checkpoint.adapter).get("base_model_name_or_path")
+    if hub_only or not named:
+        return None
+    try:
+        return _manifest_in(LocalFolder(Path(named)))
+    except (OSError, ValueError, MaterializeError):  # it may be a Hub id, gone, or outside a server's folder
+        return None
 
 
 def _manifest_in(location: Location) -> MergeManifest | None:
@@ -23,43 +34,46 @@ def _manifest_in(location: Location) -> MergeManifest | None:
     return manifest if isinstance(manifest, MergeManifest) else None
 
 
-def merge_trained_on(files: AdapterFiles, config: AdapterConfig, hub_only: bool) -> MergeManifest | None:
-    """The manifest in the folder that an adapter names as its base, if that is a merge on this machine."""
-    named = config.get("base_model_name_or_path")
-    if hub_only or not named:
-        return None
-    try:
-        folder = Path(str(named))
-        saved = files.weights.path.stat().st_mtime if isinstance(files.weights, LocalFile) else math.inf
-        was_replaced_since = (folder / MANIFEST).stat().st_mtime > saved
-        return None if was_replaced_since else _manifest_in(LocalFolder(folder))
-    except (OSError, ValueError, MaterializeError):  # it may be a Hub id, gone, or outside a server's folder
-        return None
-
-
 def stages_of(manifest: MergeManifest | None) -> dict[str, str]:
-    """The digest of each adapter's weights that changed the merge -> where that adapter was."""
+    """Return the path of each adapter that changed a merge, by the digest of its weights."""
     if manifest is None:
         return {}
-    digests, scales = manifest.contents.get("adapters", ()), manifest.options.get("scale", ())
-    stages = zip(digests, manifest.adapters, scales, strict=False)
-    return {files["weights"]: adapter.path for files, adapter, scale in stages if scale > 0 and "weights" in files}
+    digests = manifest.contents.get("adapters", ())
+    scales = manifest.options.get("scale", ())
+    stages = {}
+    for files, adapter, scale in zip(digests, manifest.adapters, scales, strict=False):
+        if scale > 0 and WEIGHTS_ROLE in files:
+            stages[files[WEIGHTS_ROLE]] = adapter.path
+    return stages
 
 
-def held_by_base(base: Base, adapters: Sequence[AdapterFiles], scales: Sequence[float]) -> Iterator[Finding]:
+def held_by_base(base: Base, checkpoints: Sequence[Checkpoint], scales: Sequence[float]) -> Iterator[Finding]:
+    """Name each adapter that the base, being one of our merges, has in it already."""
     in_base = stages_of(_manifest_in(base.location))
-    for files, scale in zip(adapters, scales, strict=True):
-        if in_base and scale > 0 and sha256_of(files.weights) in in_base:
-            message = f"{base.label} is a merge that already holds {files.label}, so that change is applied twice"
+    for checkpoint, scale in zip(checkpoints, scales, strict=True):
+        if in_base and scale > 0 and sha256_of(checkpoint.adapter.weights) in in_base:
+            message = f"{base.label} is a merge that already holds {checkpoint.label}, so that change is applied twice"
             yield finding("applied-twice", message)
 
 
 def missing_stages(
-    base: Base, files: AdapterFiles, trained_on: MergeManifest | None, earlier: Sequence[AdapterFiles]
+    base: Base, checkpoint: Checkpoint, trained_on: MergeManifest | None, earlier: Sequence[Checkpoint]
 ) -> Iterator[Finding]:
-    """`earlier` has the adapters that are applied before `files`."""
-    if trained_on and trained_on.base_model == base.label:
-        given = {sha256_of(one.weights) for one in earlier}
-        if absent := [path for digest, path in stages_of(trained_on).items() if digest not in given]:
-            message = f"{files.label} was trained on a merge of {absent[0]}, and that stage is left out"
-            yield finding("stage-missing", message)
+    """Name a stage of the merge that the adapter was trained on, if it is not among those applied `earlier`.
+
+    A folder that has held several merges does not show which of them the adapter saw. Any earlier stage that the user
+    gives then settles it.
+    """
+    if trained_on is None or trained_on.base_model != base.label:
+        return
+    if trained_on.replaced_another:
+        if not earlier:
+            named = read_config(checkpoint.adapter).get("base_model_name_or_path")
+            message = f"{checkpoint.label} was trained on {named}, which has held more than one merge"
+            yield finding("stage-missing", message, "give the adapters of the one that it was trained on first")
+        return
+    given = {sha256_of(stage.adapter.weights) for stage in earlier}
+    absent = [path for digest, path in stages_of(trained_on).items() if digest not in given]
+    if absent:
+        message = f"{checkpoint.label} was trained on a merge of {absent[0]}, and that stage is left out"
+        yield finding("stage-missing", message)

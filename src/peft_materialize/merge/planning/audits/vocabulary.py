@@ -12,7 +12,7 @@ from peft_materialize.merge.inputs.base import Base
 from peft_materialize.merge.inputs.tokenizer import (
     SETTINGS,
     TOKENIZER,
-    Side,
+    SideFiles,
     added_tokens,
     has_vocabulary,
     special_token,
@@ -39,7 +39,7 @@ def tokens_without_rows(trained: AdapterFiles | Base, base: Base, layout: Layout
         yield finding("unusable-tokens", f"{message}: the rest cannot be used")
 
 
-def _chat_templates(files: Side) -> str:
+def _chat_templates(files: SideFiles) -> str:
     """The text of all of them, to search."""
     own = [file for name, file in files.items() if TEMPLATE.fullmatch(name)]
     contents = (file if isinstance(file, bytes) else file.read(0, file.size) for file in own)
@@ -75,7 +75,7 @@ def lost_tokens(adapters: Sequence[AdapterFiles]) -> Iterator[Finding]:
                 )
 
 
-def blended_tokenizers(first: Side, second: Side) -> Iterator[Finding]:
+def blended_tokenizers(first: SideFiles, second: SideFiles) -> Iterator[Finding]:
     ours, theirs = ({index: token for token, index in vocabulary(files).items()} for files in (first, second))
     if differing := sorted(index for index in ours.keys() & theirs.keys() if ours[index] != theirs[index]):
         index = differing[0]

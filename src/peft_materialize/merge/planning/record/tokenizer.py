@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from peft_materialize.common.errors import MaterializeError, library_errors
-from peft_materialize.common.files.cache_folder import recall, remember
 from peft_materialize.common.files.digests import digest_of, sha256_of
+from peft_materialize.common.files.memo import Memo
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.locations.side_files import is_tokenizer_file
 from peft_materialize.merge.inputs.adapters.record import TrainerRecord, encode
-from peft_materialize.merge.inputs.tokenizer import NOTES, Side, has_vocabulary
+from peft_materialize.merge.inputs.tokenizer import MEMO_FOLDER, SideFiles, has_vocabulary
+
+_TOKENS = Memo(MEMO_FOLDER, "tokens", list[list[int]])
 
 
-def check_tokenizer(record: TrainerRecord, side_files: Side, size: int, trusts_code: bool) -> Iterator[Finding]:
+def check_tokenizer(record: TrainerRecord, side_files: SideFiles, size: int, trusts_code: bool) -> Iterator[Finding]:
     """`size` is the output's number of embedding rows."""
     recorded = {sample.text: sample.tokens for sample in record.samples if sample.text}
     if not recorded or not has_vocabulary(side_files):
@@ -28,7 +30,7 @@ def check_tokenizer(record: TrainerRecord, side_files: Side, size: int, trusts_c
         yield finding("tokenizer-differs", message)
 
 
-def _tokens(texts: list[str], side_files: Side, size: int, trusts_code: bool) -> list[list[int]]:
+def _tokens(texts: list[str], side_files: SideFiles, size: int, trusts_code: bool) -> list[list[int]]:
     """Remembered, since a run's checkpoints share their tokenizer, and loading one takes seconds."""
     import importlib.metadata  # slow to import
 
@@ -39,13 +41,10 @@ def _tokens(texts: list[str], side_files: Side, size: int, trusts_code: bool) ->
     }
     digests = {name: sha256_of(file) for name, file in files.items()}
     note = digest_of(["tokens", texts, size, digests, trusts_code, importlib.metadata.version("transformers")])
-    if (found := recall(NOTES, note)) is None or "tokens" not in found:
-        remember(NOTES, note, found := {"tokens": _tokenize(texts, files, size, trusts_code)})
-    tokens: list[list[int]] = found["tokens"]
-    return tokens
+    return _TOKENS.recall_or_compute(note, lambda: _tokenize(texts, files, size, trusts_code))
 
 
-def _tokenize(texts: list[str], files: Side, size: int, trusts_code: bool) -> list[list[int]]:
+def _tokenize(texts: list[str], files: SideFiles, size: int, trusts_code: bool) -> list[list[int]]:
     from transformers import AutoTokenizer
 
     from peft_materialize.formats.architecture.quiet import building

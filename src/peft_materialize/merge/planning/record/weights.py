@@ -1,6 +1,5 @@
 """Reading a merge's own weights at the places of the trainer's fingerprints."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -22,7 +21,7 @@ from peft_materialize.merge.inputs.adapters.names import Names
 from peft_materialize.merge.inputs.adapters.record import Fingerprint, read_trainer_record
 from peft_materialize.merge.planning.adapter_plan import AdapterPlanner
 from peft_materialize.merge.planning.audits.fingerprints import Pair, differing_weights, other_weights
-from peft_materialize.merge.planning.inputs import Inputs
+from peft_materialize.merge.planning.resolve import Inputs
 
 Tensors = Mapping[str, PlannedTensor]
 _REQUESTS_AT_ONCE = 16
@@ -35,13 +34,13 @@ def check_fingerprints(inputs: Inputs, bindings: list[Binding], progress: Progre
     def after(*stages: int) -> Tensors:
         if not stages:
             return {name: PlannedTensor(name, source, source.dtype) for name, source in inputs.base.tensors.items()}
-        recipe = dataclasses.replace(inputs.recipe, scale=(1.0,) * len(stages), combine=None)
-        some = dataclasses.replace(inputs, adapters=[inputs.adapters[stage] for stage in stages], recipe=recipe)
-        return AdapterPlanner(some, progress).ready_plan().tensors
+        return AdapterPlanner(inputs.spec.of_stages(*stages), progress).ready_plan().tensors
 
     for index, binding in enumerate(bindings):
         files = binding.adapter.files
-        if not files.run.record or not (fingerprints := read_trainer_record(files.run.record).fingerprints):
+        record = inputs.adapters[index].run.record
+        fingerprints = read_trainer_record(record).fingerprints if record else {}
+        if not fingerprints:
             continue
         earlier = () if inputs.recipe.combine else tuple(range(index))
         if any(inputs.recipe.scale[stage] != 1 or bindings[stage].adapter.left_out for stage in earlier):
