@@ -152,11 +152,13 @@ def write_record(folder, base, config):
     from transformers import AutoTokenizer
 
     from peft_materialize.merge.inputs.adapters.record import RECORD, Sample, TrainerRecord, encode
-    from peft_materialize.trainer.weights import _fingerprint
+    from peft_materialize.trainer.shards import _local_weight
+    from peft_materialize.trainer.weights import _join_samples, _sample_shard
 
     model = SimpleNamespace(added_tokens=[], vocabulary_size=config["vocab_size"])
     files = [safe_open(path, "pt") for path in base.glob("*.safetensors")]
-    prints = {name: _fingerprint(name, file.get_tensor(name), model) for file in files for name in file.offset_keys()}
+    weights = (_local_weight(name, file.get_tensor(name), False) for file in files for name in file.offset_keys())
+    prints = {weight.key: _join_samples([_sample_shard(weight.key, weight, model)]) for weight in weights}
     tokens = encode(AutoTokenizer.from_pretrained(folder), "abcd" * 8, config["vocab_size"])
     record = TrainerRecord(config, None, "bfloat16", [Sample("abcd" * 8, tokens, [], [], [])], fingerprints=prints)
     (folder / RECORD).write_bytes(msgspec.json.encode(record))
