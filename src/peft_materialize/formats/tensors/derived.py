@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .dtypes import Shape
 from .sources import Computed, Source
@@ -33,11 +33,21 @@ class Assembled(Computed):
     def compute(self) -> torch.Tensor:
         import torch
 
-        result = torch.zeros(self._stack, dtype=torch.float32, device="cpu")
+        return torch.from_numpy(self._compute_floats())
+
+    def floats(self, start: int, stop: int) -> Any:
+        return self._kept("numpy", self._compute_floats)[start:stop]
+
+    def _compute_floats(self) -> Any:
+        """Assemble the flattened tensor in numpy. There may be a block for each expert, and torch is slower on each."""
+        import numpy
+
+        result = numpy.zeros(self._stack, numpy.float32)
         for values, matrix, row, column, factor in self._blocks:
             rows, columns = values.shape
-            result[matrix, row : row + rows, column : column + columns] = values.load().float() * factor
-        return result.permute(self._order)
+            block = values.floats(0, values.numel).reshape(rows, columns)
+            result[matrix, row : row + rows, column : column + columns] = block if factor == 1 else block * factor
+        return result.transpose(self._order).ravel()
 
 
 class Product(Computed):
