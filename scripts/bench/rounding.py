@@ -215,7 +215,7 @@ def fp8_with_gains(weight, change):
 
     def try_gains(gains):
         pairs = [(rounded(gains) - weight, change), (change, change), (weight, weight)]
-        return Trial(*((first * second).sum(0, keepdim=True).numpy() for first, second in pairs))
+        return Trial(*((first * second).sum(0, keepdim=True).double().numpy() for first, second in pairs))
 
     ones = numpy.ones((1, weight.shape[1]), numpy.float32)
     nearest = try_gains(ones).measure()

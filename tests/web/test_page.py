@@ -407,6 +407,25 @@ def test_cancel_gets_through_while_seven_tabs_wait(serve, hub, gate):
 
 
 @pytest.mark.slow
+def test_it_tells_the_truth_about_a_commit_that_is_late_or_loses_a_race(serve, hub, gate):
+    hub.fault = lambda request: None if "/commit/" not in request or gate.wait(300) else 500
+    page = serve()
+    page.choose(HUB)
+    page.fill(adapter="org/adapter", destination="me/late")
+    page.find("#merge").click()
+    until(lambda: hub.requests("me/late/commit"), 90)
+    assert "Not merged" not in page.press("cancel", "Outcome unknown:")
+
+    page.fill(destination="me/raced")
+    page.find("#merge").click()
+    until(lambda: hub.requests("me/raced/commit"), 90)
+    hub.repos["me/raced"].commit({"model.safetensors": b"the winner's"})
+    gate.set()
+    assert "412" not in page.shows("another commit landed in me/raced")
+    until(lambda: "model.safetensors" in hub.repos["me/late"].files)
+
+
+@pytest.mark.slow
 def test_the_buttons_are_legible_in_both_themes(serve):
     from selenium.webdriver import ActionChains
 

@@ -129,11 +129,16 @@ def test_on_a_float_base_both_checks_compare_with_that_base_in_fp8(case):
     assert logits(load_compressed("llama", one.output)).equal(logits(load_compressed("llama", untrained)))
 
 
-@pytest.mark.parametrize("rounding", ["auto"])
+@pytest.mark.parametrize("rounding", ["auto", "stochastic"])
 def test_noise_that_swamps_the_change_is_a_doubt(case, rounding):
     one = faintly_trained(case, None, std=0.02)
     assert codes(one.merge(quantize="fp8", rounding=rounding, scale=0.05, strict=True)) == []
     one.found("rounding-noise", "swamps the change", "drop --quantize", quantize="fp8", rounding=rounding, scale=1e-3)
+    manifest = read_json(one.output / "merge_manifest.json")
+    assert manifest["delta_kept"] is None
+    assert manifest["rounding_noise"] > 50
+    with pytest.raises(CheckFailed, match="swamps the change"):
+        one.merge(quantize="fp8", rounding=rounding, scale=1e-3, min_delta_kept=0.5)
 
 
 @pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC"])

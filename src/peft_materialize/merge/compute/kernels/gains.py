@@ -37,7 +37,7 @@ _USABLE = _Tolerance(of_tensor=0.05, of_inputs=0.35)  # this will do once the tr
 
 
 class Trial(NamedTuple):
-    """The outcome of rounding with some gains: the three sums of a `Measure`, separately for each input."""
+    """The outcome of rounding with some gains: the three sums of a `Measure`, separately for each input, in fp64."""
 
     kept: Array
     delta: Array
@@ -76,7 +76,7 @@ def solve_gains(try_gains: Callable[[Array], Trial], shape: tuple[int, int], est
         best = best or trial
         is_better = abs(trial.kept - trial.delta) <= abs(best.kept - best.delta)
         best_gains = numpy.where(is_better, gains, best_gains)
-        best = trial._replace(kept=numpy.where(is_better, trial.kept, best.kept))
+        best = Trial(numpy.where(is_better, trial.kept, best.kept), trial.delta, trial.base)
         if _is_within(best, _GOOD):
             break
         shares = numpy.divide(trial.kept, trial.delta, out=numpy.ones(shape), where=trial.delta > 0)
@@ -93,20 +93,29 @@ def _next_gains(gains: Array, shares: Array, low: Array, high: Array) -> Array:
     While few weights move, the share grows with the square of the gain, since more of them start to move. Once all of
     them move, it grows in proportion.
     """
-    shares = shares.clip(0.01, 100)
-    exponent = 2 - (shares / gains).clip(0, 1) ** 2
+    shares = _clip(shares, 0.01, 100)
+    exponent = 2 - numpy.minimum(shares / gains, 1) ** 2
     guess = gains * shares ** (-1 / exponent)
     return numpy.where((low <= guess) & (guess <= high), guess, numpy.sqrt(low * high)).astype(numpy.float32)
+
+
+def _clip(values: Array, low: float, high: float) -> Array:
+    """Do what `numpy.clip` does, with less overhead. That counts in a model with thousands of small tensors."""
+    return numpy.minimum(numpy.maximum(values, low), high)
 
 
 def _without_infinities(trial: Trial) -> Trial:
     """Zero the sums of each input whose weights hold an infinity, as a mask's do."""
     is_finite = numpy.isfinite(trial.kept + trial.delta + trial.base)
-    return Trial(*(numpy.where(is_finite, sums, 0).astype(numpy.float64) for sums in trial))
+    if is_finite.all():
+        return trial
+    return Trial(*(numpy.where(is_finite, sums, 0) for sums in trial))
 
 
 def _is_within(trial: Trial, tolerance: _Tolerance) -> bool:
     missed = trial.kept - trial.delta
     whole = trial.delta.sum()
-    squares = numpy.divide(missed**2, trial.delta, out=numpy.zeros_like(missed), where=trial.delta > 0)
-    return bool(abs(missed.sum()) <= tolerance.of_tensor * whole and squares.sum() <= tolerance.of_inputs**2 * whole)
+    if not abs(missed.sum()) <= tolerance.of_tensor * whole:
+        return False
+    squares = numpy.divide(missed**2, trial.delta, out=numpy.zeros(missed.shape), where=trial.delta > 0)
+    return bool(squares.sum() <= tolerance.of_inputs**2 * whole)

@@ -31,6 +31,7 @@ _GREATEST_RANK = 256  # above this, a BLAS is faster
 _BLOCK_ROWS = 4
 _F16_INFINITY_BITS = 0x7C00
 _L2_CACHE_BYTES = 1 << 19
+_TINY_BYTES = 1 << 16
 _TILES_PER_CALL = 4  # since each call hands the GIL over several times
 
 
@@ -133,6 +134,7 @@ class PlainLora:
         self._lora = CompiledLora(edit, self._rows, self._columns)
         self._tile_rows = rows_of_a_tile(self._rows, self._columns, self._lora.rank)
         self._read_into = fastest_reader(tensor.source)
+        self._tiny_base: bytes | None = None
         self._column_sums = numpy.zeros((3, self._columns), numpy.float32)
 
     def write(self, sink: Sink, gains: Array | None = None) -> Measure:
@@ -175,7 +177,7 @@ class PlainLora:
                 self._merge_rows(scratch, matrix, row, count, measures=True, gains=gains[matrix])
             sums[:, matrix] = self._column_sums
             self._column_sums.fill(0)
-        return Trial(*sums)
+        return Trial(kept=sums[0], delta=sums[1], base=sums[2])
 
     def _row_runs(self, matrix: int, measured: bool) -> Iterator[RowRun]:
         """Load a matrix's factors, and split it into runs of rows, one for each call of the machine code.
@@ -205,11 +207,20 @@ class PlainLora:
         """Merge up to `count` rows into the sink's buffer, and return that buffer without committing it."""
         count = min(count, self._rows - row)
         buffer = sink.reserve(2 * count * self._columns)
-        self._read_into((matrix * self._rows + row) * self._columns, buffer)
+        self._read_base((matrix * self._rows + row) * self._columns, buffer)
         sums_address = address_of(self._column_sums) if measures else None
         gains_address = None if gains is None else address_of(gains)
         self._lora.add_to(address_of(buffer), self._tensor.dtype, row, count, sums_address, gains_address)
         return buffer
+
+    def _read_base(self, start: int, buffer: memoryview) -> None:
+        """Read the base's weights. A tiny tensor is read only once, though the search for gains makes many passes."""
+        if self._tiny_base is not None and len(buffer) == len(self._tiny_base):
+            buffer[:] = self._tiny_base
+            return
+        self._read_into(start, buffer)
+        if len(buffer) == self._tensor.size <= _TINY_BYTES:
+            self._tiny_base = bytes(buffer)
 
     def _move_sums_to(self, measure: Measure, sample_weight: float, elements: int) -> None:
         kept, delta, base = numpy.add.reduce(self._column_sums, 1, numpy.float64).tolist()

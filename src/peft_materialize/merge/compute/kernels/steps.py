@@ -104,8 +104,18 @@ def _delta(edits: tuple[Edit, ...], matrix: Matrix) -> Delta:
     return delta
 
 
+def _read_factor(source: Source, start: int, stop: int) -> Tensor:
+    """Read a LoRA factor the way the compiled kernel does, so that both share one kept copy of it.
+
+    A second copy would expire between the few experts that torch computes, and be read whole again for each of them.
+    """
+    if source.dtype in ("F32", "F16", "BF16"):
+        return torch.from_numpy(source.floats(start, stop))
+    return source.read(start, stop)
+
+
 def _low_rank(edit: LowRank, matrix: Matrix) -> TileStep:
-    factors = edit.factors(matrix.index, matrix.rows, lambda source, start, stop: source.read(start, stop))
+    factors = edit.factors(matrix.index, matrix.rows, _read_factor)
     left, right = (matrix.to_working_memory(factor).contiguous() for factor in factors)
     energy = left.norm(dim=1).square_()
     bounded = float(energy.max().sqrt() * right.norm()) * abs(edit.scale) < 1e30

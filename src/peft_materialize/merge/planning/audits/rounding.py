@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Iterator
 
+from msgspec import UNSET
+
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.merge.compute.kernels.thresholds import (
     FP32_NOISE,
@@ -90,9 +92,8 @@ def _fp8_noise(manifest: Manifest) -> float | None:
     """Return the size of FP8's rounding error as a multiple of the change, or None if there is no such figure."""
     if not _is_fp8(manifest):
         return None
-    measured = getattr(manifest, "rounding_noise", None)
-    if measured:
-        return float(measured)
+    if manifest.rounding_noise is not UNSET:
+        return manifest.rounding_noise
     # Earlier releases did not measure it, so it is estimated from the size of the change.
     sizes = [tensor.relative_change for tensor in manifest.tensors.values() if tensor.relative_change]
     if not sizes:
