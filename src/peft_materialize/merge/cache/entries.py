@@ -1,10 +1,10 @@
-"""Listing and removing the cache's merges.
+"""Lists and removes the cache's entries. The cache folder holds:
 
 merges-v1/<key>/          one merged model
-leases-v1/<key>.<owner>   someone is using it
-uses-v1/<key>             its mtime is the last use
+leases-v1/<key>.<owner>   a process is using that model
+uses-v1/<key>             an empty file whose mtime is that model's last use
 shards-v1/                shards that entries share
-digests-v1/, layouts-v1/, tokenizers-v1/, factors-v1/   notes that only save time
+digests-v1/, layouts-v1/, tokenizers-v1/, factors-v1/   memos, which only save time
 """
 
 import os
@@ -26,30 +26,35 @@ from .leases import forget_use, last_use, leased_keys
 from .shared_shards import storage_of, unlinking, uses_reflinks
 
 _MERGES = "merges-v1"
+# The environment variable that limits the cache's size.
 BUDGET = "MATERIALIZE_CACHE_MAX_SIZE"
-_MANIFEST_HEAD = 1 << 14  # bytes, among which a manifest of today has its `spec_version`
+_MANIFEST_HEAD = 1 << 14  # a current manifest has its `spec_version` within this many bytes
 _KEY = re.compile(r"[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One merged model in the cache."""
+
     key: str
     path: Path
-    size: int  # of the model, whatever it shares
-    last_use: float
+    size: int  # the bytes of the whole model, including those that it shares with other entries
+    last_use: float  # a Unix time
     base: str
     adapter: str
     in_use: bool
-    stored: Mapping[str, int]  # the size of each of its files, by where it is stored
+    stored: Mapping[str, int]  # the size of each of its files, by `storage_of`
 
 
 def disk_usage(entries: Iterable[Entry]) -> int:
-    """What entries share counts once."""
+    """Return the bytes that the entries take on disk. A file that several of them share counts once."""
     return sum({place: size for entry in entries for place, size in entry.stored.items()}.values())
 
 
 def stored_sizes(folder: Path, files: Mapping[str, FileRecord]) -> dict[str, int]:
-    sizes, by_content = {}, uses_reflinks()
+    """Return the size of each of these files that exists, by `storage_of`."""
+    by_content = uses_reflinks()
+    sizes = {}
     for name, record in files.items():
         with suppress(FileNotFoundError):
             status = (folder / name).stat()
@@ -58,24 +63,31 @@ def stored_sizes(folder: Path, files: Mapping[str, FileRecord]) -> dict[str, int
 
 
 def merges_folder() -> Path:
+    """Return the folder that holds the entries. It may not exist yet."""
     return (cache_root() / _MERGES).resolve()
 
 
 def entry_path(key: str) -> Path:
+    """Return the folder of the entry with this key, whether it exists or not."""
     return merges_folder() / key
 
 
 def _own_manifest(path: Path) -> MergeManifest | None:
-    """None unless the folder is a merge that lies under its own key."""
-    manifest = None if path.is_symlink() else read_manifest(path)
+    """Return a folder's manifest if it is a merge that is stored under its own key, and otherwise None."""
+    if path.is_symlink():
+        return None
+    manifest = read_manifest(path)
     return manifest if isinstance(manifest, MergeManifest) and manifest.key == path.name and manifest.files else None
 
 
 def _own_files(path: Path) -> list[str]:
-    return [MANIFEST, *manifest.files] if (manifest := _own_manifest(path)) else []
+    """Return the names of the files that we wrote into an entry."""
+    manifest = _own_manifest(path)
+    return [MANIFEST, *manifest.files] if manifest else []
 
 
 def entry_folders() -> list[Path]:
+    """Return every folder that is named like a key, even if it has lost its manifest."""
     return [path for path in merges_folder().glob("*") if _KEY.fullmatch(path.name)]
 
 
@@ -91,20 +103,37 @@ def older_manifests() -> Iterator[MergeManifest]:
 
 
 def list_entries() -> list[Entry]:
-    """Least recently used first."""
-    leased, entries = leased_keys(), []
+    """Return the entries that we can read, with the least recently used first."""
+    leased = leased_keys()
+    entries = []
     for path in entry_folders():
         with suppress(FileNotFoundError, PermissionError):  # removed meanwhile, or another user's
-            if manifest := _own_manifest(path):
-                status, key = (path / MANIFEST).stat(), path.name
-                stored = stored_sizes(path, manifest.files) | {key: status.st_size}
-                used, inputs = last_use(key) or status.st_mtime, (manifest.base_model, manifest.adapter)
-                entries.append(Entry(key, path, sum(stored.values()), used, *inputs, key in leased, stored))
+            manifest = _own_manifest(path)
+            if manifest:
+                entries.append(_entry_of(path, manifest, in_use=path.name in leased))
     return sorted(entries, key=lambda entry: entry.last_use)
 
 
+def _entry_of(path: Path, manifest: MergeManifest, in_use: bool) -> Entry:
+    key = path.name
+    manifest_status = (path / MANIFEST).stat()
+    stored = stored_sizes(path, manifest.files) | {key: manifest_status.st_size}
+    return Entry(
+        key=key,
+        path=path,
+        size=sum(stored.values()),
+        last_use=last_use(key) or manifest_status.st_mtime,
+        base=manifest.base_model,
+        adapter=manifest.adapter,
+        in_use=in_use,
+        stored=stored,
+    )
+
+
 def find_entries(prefixes: Iterable[str]) -> list[Entry]:
-    entries, chosen = list_entries(), {}
+    """Return the entries that the user named, each by its path or by the start of its key. Each must match one."""
+    entries = list_entries()
+    chosen = {}
     for prefix in prefixes:
         found = [entry for entry in entries if prefix and (entry.key.startswith(prefix) or str(entry.path) == prefix)]
         if len(found) != 1:
@@ -116,12 +145,14 @@ def find_entries(prefixes: Iterable[str]) -> list[Entry]:
 
 
 def remove_entries(keys: Iterable[str]) -> set[str]:
-    """Returns the keys that were removed. One that is in use, or not there, is not among them."""
+    """Remove the entries that are not in use, and return the keys of those that were removed."""
     leased = leased_keys()
-    own = {path: names for key in keys if key not in leased and (names := _own_files(path := entry_path(key)))}
+    paths = [entry_path(key) for key in keys if key not in leased]
+    listed = {path: _own_files(path) for path in paths}
+    own = {path: names for path, names in listed.items() if names}
     with unlinking():
         removed = set(remove_folders(own, leased_keys))
-        # The rest hold a harness's results, which stay, or another process is at them.
+        # The others hold files that must stay, such as a harness's results, or another process is changing them.
         removed |= {path for path in own.keys() - removed if _withdraw(path)}
     for path in removed:
         forget_use(path.name)
@@ -133,8 +164,10 @@ def _withdraw(path: Path) -> bool:
 
 
 def remove_entry(key: str) -> bool:
+    """Remove one entry unless it is in use, and return whether it was removed."""
     return bool(remove_entries([key]))
 
 
 def budget() -> int | None:
+    """Return the most bytes that the cache may take, or None if the user has set no limit."""
     return parse_size(os.environ[BUDGET], BUDGET) if os.environ.get(BUDGET) else None

@@ -1,4 +1,4 @@
-"""Leases: empty files that say who is using a cache entry."""
+"""Leases, which are empty files that say which process is using a cache entry, and the times of last use."""
 
 import errno
 import re
@@ -8,12 +8,13 @@ from pathlib import Path
 from peft_materialize.common.files.cache_folder import cache_folder, cache_root
 from peft_materialize.common.files.owners import OWNER, is_dead, new_owner, start_heartbeat
 
-_LEASES, _USES = "leases-v1", "uses-v1"
+_LEASES = "leases-v1"
+_USES = "uses-v1"
 _NAME = re.compile(rf"([0-9a-f]{{64}})\.({OWNER})")
 
 
 class Lease:
-    """Keeps an entry from removal, until it is released or its process ends. Take it before looking at the entry."""
+    """Protects an entry from removal until it is released or its process ends. Take it before reading the entry."""
 
     def __init__(self, key: str) -> None:
         self._key = key
@@ -25,32 +26,39 @@ class Lease:
             if error.errno not in (errno.EACCES, errno.EROFS):  # a cache that we can only read still gives hits
                 raise
         else:
-            self._path, self._stop_heartbeat = path, start_heartbeat(lambda: path)
+            self._stop_heartbeat = start_heartbeat(lambda: path)
+            self._path = path
 
     def note_use(self) -> None:
+        """Mark the entry as used just now, so that pruning removes it last."""
         with suppress(OSError):
             (cache_folder(_USES) / self._key).touch()
 
     def release(self) -> None:
+        """End the lease."""
         if self._path:
             self._stop_heartbeat()
             self._path.unlink(missing_ok=True)
 
 
 def leased_keys() -> set[str]:
-    """Also removes the leases of dead processes."""
+    """Return the keys of the entries that are in use, and remove the leases of dead processes."""
     keys = set()
     for path in (cache_root() / _LEASES).glob("*"):
-        if match := _NAME.fullmatch(path.name):
-            if is_dead(match[2], path):
-                with suppress(OSError):
-                    path.unlink()
-            else:
-                keys.add(match[1])
+        match = _NAME.fullmatch(path.name)
+        if not match:
+            continue
+        key, owner = match.groups()
+        if is_dead(owner, path):
+            with suppress(OSError):
+                path.unlink()
+        else:
+            keys.add(key)
     return keys
 
 
 def last_use(key: str) -> float:
+    """Return the Unix time of an entry's last use, or 0 if that is unknown."""
     try:
         return (cache_root() / _USES / key).stat().st_mtime
     except OSError:
@@ -58,4 +66,5 @@ def last_use(key: str) -> float:
 
 
 def forget_use(key: str) -> None:
+    """Delete the time of last use of an entry that was removed."""
     (cache_root() / _USES / key).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Keeping the cache within a size or an age, and clearing away what killed processes left."""
+"""Keeps the cache within a size or an age, and cleans up after killed processes."""
 
 import shutil
 import time
@@ -41,20 +41,25 @@ _NOTES_LAST_SECONDS = 30 * 86400
 def prune(
     max_size: int | None, older_than: float | None, held: Mapping[str, int] | None = None
 ) -> tuple[list[Entry], list[Entry]]:
-    """Returns the entries removed, and those that should have gone but are in use.
+    """Remove the entries older than `older_than` seconds, and the least recently used until `max_size` bytes are left.
 
-    `held` is storage that merges in the making share with entries, and that stays whichever of those go.
+    Returns the entries that were removed, and those that should have been but are in use. `held` has the sizes of
+    the shards that unfinished merges share with entries, by `storage_of`. Removing an entry does not free those.
     """
     _settle_dead_processes()
     entries = list_entries()
-    users = Counter(place for stored in (held or {}, *(entry.stored for entry in entries)) for place in stored)
-    total = _usage(entries, held or {})
+    held = held or {}
+    users = Counter(held.keys())  # how many entries and unfinished merges need each stored file
+    for entry in entries:
+        users.update(entry.stored.keys())
+    total = _usage(entries, held)
     chosen = []
     for entry in entries:
         too_old = older_than is not None and time.time() - entry.last_use > older_than
         if too_old or (max_size is not None and total > max_size):
             chosen.append(entry)
-            users.subtract([] if entry.in_use else entry.stored.keys())
+            if not entry.in_use:
+                users.subtract(entry.stored.keys())
             total -= sum(size for place, size in entry.stored.items() if not users[place])
     removed = remove_entries(entry.key for entry in chosen)
     removed |= {entry.key for entry in chosen if not entry.path.exists()}
@@ -67,39 +72,39 @@ def _usage(entries: list[Entry], held: Mapping[str, int]) -> int:
 
 
 def _settle_dead_processes() -> None:
+    """Finish or undo the commits of dead processes, and delete their staging folders."""
     merges = merges_folder()
-    if dead := {found.tag for found in stagings_in(merges) if found.dead}:
+    dead_tags = {staging.tag for staging in stagings_in(merges) if staging.dead}
+    if dead_tags:
         for path in entry_folders():
-            if tag_of(path) in dead:
+            if tag_of(path) in dead_tags:
                 recover(path)
-    for found in stagings_in(merges):
-        if found.dead and found.committing:  # its entry may have been moved aside, to be replaced or removed
-            manifests = (read_manifest(found.path / part) for part in ("old", "new"))
+    # An entry that was moved aside, to be replaced or removed, is not listed. Its manifest gives its key.
+    for staging in stagings_in(merges):
+        if staging.dead and staging.committing:
+            manifests = (read_manifest(staging.path / part) for part in ("old", "new"))
             for path in {entry_path(manifest.key) for manifest in manifests if manifest}:
-                if tag_of(path) == found.tag:
+                if tag_of(path) == staging.tag:
                     recover(path)
     with unlinking():
-        for found in stagings_in(merges):
-            if found.dead and not (found.committing and (found.path / "old").exists()):
-                discard(found)
+        for staging in stagings_in(merges):
+            if staging.dead and not (staging.committing and (staging.path / "old").exists()):
+                discard(staging)
 
 
 def remove_leftovers(older_than: float | None) -> None:
-    """Files that no entry accounts for, and notes that are of no more use."""
-    root, leased = cache_root(), leased_keys()
+    """Delete the files that belong to no entry, and the memos that are outdated or older than `older_than` seconds."""
+    root = cache_root()
+    leased = leased_keys()
     with unlinking():
         for path in entry_folders():
             if path.name not in leased and not path.is_symlink() and not (path / MANIFEST).exists():
                 _remove_model_files(path)
-        for found in stagings_in(root / "uploads-v1"):
-            if found.dead:
-                discard(found)
-    for path in (path for kind in _NOTES for path in (root / kind).glob(".*.tmp")):
-        path.unlink(missing_ok=True)
-    for path in (path for kind in _NOTES for path in (root / kind).glob("[!.]*")):
-        with suppress(OSError):
-            if _is_stale(path, _NOTES_LAST_SECONDS if older_than is None else older_than):
-                path.unlink()
+        for staging in stagings_in(root / "uploads-v1"):
+            if staging.dead:
+                discard(staging)
+    for name in _NOTES:
+        _remove_stale_memos(root / name, _NOTES_LAST_SECONDS if older_than is None else older_than)
     for path in [*(root / "code-v1").glob("*"), *(root / "served-v1").glob("*")]:
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _NOTES_LAST_SECONDS:
@@ -110,7 +115,7 @@ def remove_leftovers(older_than: float | None) -> None:
 
 
 def _remove_model_files(path: Path) -> None:
-    """Of an entry that has lost its manifest. A harness's results stay."""
+    """Delete the model's files from an entry that has lost its manifest. Others, such as a harness's results, stay."""
     with suppress(OSError), Staging(path) as staging, exclusive(staging):
         if not (path / MANIFEST).exists():
             for name in (file.name for file in path.iterdir()):
@@ -119,8 +124,17 @@ def _remove_model_files(path: Path) -> None:
             path.rmdir()
 
 
+def _remove_stale_memos(folder: Path, age: float) -> None:
+    for temporary in folder.glob(".*.tmp"):
+        temporary.unlink(missing_ok=True)
+    for path in folder.glob("[!.]*"):
+        with suppress(OSError):
+            if _is_stale(path, age):
+                path.unlink()
+
+
 def _is_stale(note: Path, age: float) -> bool:
-    """A digest is kept for as long as its file is unchanged, since a large base takes minutes to hash."""
+    """Return whether a memo may go. A digest stays while its file is unchanged, since hashing can take minutes."""
     stored = read_entry(note.parent.name, note.stem)
     if "path" not in stored:
         return time.time() - note.stat().st_mtime > age
@@ -129,20 +143,27 @@ def _is_stale(note: Path, age: float) -> bool:
 
 
 def reserve_room(staged: Path, size: int, shared: Mapping[str, int], progress: Progress) -> None:
-    """Before writing `size` bytes into the staging folder `staged`. Merges that others are building count too."""
-    if (limit := budget()) is None:
+    """Prune the cache so that `size` more bytes fit its limit, before they are written into the staging folder.
+
+    `shared` has the sizes of the shards that the new merge shares with entries. The merges that other processes are
+    building count too, since each leaves its own reservation in its staging folder.
+    """
+    limit = budget()
+    if limit is None:
         return
     replace_file(staged / _RESERVATION, json_bytes({"size": size, "shared": shared}))
-    reserved, held = size, dict(shared)
-    for found in stagings_in(merges_folder()):
-        with suppress(
-            FileNotFoundError, PermissionError
-        ):  # its builder has no budget, has finished, or is another user
-            if found.path != staged and not found.dead:
-                theirs = read_object(found.path / _RESERVATION)
-                reserved, held = reserved + theirs["size"], held | theirs.get("shared", {})
+    reserved = size
+    held = dict(shared)
+    for other in stagings_in(merges_folder()):
+        # There is no reservation to read if its builder has no limit, has finished, or is another user.
+        with suppress(FileNotFoundError, PermissionError):
+            if other.path != staged and not other.dead:
+                theirs = read_object(other.path / _RESERVATION)
+                reserved += theirs["size"]
+                held |= theirs.get("shared", {})
     prune(limit - reserved, None, held)
-    if (needed := reserved + _usage(list_entries(), held)) > limit:
+    needed = reserved + _usage(list_entries(), held)
+    if needed > limit:
         progress.on_warning(
             f"the cache goes over {BUDGET} ({format_size(limit)}) until the next merge: "
             f"what is in use or being built takes {format_size(needed)}"

@@ -3,8 +3,9 @@
 shards-v1/<identity>        a hard link to that shard in the latest entry that has it. The file is read-only
 shards-v1/<identity>.json   its sha256, and the file's version when that was last known to hold
 
-Any write moves a file's ctime, and a shard whose version is not the noted one is hashed again before it is shared.
-Linking and unlinking move it too, so the note is renewed around our own.
+The identity is that of `Shard.identity`. Any write changes a file's ctime, and so its version. A shard whose version is
+not the noted one is hashed again before it is shared. Adding or removing a hard link changes the ctime too, so we
+renew the note whenever we do that ourselves.
 """
 
 import fcntl
@@ -21,10 +22,10 @@ from peft_materialize.common.progress import Advance
 from peft_materialize.merge.manifest import FileRecord
 
 SHARDS = "shards-v1"
-_REFLINKS = "uses-reflinks"  # a mark: entries share blocks here, which no inode shows
+_REFLINKS = "uses-reflinks"  # a file whose presence says that entries share blocks, which their inodes do not show
 _SHARED = Memo(SHARDS, "sha256", str)
 _COPIED = Memo("digests-v1", "sha256", str)
-_FICLONE = 0x40049409
+_FICLONE = 0x40049409  # Linux's ioctl for a reflink
 
 
 def _trusted_digest(path: Path) -> str | None:
@@ -54,7 +55,7 @@ def remember_copied(identity: str, sha256: str) -> None:
 
 
 def _remove_temporaries() -> None:
-    """A kill leaves them. If one is still in use, its process only loses a note that saves time."""
+    """Delete the temporary files of killed processes. If one is still in use, its process only loses a memo."""
     for path in (cache_root() / SHARDS).glob(".*.tmp"):
         with suppress(OSError):
             path.unlink()
@@ -65,15 +66,18 @@ def _note_digest(path: Path, sha256: str) -> None:
 
 
 def _sound_digest(path: Path, rehash: bool, advance: Advance) -> str | None:
-    """None if the shard is damaged."""
-    if not rehash and (digest := _trusted_digest(path)):
-        return digest
+    """Return a shared shard's sha256, or None if it is damaged. It is hashed again if it may have changed."""
+    trusted = None if rehash else _trusted_digest(path)
+    if trusted:
+        return trusted
     expected = _SHARED.recall(path.name)
-    return expected if expected and LocalFile(path).hash(lambda count: advance(0)) == expected else None
+    if expected and LocalFile(path).hash(lambda count: advance(0)) == expected:
+        return expected
+    return None
 
 
 def _reflink(source: Path, target: Path) -> bool:
-    """A copy that shares the source's blocks until either is written, if the file system can make one."""
+    """Make a copy that shares the source's blocks until either is written. Return whether the file system could."""
     with source.open("rb") as original, target.open("xb") as copy, suppress(OSError):
         fcntl.ioctl(copy, _FICLONE, original.fileno())
         os.fsync(copy.fileno())
@@ -83,21 +87,25 @@ def _reflink(source: Path, target: Path) -> bool:
 
 
 def reuse(identity: str, target: Path, may_link: bool, rehash: bool, advance: Advance) -> FileRecord | None:
-    """Give `target` this shard without writing it, if a sound one is at hand. Only the cache may get a hard link."""
+    """Create `target` from the shared shard without writing it, and return its record, or None if that cannot be done.
+
+    A reflink is safe anywhere. A hard link is only made with `may_link`, which is for the cache's own entries.
+    """
     path = cache_root() / SHARDS / identity
     try:
-        if not _reflink(path, target):
-            if not may_link:
-                return None
-            digest = _sound_digest(path, rehash, advance)
+        is_reflinked = _reflink(path, target)
+        if not is_reflinked and not may_link:
+            return None
+        digest = _sound_digest(path, rehash, advance)
+        if not is_reflinked:
             os.link(path, target)
-        elif digest := _sound_digest(path, rehash, advance):
+        elif digest:
             path.with_name(_REFLINKS).touch()
         if digest:
             _note_digest(path, digest)
             return FileRecord(digest, target.stat().st_size)
         path.unlink()
-    except (OSError, EnvironmentFailure):  # it is not there, has just gone, or is another user's: so write it
+    except (OSError, EnvironmentFailure):  # the shard is missing or another user's, so the caller writes its own
         pass
     target.unlink(missing_ok=True)
     return None
@@ -109,7 +117,8 @@ def offer(identity: str, shard: Path, sha256: str) -> None:
         path = cache_folder(SHARDS) / identity
         if not (path.exists() and path.samefile(shard)):
             _remove_temporaries()
-            os.link(shard, temporary := shard.parent.with_name(identity))  # in the staging folder, and gone with it
+            temporary = shard.parent.with_name(identity)  # in the staging folder, so a crash leaves nothing behind
+            os.link(shard, temporary)
             shard.chmod(shard.stat().st_mode & 0o444)
             temporary.replace(path)
             _note_digest(path, sha256)
@@ -117,7 +126,7 @@ def offer(identity: str, shard: Path, sha256: str) -> None:
 
 @contextmanager
 def unlinking() -> Iterator[None]:
-    """Around the removal of entries. Afterwards, shards that no entry has are gone, and the rest are still trusted."""
+    """Wrap the removal of entries. Afterwards, delete the shards that no entry uses, and renew the others' notes."""
     _remove_temporaries()
     trusted = {}
     for path in _shards():
@@ -126,17 +135,23 @@ def unlinking() -> Iterator[None]:
     yield
     for path, (digest, before) in trusted.items():
         with suppress(OSError):
-            if (now := path.stat()).st_nlink == 1:
+            now = path.stat()
+            is_same_but_for_ctime = file_version(now)[:-1] == file_version(before)[:-1]
+            if now.st_nlink == 1:
                 path.unlink()
                 path.with_suffix(".json").unlink()
-            elif digest and now.st_nlink < before.st_nlink and file_version(now)[:-1] == file_version(before)[:-1]:
+            elif digest and now.st_nlink < before.st_nlink and is_same_but_for_ctime:
                 _note_digest(path, digest)
 
 
 def storage_of(status: os.stat_result, sha256: str, by_content: bool) -> str:
-    """The same for two files that take their room on the disk only once."""
-    return sha256 if by_content and not status.st_mode & 0o222 else f"{status.st_dev}:{status.st_ino}"
+    """Return an id that is equal for files that share their space on disk. `by_content` is `uses_reflinks()`."""
+    is_read_only = not status.st_mode & 0o222  # as every shared shard is
+    if by_content and is_read_only:
+        return sha256
+    return f"{status.st_dev}:{status.st_ino}"
 
 
 def uses_reflinks() -> bool:
+    """Return whether this cache's entries share their shards by reflinks."""
     return (cache_root() / SHARDS / _REFLINKS).exists()

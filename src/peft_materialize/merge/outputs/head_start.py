@@ -1,4 +1,4 @@
-"""Writing the shards of a guessed plan while a base is seen for the first time.
+"""Starts writing the shards from a guessed plan, during the first merge of a base.
 
 That merge has to hash the base and to import transformers before it knows its key and its plan. The disk, which is
 often the limit, would be idle for all that time.
@@ -23,6 +23,8 @@ from .shards import Shard, Written, split, write_shards
 
 
 class _Counted(Progress):
+    """Counts the written bytes without showing them."""
+
     done = 0
 
     def on_bytes(self, count: int) -> None:
@@ -30,8 +32,12 @@ class _Counted(Progress):
 
 
 class HeadStart:
+    """Writes the guessed shards into a scratch folder in the background, from the moment it is created."""
+
     def __init__(self, merge: AdapterMerge, shards: list[Shard], folder: Path, loaded_next: bool) -> None:
-        self._shards, self._folder, self._progress = shards, folder, _Counted()
+        self._shards = shards
+        self._folder = folder
+        self._progress = _Counted()
         self._size = sum(shard.size for shard in shards)
         require_space(folder, self._size)
         keep_warm = loaded_next and fits_in_page_cache(self._size)
@@ -41,7 +47,7 @@ class HeadStart:
         )
 
     def take(self, planned: list[Shard], folder: Path, progress: Progress) -> Written | None:
-        """Move the shards into `folder`, if they are the planned ones. Otherwise they are removed."""
+        """Wait for the shards and move them into `folder` if they are the planned ones. If not, return None."""
         if len(planned) != len(self._shards) or not all(map(_is_same_shard, self._shards, planned)):
             self.discard()
             return None
@@ -51,7 +57,7 @@ class HeadStart:
             done = self._progress.done
             progress.advance(done - shown)
             shown = done
-        if self._writing.exception():  # the real merge meets it again, and names the real path
+        if self._writing.exception():  # the real merge will meet the same error, and name the real path
             self.discard()
             return None
         for shard in planned:
@@ -59,6 +65,7 @@ class HeadStart:
         return self._writing.result()
 
     def discard(self) -> None:
+        """Stop writing, and delete the shards that are still in the scratch folder."""
         self._progress.cancelled.set()
         self._thread.shutdown()
         for shard in self._shards:
@@ -73,16 +80,24 @@ def _is_same_shard(guessed: Shard, planned: Shard) -> bool:
 
 @contextmanager
 def head_start(operation: Operation, beside: Path, loaded_next: bool = False) -> Iterator[HeadStart | None]:
-    """`beside` is the output, or any path in the cache's folder of merges. None unless this is such a first merge."""
-    scratch, started = beside.with_name(f"{beside.name} head start"), None
+    """Yield a running head start, or None if the base is already known or the plan cannot be guessed.
+
+    `beside` is the output, or any path in the cache's folder of merges. `loaded_next` says that the output will be
+    loaded soon. Whatever has not been taken is deleted when the block ends.
+    """
+    scratch = beside.with_name(f"{beside.name} head start")
+    started = None
     with ExitStack() as stack:
-        others = (found for target in (beside, scratch) for found in stagings_for(target) if not found.dead)
-        if isinstance(operation, AdapterMerge) and operation.is_slow_to_hash() and not any(others):
+        if isinstance(operation, AdapterMerge) and operation.is_slow_to_hash() and not _is_being_built(beside, scratch):
             with suppress(MaterializeError, OSError):  # the real merge says what is wrong, if anything is
-                if tensors := guess_tensors(operation.spec):
+                tensors = guess_tensors(operation.spec)
+                if tensors:
+                    shards = split(tensors, operation.spec.options.max_shard_size)
                     folder = stack.enter_context(Staging(scratch, beside=True)).path
-                    started = HeadStart(
-                        operation, split(tensors, operation.spec.options.max_shard_size), folder, loaded_next
-                    )
+                    started = HeadStart(operation, shards, folder, loaded_next)
                     stack.callback(started.discard)
         yield started
+
+
+def _is_being_built(*targets: Path) -> bool:
+    return any(not staging.dead for target in targets for staging in stagings_for(target))

@@ -1,4 +1,4 @@
-"""A model repo as a destination. Files are uploaded one by one, and appear together in one commit."""
+"""A model repo on the Hub as a destination. Files are uploaded one by one, and appear together in one commit."""
 
 import io
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -33,24 +33,35 @@ from .look_up import Change
 
 
 class _CountingReader(io.BufferedReader):
-    """Bytes count as sent when the client comes back for more, and once only, though a retry reads them again."""
+    """A file that reports an upload's progress as the Hub's client reads it.
+
+    Bytes count as sent when the client comes back for more. They count only once, though a retry reads them again.
+    """
 
     def __init__(self, path: Path, advance: Advance) -> None:
         super().__init__(io.FileIO(path))
-        self._advance, self._size, self.counted = advance, path.stat().st_size, 0
+        self._advance = advance
+        self._size = path.stat().st_size
+        self.counted = 0
 
     def read(self, size: int | None = -1, /) -> bytes:
-        sent = max(self.tell() - self.counted, 0) if self.tell() < self._size else 0  # the last await the Hub's answer
+        sent = 0
+        if self.tell() < self._size:  # the last bytes count only once the Hub has answered
+            sent = max(self.tell() - self.counted, 0)
         self.counted += sent
         self._advance(sent)
         return super().read(size)
 
 
 class HubRepo:
+    """One upload to a repo. Call `check_access` first, and then `upload` and `commit` inside `opened`."""
+
     def __init__(self, repo: str, token: Token, public: bool, progress: Progress) -> None:
-        self.repo, self._token, self._progress = repo, token, progress
+        self.repo = repo
+        self._token = token
+        self._progress = progress
         self._wants_public = public
-        self.is_public = public  # of the repo if it exists, and else of the one to create
+        self.is_public = public  # whether the repo is public, or will be once it is created
         self._api = HfApi(token=token)
         self._additions: list[CommitOperationAdd] = []
         self._exists = False
@@ -59,10 +70,14 @@ class HubRepo:
 
     @property
     def url(self) -> str:
+        """The address of the repo's page."""
         return f"{self._api.endpoint}/{self.repo}"
 
     def check_access(self) -> None:
-        """As far as that can be known without creating the repo, which a refused merge would leave behind."""
+        """List the repo, and raise if the token cannot write to it.
+
+        A repo that does not exist is not created yet, since a refused merge would leave it behind.
+        """
         self._progress.on_stage(f"looking up {self.repo}", 0)
         with hub_errors(self.repo, writing=True):
             cancellable(self._check_access, self._progress)
@@ -77,7 +92,7 @@ class HubRepo:
             self._check_may_create()
 
     def _check_may_create(self) -> None:
-        """A fine-grained token's rights show only when it is used."""
+        """Raise if the token clearly cannot create the repo. A fine-grained one shows its rights only when used."""
         try:
             user = self._api.whoami()
         except HfHubHTTPError as error:
@@ -85,7 +100,7 @@ class HubRepo:
                 raise
             return  # this route has a strict rate limit, and some mirrors lack it
         role = user.get("auth", {}).get("accessToken", {}).get("role")
-        owners = [one["name"].lower() for one in (user, *user.get("orgs", ()))]
+        owners = [account["name"].lower() for account in (user, *user.get("orgs", ()))]
         if role == "read":
             raise no_write_access(self.repo, "the token can only read")
         if role == "write" and self.repo.partition("/")[0].lower() not in owners:
@@ -93,7 +108,11 @@ class HubRepo:
 
     @contextmanager
     def opened(self, has_other_uploads: Callable[[], bool]) -> Iterator[None]:
-        """Create the repo if need be. Take that back if the merge is called off, but not if it can be resumed."""
+        """Create the repo if need be, for the length of the block.
+
+        A repo that we created is removed again if the merge is cancelled or fails a check. After other errors it
+        stays, since a rerun can resume the upload.
+        """
         was_public = self.is_public
         with hub_errors(self.repo, writing=True):
             cancellable(self._refresh, self._progress)  # another upload may have made or removed it since the check
@@ -112,8 +131,10 @@ class HubRepo:
         except (Cancelled, KeyboardInterrupt, CheckFailed):
             if not is_ours:
                 self._progress.on_note(f"the repo {self.repo} stays: this merge did not create it")
-            elif why := self._remove_if_untouched(first_commit, has_other_uploads):
-                self._progress.on_warning(f"the repo {self.repo} stays: {why}")
+                raise
+            reason_to_stay = self._remove_if_untouched(first_commit, has_other_uploads)
+            if reason_to_stay:
+                self._progress.on_warning(f"the repo {self.repo} stays: {reason_to_stay}")
             else:
                 self._progress.on_note(f"the new repo {self.repo} was removed again")
             raise
@@ -123,7 +144,7 @@ class HubRepo:
             raise
 
     def _create(self) -> bool:
-        """Whether this very request made it. After a lost answer, we cannot know."""
+        """Create the repo, and return whether it is certain that our request did so."""
         request = partial(self._api.create_repo, self.repo, private=not self._wants_public)
         try:
             awaited(lambda: retried(request), self._progress)
@@ -139,7 +160,10 @@ class HubRepo:
         return True
 
     def _remove_if_untouched(self, first_commit: str | None, has_other_uploads: Callable[[], bool]) -> str | None:
-        """Returns why it stays, if it does. `first_commit` is None if Cancel came before that was known."""
+        """Delete the new repo unless someone else uses it. Return the reason why it stays, or None if it is gone.
+
+        `first_commit` is the repo's head just after we created it, or None if Cancel came before that was known.
+        """
 
         def is_untouched() -> bool:
             head, files = list_repo(self.repo, "main", self._token, max_retries=0)
@@ -163,6 +187,7 @@ class HubRepo:
         return len(refs.branches) > 1 or bool(refs.tags or refs.pull_requests)
 
     def _refresh(self) -> None:
+        """Read whether the repo exists, its visibility, its latest commit and its files."""
         try:
             self._head, self.files = list_repo(self.repo, "main", self._token)
             info = retried(lambda: self._api.model_info(self.repo, revision="main"))
@@ -172,7 +197,10 @@ class HubRepo:
         except Exception as error:
             if status_of(error) not in (401, 404):
                 raise
-            self._exists, self.is_public, self._head, self.files = False, self._wants_public, None, {}
+            self._exists = False
+            self.is_public = self._wants_public
+            self._head = None
+            self.files = {}
 
     def read_manifest(self) -> bytes:
         """Read the repo's manifest. The result is empty if it has none.
@@ -211,7 +239,10 @@ class HubRepo:
         self._api.preupload_lfs_files(self.repo, [addition], gitignore_content="")
 
     def upload(self, name: str, path: Path, record: FileRecord, advance: Advance) -> None:
-        """The file may be deleted afterwards. Data that an earlier run has sent is skipped: see docs/hub.md."""
+        """Upload a file for the next commit. It may be deleted from the disk afterwards.
+
+        Data that an earlier run has sent is skipped, as docs/hub.md describes.
+        """
         addition = CommitOperationAdd(name, str(path))
         addition.upload_info.sha256 = bytes.fromhex(record.sha256)  # or the client would read it all once more
         with _CountingReader(path, advance) as reader, hub_errors(self.repo, writing=True), xet_errors(self.repo):

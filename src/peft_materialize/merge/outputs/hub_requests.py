@@ -1,4 +1,4 @@
-"""Requests that write to the Hub: how long Cancel waits for them, and what Xet's errors mean."""
+"""Helpers for requests that write to the Hub: waiting for their answers after Cancel, and reading Xet's errors."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -20,7 +20,10 @@ class Unanswered(Exception):
 
 
 def awaited(call: Callable[[], Value], progress: Progress) -> Value:
-    """For a request that changes a repo. Its answer matters after Cancel too, so it gets a few seconds more."""
+    """Run a request that changes a repo, and return its result.
+
+    Its answer matters after Cancel too, so it then gets a few more seconds before this raises `Unanswered`.
+    """
     outcome = in_thread(call)
     while not (outcome.done() or progress.cancelled.is_set() or INTERRUPTED.is_set()):
         wait([outcome], 0.1)
@@ -31,13 +34,17 @@ def awaited(call: Callable[[], Value], progress: Progress) -> Value:
 
 @contextmanager
 def xet_errors(repo: str) -> Iterator[None]:
-    """hf_xet raises every HTTP error as a ConnectionError. The status is only in its text, and the reason is lost."""
+    """Turn an HTTP error of the Xet client into one of ours.
+
+    hf_xet raises each as a ConnectionError, with the status only in its text and without the server's reason.
+    """
     try:
         yield
     except ConnectionError as error:
-        if not (found := _XET_STATUS.search(str(error))):
+        match = _XET_STATUS.search(str(error))
+        if not match:
             raise
-        status = int(found[1])
+        status = int(match[1])
         if status == 401:
             raise no_write_access(repo, "HTTP 401") from None
         if status in (402, 403, 413):  # the token has just passed the preupload request, which needs write access

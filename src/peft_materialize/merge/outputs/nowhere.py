@@ -1,4 +1,4 @@
-"""A target that keeps nothing. It computes each changed tensor, so that the checks which measure can run."""
+"""Measures a merge's rounding without writing it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Nowhere(Target):
+    """A target that computes each changed tensor and keeps nothing, so that the checks of its rounding can run."""
+
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
         tensors = operation.ready_plan().tensors.values()
@@ -28,6 +30,11 @@ class Nowhere(Target):
 def measure_changes(
     tensors: Iterable[PlannedTensor], kernel: Kernel, workers: int | None, progress: Progress
 ) -> dict[str, Measure]:
+    """Compute every tensor that is not a plain copy, and return the measures of those that change, by name."""
+
+    def measure_tensor(tensor: PlannedTensor, _: object) -> Measure | None:
+        return kernel.write(tensor, DiscardSink(), in_pool=True)
+
     changed = [tensor for tensor in tensors if not tensor.is_copy]
-    measures = in_parallel(lambda one, _: kernel.write(one, DiscardSink(), in_pool=True), changed, workers, progress)
+    measures = in_parallel(measure_tensor, changed, workers, progress)
     return {tensor.name: measure for tensor, measure in zip(changed, measures, strict=True) if measure}

@@ -1,4 +1,4 @@
-"""Keeping a user's version of a file that a rebuild replaces or removes."""
+"""Saves a user's edited version of an output file before a rebuild replaces or removes it."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from peft_materialize.merge.checks.hashes import SET_ASIDE
 
 
 def is_worth_keeping(changed: Path) -> bool:
-    """A shard that was cut short is damage, and nobody's work."""
+    """Return whether a changed file may be someone's work. A shard that cannot be read is only damage."""
     if not changed.is_file():
         return False
     try:
@@ -22,7 +22,10 @@ def is_worth_keeping(changed: Path) -> bool:
 
 
 def set_aside(folder: Path, name: str, scratch: Path) -> Path:
-    """Copy a file to set-aside/<start of its sha256>/, by way of `scratch`. The same content is kept only once."""
+    """Copy a file of the folder into `set-aside/<start of its sha256>/`, and return the copy's path.
+
+    The copy is first written to the path `scratch`, so that it appears whole. The same content is kept only once.
+    """
     kept = folder / SET_ASIDE / LocalFile(folder / name).hash()[:12] / name
     kept.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(shutil.copyfile(folder / name, scratch), kept)

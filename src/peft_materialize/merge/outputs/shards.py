@@ -1,4 +1,4 @@
-"""Splitting tensors into safetensors files, and writing them."""
+"""Splits a plan's tensors into safetensors files (shards), and writes those and the other files of a model."""
 
 from __future__ import annotations
 
@@ -30,13 +30,17 @@ if TYPE_CHECKING:
     from peft_materialize.merge.compute.plan import PlannedTensor
 
 INDEX = "model.safetensors.index.json"
-# Smaller tensors are mostly Python's work, and threads would spend longer on handing over the GIL than on them.
+# If the average tensor has fewer bytes than this, one thread writes them all. Their time is mostly Python's, and
+# several threads would spend longer on handing over the GIL than on the tensors.
 _THREADS_FROM = 1 << 16
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def default_shard_size(total: int) -> int:
-    """sha256 is serial within a file, so shards set the parallelism: about 32 of them, whatever the machine."""
+    """Return the shard size that gives a model of `total` bytes about 32 shards, on any machine.
+
+    A file can only be hashed from start to end, so the number of shards limits how many threads can work.
+    """
     return min(max(total // 32, 128_000_000), 5_000_000_000)
 
 
@@ -46,20 +50,23 @@ def _dtype_and_shape(dtype: str, shape: Shape) -> str:
 
 
 def _entry(tensor: PlannedTensor, start: int) -> str:
-    """A tensor's part of the header. Python's encoder would take longer for it than a small tensor takes to merge."""
+    """Return a tensor's JSON in the header. `json.dumps` would take longer than a small tensor takes to merge."""
     name = json.encoder.encode_basestring_ascii(tensor.name)
     return f'{name}:{{{_dtype_and_shape(tensor.dtype, tensor.shape)},"data_offsets":[{start},{start + tensor.size}]}}'
 
 
 @dataclass
 class Shard:
+    """One safetensors file to write. Its `header` and its `size` in bytes are known before any tensor is computed."""
+
     name: str
     tensors: list[PlannedTensor]
     metadata: dict[str, str]
-    known_digest: str | None = None
+    known_digest: str | None = None  # its sha256, if the same bytes have been written before
 
     def __post_init__(self) -> None:
-        self.tensors = sorted(self.tensors, key=lambda tensor: -DTYPES[tensor.dtype][1])  # keeps each one aligned
+        # The widest dtypes come first, which keeps every tensor aligned.
+        self.tensors = sorted(self.tensors, key=lambda tensor: -DTYPES[tensor.dtype][1])
         entries = [f'"__metadata__":{_compact_json(self.metadata)}']
         end = 0
         for tensor in self.tensors:
@@ -73,6 +80,7 @@ class Shard:
     def write(
         self, path: Path, kernel: Kernel, advance: Advance, keep_warm: bool = False
     ) -> tuple[FileRecord, dict[str, Measure]]:
+        """Write the file, and return its record and the measure of each changed tensor."""
         with os_errors(path), FileSink(path, self.size, advance, keep_warm, self.known_digest) as sink:
             sink.write(self.header)
             measures = {tensor.name: kernel.write(tensor, sink, in_pool=True) for tensor in self.tensors}
@@ -80,7 +88,10 @@ class Shard:
         return record, {name: measure for name, measure in measures.items() if measure}
 
     def identity(self, base: Base | None) -> str | None:
-        """A digest that decides its bytes, if it holds only the base's own values and the base has been hashed."""
+        """Return a digest that determines the shard's bytes, so that other merges of the same base can share it.
+
+        The result is None unless the shard holds only the base's own values, and the base has been hashed.
+        """
         if base is None or not all(file.sha256 for file in base.files.values()):
             return None
         if any(tensor.changes or tensor.fp8 for tensor in self.tensors):
@@ -90,32 +101,30 @@ class Shard:
             for tensor in self.tensors
         ):
             return None
-        how = base.on_load and dataclasses.astuple(base.on_load)
-        return digest_of([MERGE_REVISION, digests(base.files), how, hashlib.sha256(self.header).hexdigest()])
+        quantization = base.on_load and dataclasses.astuple(base.on_load)
+        return digest_of([MERGE_REVISION, digests(base.files), quantization, hashlib.sha256(self.header).hexdigest()])
 
 
 def split(tensors: Iterable[PlannedTensor], limit: int | None, changed: Container[str] = ()) -> list[Shard]:
-    """No file is larger than the limit, header included, unless one tensor is.
+    """Group tensors into shards of at most `limit` bytes with their headers. A larger tensor gets a shard to itself.
 
-    The tensors that stay as they are get shards of their own, which are then the same for each checkpoint of a run.
-    `changed` names those whose edits an engine has yet to give.
+    Unchanged tensors get shards of their own, which are then the same for each checkpoint of a run. `changed` names the
+    tensors that will change, for an engine that has not computed their edits yet.
     """
     tensors = list(tensors)
     limit = limit or default_shard_size(sum(tensor.size for tensor in tensors))
     costs = {tensor.name: tensor.size + len(_entry(tensor, limit)) + 2 for tensor in tensors}
-    if len(groups := _packed(tensors, costs, limit)) == 1:
+    if len(_packed(tensors, costs, limit)) == 1:
         return [Shard("model.safetensors", tensors, {"format": "pt"})]
-    edited = {tensor.name for tensor in tensors if tensor.changes or tensor.name in changed}
-    groups = [
-        group
-        for is_edited in (False, True)
-        for group in _packed([tensor for tensor in tensors if (tensor.name in edited) == is_edited], costs, limit)
-    ]
+    edited = [tensor for tensor in tensors if tensor.changes or tensor.name in changed]
+    unedited = [tensor for tensor in tensors if not (tensor.changes or tensor.name in changed)]
+    groups = _packed(unedited, costs, limit) + _packed(edited, costs, limit)
     names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
     return [Shard(name, group, {"format": "pt"}) for name, group in zip(names, groups, strict=True)]
 
 
 def _packed(tensors: list[PlannedTensor], costs: Mapping[str, int], limit: int) -> list[list[PlannedTensor]]:
+    """Fill one group after another, in the tensors' order. `costs` has the bytes that each adds to a file."""
     groups: list[list[PlannedTensor]] = []
     room = -1
     for tensor in tensors:
@@ -140,11 +149,15 @@ def small_files(operation: Operation, shards: list[Shard]) -> dict[str, InputFil
 
 
 def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -> FileRecord:
+    """Write or copy a file that is not a shard, and return its record."""
     size = len(content) if isinstance(content, bytes) else content.size
     path.parent.mkdir(parents=True, exist_ok=True)
     with os_errors(path), FileSink(path, size, advance) as sink:
-        for chunk in [memoryview(content)] if isinstance(content, bytes) else content.chunks():
-            sink.write(chunk)
+        if isinstance(content, bytes):
+            sink.write(content)
+        else:
+            for chunk in content.chunks():
+                sink.write(chunk)
         record = FileRecord(sink.finish(), size)
     if isinstance(content, InputFile) and content.sha256 not in (None, record.sha256):
         raise EnvironmentFailure(f"{content.label} has changed since it was hashed", "run again, with --rehash")
@@ -154,8 +167,12 @@ def write_small_file(path: Path, content: InputFile | bytes, advance: Advance) -
 def write_folder(
     operation: Operation, shards: list[Shard], folder: Path, present: Mapping[str, FileRecord], keep_warm: bool
 ) -> tuple[dict[str, FileRecord], dict[str, Measure]]:
-    """Every file is on disk when this returns. The shards in `present` are in the folder already."""
-    plan, kernel, progress = operation.ready_plan(), operation.kernel, operation.progress
+    """Write all of a model's files except the manifest, and flush them to disk. Return their records and measures.
+
+    The shards in `present` are in the folder already.
+    """
+    plan = operation.ready_plan()
+    progress = operation.progress
     progress.on_stage("writing", plan.size - sum(record.size for record in present.values()))
     small = small_files(operation, shards)
     # With no shards to plan, the files of a finished model are copied, and those are large.
@@ -166,13 +183,15 @@ def write_folder(
     files = dict(zip(small, records, strict=True))
     files |= present
     lacking = [shard for shard in shards if shard.name not in present]
-    written = write_shards(lacking, folder, kernel, operation.recipe.workers, progress, keep_warm)
+    written = write_shards(lacking, folder, operation.kernel, operation.recipe.workers, progress, keep_warm)
     for parent in {(folder / name).parent for name in files}:
         sync_folder(parent)
     return files | written.files, written.measures
 
 
 class Written(NamedTuple):
+    """The record of each written shard, and the measure of each changed tensor, both by name."""
+
     files: dict[str, FileRecord]
     measures: dict[str, Measure]
 
@@ -180,12 +199,15 @@ class Written(NamedTuple):
 def write_shards(
     shards: list[Shard], folder: Path, kernel: Kernel, workers: int | None, progress: Progress, keep_warm: bool
 ) -> Written:
+    """Write shards into a folder, with each in one worker thread."""
     order = sorted(shards, key=lambda shard: -shard.size)  # so that the workers end together
-    has_tiny_tensors = sum(shard.size for shard in shards) < _THREADS_FROM * sum(len(one.tensors) for one in shards)
+    tensor_count = sum(len(shard.tensors) for shard in shards)
+    if not workers and sum(shard.size for shard in shards) < _THREADS_FROM * tensor_count:
+        workers = 1
     results = in_parallel(
         lambda shard, advance: shard.write(folder / shard.name, kernel, advance, keep_warm),
         order,
-        workers or (1 if has_tiny_tensors else None),
+        workers,
         progress,
     )
     files = {shard.name: record for shard, (record, _) in zip(order, results, strict=True)}
@@ -193,8 +215,8 @@ def write_shards(
 
 
 def write_alone(shard: Shard, path: Path, operation: Operation) -> tuple[FileRecord, dict[str, Measure]]:
-    """On a worker thread all the same, which is where a kernel may limit its threads."""
+    """Write one shard. That happens in a worker thread, since the kernel may limit torch's threads only there."""
     [written] = in_parallel(
-        lambda one, advance: one.write(path, operation.kernel, advance), [shard], 1, operation.progress
+        lambda _, advance: shard.write(path, operation.kernel, advance), [shard], 1, operation.progress
     )
     return written

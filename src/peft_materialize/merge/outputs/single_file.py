@@ -1,4 +1,4 @@
-"""Writing all of a plan's tensors into one safetensors file."""
+"""Writes all of a plan's tensors into one safetensors file, with no config and no manifest."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,16 +21,20 @@ NAME_TAKEN = "choose another name; --overwrite replaces only a file that materia
 
 def _is_ours(path: Path) -> bool:
     try:
-        return _MARK.items() <= read_header(LocalFile(path))[1].items()
+        _, metadata = read_header(LocalFile(path))
     except MaterializeError:
         return False
+    return _MARK.items() <= metadata.items()
 
 
 class SingleFile(Target):
+    """A target that is one safetensors file. It is never a cache hit, and `overwrite` replaces only our own file."""
+
     path: Path
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self._overwrite = path, overwrite
+        self.path = path
+        self._overwrite = overwrite
 
     def find_existing(self, operation: Operation) -> None:
         refuse_inputs(self.path, operation)
@@ -39,9 +43,10 @@ class SingleFile(Target):
 
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
-        """The file appears when the block ends without an error."""
+        """Write the file under a temporary name. It is published when the block ends without an error."""
         shard = Shard(self.path.name, list(operation.ready_plan().tensors.values()), {"format": "pt"} | _MARK)
         with new_file(self.path, lambda path: self._overwrite and _is_ours(path), NAME_TAKEN) as staged:
             require_space(self.path.parent, shard.size)
             operation.progress.on_stage("writing", shard.size)
-            yield Draft({}, write_alone(shard, staged, operation)[1])
+            _, measures = write_alone(shard, staged, operation)
+            yield Draft({}, measures)

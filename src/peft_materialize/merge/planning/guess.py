@@ -1,4 +1,4 @@
-"""The likely tensors of a plain LoRA's merge, from their names alone.
+"""Guesses the plan of a plain LoRA's merge from the tensors' names alone.
 
 Asking transformers for a model's layout takes seconds, the first time. A guess lets the writing start meanwhile. It
 decides nothing: what was written for it is used only where the real plan says the very same.
@@ -18,7 +18,7 @@ from .spec import AdapterSpec
 
 
 def guess_tensors(spec: AdapterSpec) -> list[PlannedTensor] | None:
-    """None unless the merge is one LoRA on floats, with the base's own names."""
+    """Return the likely output tensors, or None unless the merge is one LoRA on floats, with the base's own names."""
     base = spec.loaded_base
     options = spec.options
     is_usual = options.dtype == "auto" and options.quantize == "none" and spec.how.engine != "transformers"
@@ -30,7 +30,8 @@ def guess_tensors(spec: AdapterSpec) -> list[PlannedTensor] | None:
         return None
     tensors = {name: PlannedTensor(name, source, source.dtype) for name, source in base.tensors.items()}
     for module in modules:
-        a, b = (adapter.tensors.get(f"{module}.lora_{factor}.weight") for factor in "AB")
+        a = adapter.tensors.get(f"{module}.lora_A.weight")
+        b = adapter.tensors.get(f"{module}.lora_B.weight")
         tensor = tensors.get(f"{module}.weight")
         if not (a and b and tensor and len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1]):
             return None
@@ -42,14 +43,14 @@ def guess_tensors(spec: AdapterSpec) -> list[PlannedTensor] | None:
 
 
 def is_same_work(guessed: PlannedTensor, planned: PlannedTensor) -> bool:
-    """Whether the two give the same bytes. A seed only matters to a tensor that changes."""
-    if not guessed.changes:
+    """Return whether the two planned tensors are certain to give the same bytes."""
+    if not guessed.changes:  # these two fields only affect how a change is rounded
         planned = structs.replace(planned, seed="", inputs_are_rows=False)
     return bool(_by_origin(guessed) == _by_origin(planned))
 
 
 def _by_origin(value: Any) -> Any:
-    """A plan's part, with each source replaced by where its values come from."""
+    """Return a part of a plan in a form that can be compared, with each source replaced by its `origin`."""
     if isinstance(value, Source):
         return value.origin
     if isinstance(value, Struct):

@@ -1,4 +1,4 @@
-"""Lining up two model folders that store the same parameters under other names."""
+"""Lines up two models for a blend, where they store the same parameters under different names."""
 
 from typing import Any, NamedTuple
 
@@ -11,13 +11,15 @@ from peft_materialize.merge.inputs.base import Base
 
 
 class Pair(NamedTuple):
+    """The tensors of the two models under the same names, and the config for their blend."""
+
     a: Tensors
     b: Tensors
-    config: dict[str, Any]  # for the blend
+    config: dict[str, Any]
 
 
 def with_prefix_of(a: Tensors, b: Tensors) -> Tensors:
-    """B under A's names, where one was saved as a backbone alone and the other under its `model.` or `bert.`."""
+    """Rename B's tensors to A's names, if one is a bare backbone and the other has a prefix such as `model.`."""
     namings = [{name: name for name in b}]
     for prefix in sorted({name.partition(".")[0] + "." for name in (*a, *b) if "." in name}):
         namings.append({name: name.removeprefix(prefix) for name in b})
@@ -27,13 +29,15 @@ def with_prefix_of(a: Tensors, b: Tensors) -> Tensors:
 
 
 def line_up(first: Base, second: Base) -> Pair:
-    """Where one model stores its head and the other ties it, that one's embedding is its head."""
-    a, config = first.tensors, first.config
+    """Match the tensors of two models. If only one stores its head, the other's tied embedding stands in for that."""
+    a = first.tensors
+    config = first.config
     b = with_prefix_of(a, second.tensors)
     if a.keys() == b.keys() or not a.keys() & b.keys():
         return Pair(a, b, config)
     try:
-        ours, theirs = declared_layout(config, None, a, None), declared_layout(second.config, None, b, None)
+        ours = declared_layout(config, None, a, None)
+        theirs = declared_layout(second.config, None, b, None)
     except MaterializeError:  # a blend needs no more than names
         return Pair(a, b, config)
     for parameter in sorted(ours.stored_as.keys() & theirs.stored_as.keys()):
@@ -44,6 +48,7 @@ def line_up(first: Base, second: Base) -> Pair:
                 "load both with transformers and save them again, so that they have one layout",
             )
     lacking = _stand_ins(a, ours, theirs)
+    # If B's head differs from its embedding, the blend's will too, and so cannot be tied as A's is.
     if ours.unties_by_config and any(not same_values(b[name], b.get(own, a[own])) for name, own in lacking.items()):
         config = untied(config)
     in_a = {name: a[own] for name, own in lacking.items()}
@@ -52,7 +57,7 @@ def line_up(first: Base, second: Base) -> Pair:
 
 
 def _stand_ins(tensors: Tensors, layout: Layout, their_layout: Layout) -> dict[str, str]:
-    """Names that only the other model stores -> the tensor that this one has them tied to."""
+    """Map each name that only the other model stores to the tensor that this model has tied it to."""
     return {
         name: own
         for name, placement in their_layout.placements.items()

@@ -1,1 +1,1 @@
-"""Holding a merge to the trainer's record, with no forward pass."""
+"""Compares a merge's weights and tokenizer with the record that `RecordCallback` saved, without a forward pass."""

@@ -1,4 +1,4 @@
-"""Whether the output's tokenizer gives the tokens that the trainer's did."""
+"""Checks that the output's tokenizer gives the tokens that the trainer's did."""
 
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _TOKENS = Memo(MEMO_FOLDER, "tokens", list[list[int]])
 
 
 def check_tokenizer(record: TrainerRecord, side_files: SideFiles, size: int, trusts_code: bool) -> Iterator[Finding]:
-    """`size` is the output's number of embedding rows."""
+    """Yield a finding unless the record's texts get the recorded tokens. The output's embedding has `size` rows."""
     recorded = {sample.text: sample.tokens for sample in record.samples if sample.text}
     if not recorded or not has_vocabulary(side_files):
         return
@@ -25,13 +25,14 @@ def check_tokenizer(record: TrainerRecord, side_files: SideFiles, size: int, tru
     except MaterializeError as error:
         yield finding("tokenizer-unchecked", error.message)
         return
-    if unlike := [text for text, tokens in zip(recorded, ours, strict=True) if tokens != recorded[text]]:
-        message = f"the output's tokenizer is not the trainer's: it has other tokens for {unlike[0]!r:.60}"
+    differing = [text for text, tokens in zip(recorded, ours, strict=True) if tokens != recorded[text]]
+    if differing:
+        message = f"the output's tokenizer is not the trainer's: it has other tokens for {differing[0]!r:.60}"
         yield finding("tokenizer-differs", message)
 
 
 def _tokens(texts: list[str], side_files: SideFiles, size: int, trusts_code: bool) -> list[list[int]]:
-    """Remembered, since a run's checkpoints share their tokenizer, and loading one takes seconds."""
+    """Tokenize the texts. The result is remembered, since a run has one tokenizer and loading it takes seconds."""
     import importlib.metadata  # slow to import
 
     files = {
@@ -40,8 +41,8 @@ def _tokens(texts: list[str], side_files: SideFiles, size: int, trusts_code: boo
         if "/" not in name and (is_tokenizer_file(name) or name == "config.json" or name.endswith(".py"))
     }
     digests = {name: sha256_of(file) for name, file in files.items()}
-    note = digest_of(["tokens", texts, size, digests, trusts_code, importlib.metadata.version("transformers")])
-    return _TOKENS.recall_or_compute(note, lambda: _tokenize(texts, files, size, trusts_code))
+    key = digest_of(["tokens", texts, size, digests, trusts_code, importlib.metadata.version("transformers")])
+    return _TOKENS.recall_or_compute(key, lambda: _tokenize(texts, files, size, trusts_code))
 
 
 def _tokenize(texts: list[str], files: SideFiles, size: int, trusts_code: bool) -> list[list[int]]:

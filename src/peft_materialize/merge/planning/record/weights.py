@@ -1,4 +1,7 @@
-"""Reading a merge's own weights at the places of the trainer's fingerprints."""
+"""Reads the weights that an adapter is merged into at the positions of the trainer's fingerprints.
+
+A fingerprint is a few short runs of a weight's values, which the trainer recorded. `audits/fingerprints.py` compares.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -28,10 +31,11 @@ _REQUESTS_AT_ONCE = 16
 
 
 def check_fingerprints(inputs: Inputs, bindings: list[Binding], progress: Progress) -> Iterator[Finding]:
-    """Each adapter that has a record, against the base after the stages before it."""
+    """Compare each adapter's record, if it has one, with the base as it is after the adapters before that one."""
 
     @functools.cache
     def after(*stages: int) -> Tensors:
+        """Plan the base's tensors with the adapters at these positions applied."""
         if not stages:
             return {name: PlannedTensor(name, source, source.dtype) for name, source in inputs.base.tensors.items()}
         return AdapterPlanner(inputs.spec.of_stages(*stages), progress).ready_plan().tensors
@@ -46,7 +50,8 @@ def check_fingerprints(inputs: Inputs, bindings: list[Binding], progress: Progre
         if any(inputs.recipe.scale[stage] != 1 or bindings[stage].adapter.left_out for stage in earlier):
             continue  # the user asked for other weights than the trainer had
         pairs = _pairs(fingerprints, binding, after(*earlier), functools.partial(after, *earlier, index), progress)
-        if (differing := differing_weights(pairs)) and earlier:
+        differing = differing_weights(pairs)
+        if differing and earlier:
             alone = _pairs(fingerprints, binding, after(), functools.partial(after, index), progress)
             if not differing_weights(alone):
                 yield finding(
@@ -63,12 +68,15 @@ def _pairs(
     with_adapter: Callable[[], Tensors],
     progress: Progress,
 ) -> list[Pair]:
+    """Pair each fingerprint that can be compared with our own values from `before`, the tensors without the adapter."""
     layout = binding.layout
     names = Names(layout, (name.rpartition(".")[0] for name in fingerprints))
-    unknowable, touched = _unknowable(binding, names), binding.touched
+    unknowable = _unknowable(binding, names)
+    touched = binding.touched
 
-    def pair(name: str) -> Pair | None:
-        fingerprint, parameter = fingerprints[name], names.parameter(name)
+    def pair_for(name: str) -> Pair | None:
+        fingerprint = fingerprints[name]
+        parameter = names.parameter(name)
         if parameter is None or parameter in unknowable or tuple(fingerprint.shape[1:]) != layout.shapes[parameter][1:]:
             return None
         length = len(fingerprint.values) // 4 // len(fingerprint.starts)
@@ -77,10 +85,8 @@ def _pairs(
             return None
         runs = list(places)
         ours = _read(before, places, length)
-        trainers, at_start = (
-            numpy.frombuffer(values or fingerprint.values, "<f4").reshape(-1, length)[runs]
-            for values in (fingerprint.values, fingerprint.at_start)
-        )
+        trainers = numpy.frombuffer(fingerprint.values, "<f4").reshape(-1, length)[runs]
+        at_start = numpy.frombuffer(fingerprint.at_start or fingerprint.values, "<f4").reshape(-1, length)[runs]
 
         @functools.cache
         def change() -> Any:
@@ -92,30 +98,28 @@ def _pairs(
         return Pair(parameter, ours, trainers, at_start, fingerprint.is_trained, is_matrix, has_earlier_stage, change)
 
     sources = (tensor.source for tensor in before.values())
-    is_remote = any(isinstance(one, Stored) and not isinstance(one.file, LocalFile) for one in sources)
-    found = in_parallel(lambda name, _: pair(name), list(fingerprints), _REQUESTS_AT_ONCE if is_remote else 1, progress)
-    return [one for one in found if one]
+    is_remote = any(isinstance(source, Stored) and not isinstance(source.file, LocalFile) for source in sources)
+    workers = _REQUESTS_AT_ONCE if is_remote else 1
+    pairs = in_parallel(lambda name, _: pair_for(name), list(fingerprints), workers, progress)
+    return [pair for pair in pairs if pair]
 
 
 def _unknowable(binding: Binding, names: Names) -> set[str]:
-    """Weights that the checkpoint replaces, or that the trainer may have moved by design, as PiSSA does."""
+    """Return the weights that the checkpoint replaces, or that the trainer changes by design, as PiSSA does."""
     left_out = (names.module(module_name(key)) for key in binding.adapter.left_out)
     moved = binding.touched if needs_peft(binding.adapter.config) else {*binding.rows}
-    own = {*moved, *(f"{module}.weight" for module in left_out)}
-    return {tied for name in own for tied in binding.layout.tied_with(name)} | {
-        *binding.saved,
-        *binding.layout.rearranged_on_load,
-    }
+    changed = {*moved, *(f"{module}.weight" for module in left_out)}
+    with_ties = {tied for name in changed for tied in binding.layout.tied_with(name)}
+    return {*with_ties, *binding.saved, *binding.layout.rearranged_on_load}
 
 
 def _places(parameter: str, starts: list[int], layout: Layout, tensors: Tensors) -> dict[int, tuple[str, int]]:
-    """For each run that the files hold as plain floats: its tensor, and its offset there. New rows have none."""
-    holders = {
-        name: placement
-        for tied in layout.tied_with(parameter)
-        for name in layout.stored_as.get(tied, [])
-        if not (placement := layout.placements[name]).transposed
-    }
+    """Return the name of the stored tensor that holds each run, and the run's offset in it, by the run's index.
+
+    Runs are left out if they lie in new rows, or in a tensor that is transposed or not stored as floats.
+    """
+    stored_names = [name for tied in layout.tied_with(parameter) for name in layout.stored_as.get(tied, [])]
+    holders = {name: layout.placements[name] for name in stored_names if not layout.placements[name].transposed}
     if parameter in tensors and parameter not in layout.placements:  # an earlier stage has untied it
         holders = {parameter: Placement(parameter)}
     places: dict[int, tuple[str, int]] = {}
@@ -123,8 +127,10 @@ def _places(parameter: str, starts: list[int], layout: Layout, tensors: Tensors)
         source = tensors[name].source if name in tensors else None
         stored = source.original if isinstance(source, Resized) else source
         if isinstance(stored, Stored) and stored.dtype in FLOATS:
-            rows, columns = layout.shapes[parameter][-2:] if not placement.whole else (0, 0)
-            first = ((placement.expert or 0) * rows + placement.row) * columns
+            first = 0  # the offset of this tensor in the flattened parameter
+            if not placement.whole:
+                rows, columns = layout.shapes[parameter][-2:]
+                first = ((placement.expert or 0) * rows + placement.row) * columns
             places |= {
                 run: (name, start - first) for run, start in enumerate(starts) if 0 <= start - first < stored.numel
             }
@@ -132,6 +138,7 @@ def _places(parameter: str, starts: list[int], layout: Layout, tensors: Tensors)
 
 
 def _read(tensors: Tensors, places: dict[int, tuple[str, int]], length: int) -> Any:
+    """Return the values of the runs at `places`, as an array with one row for each."""
     runs: dict[int, Any] = {}
     for name in {name for name, _ in places.values()}:
         starts = {run: start for run, (holder, start) in places.items() if holder == name}
