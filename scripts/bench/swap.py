@@ -1,5 +1,6 @@
-"""The figures of docs/serving.md, against vLLM's server on the CPU: swap.py [restart] [large] [speed]"""
+"""The figures of docs/serving.md, against vLLM's server on the CPU: swap.py [restart] [large] [pause] [speed]"""
 
+import json
 import math
 import os
 import re
@@ -22,9 +23,15 @@ from support.serving import beside_vllm
 from support.vllm_env import SMALL, as_flags, vllm_bin, vllm_environ
 
 from peft_materialize.common.files.digests import LocalFile
+from peft_materialize.common.files.memory import new_buffer
+from peft_materialize.common.files.sink import MemorySink
+from peft_materialize.common.progress import Progress, in_parallel
 from peft_materialize.formats.tensors.files import read_tensors
 from peft_materialize.serve.client import Client
+from peft_materialize.serve.merges import open_for_serving
 from peft_materialize.serve.refusals import Unreachable
+from peft_materialize.serve.vllm.audit import ServingFacts
+from peft_materialize.serve.vllm.launcher.dry_run import check_before_start
 
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -165,6 +172,67 @@ def large(folder):
         print(f"  a swap that reloads every tensor: {memory:.0f} MB more in the worker")
 
 
+# Runs in vLLM's environment, with vLLM in the same process, and prints the seconds of each of three reloads.
+PLAIN_RELOAD = """
+import json, sys, time
+from safetensors.torch import load_file
+from vllm import LLM
+base, options = sys.argv[1], json.loads(sys.argv[2])
+llm = LLM(base, **options)
+stored = load_file(f"{base}/model-00001-of-00001.safetensors")
+tensors = {name: tensor.clone() for name, tensor in stored.items() if ".layers." in name}
+for _ in range(3):
+    began = time.monotonic()
+    llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(tensors.items())})
+    print("seconds", time.monotonic() - began)
+"""
+
+
+def in_memory_merge_seconds(operation):
+    """Compute every changed tensor into memory, on all cores, and keep them all."""
+    changed = [tensor for tensor in operation.ready_plan().tensors.values() if tensor.changes]
+
+    def merge(tensor, _):
+        memory = new_buffer(tensor.size)
+        operation.kernel.write(tensor, MemorySink(memory), in_pool=True)
+        return memory
+
+    began = time.monotonic()
+    in_parallel(merge, changed, None, Progress())
+    return time.monotonic() - began
+
+
+def pause(folder):
+    """The wait between two evaluations of a sweep, against its floor: one merge in memory, and vLLM's own reload."""
+    config, shapes = models.describe("1.6gb")
+    models.write_base(folder / "base", config, models.stored_tensors(shapes, nf4=False))
+    adapters = [folder / f"checkpoint-{number}" for number in range(9)]
+    for adapter in adapters:
+        models.write_adapter(adapter, config, shapes)
+    os.environ["MATERIALIZE_CACHE"] = str(folder / "cache")  # the server's, as in a sweep
+    command = [vllm_bin() / "python", "-c", PLAIN_RELOAD, folder / "base", json.dumps(SMALL)]
+    output = subprocess.check_output(command, env=vllm_environ(), text=True, stderr=subprocess.DEVNULL)
+    reload = median(map(float, re.findall(r"^seconds (.*)", output, re.MULTILINE)))
+
+    def swap_seconds(adapter):
+        return server.timed(lambda: server.client.swap({"adapter": str(adapter)}))
+
+    merges, pauses = [], []
+    with ours(folder, folder / "base") as server:
+        swap_seconds(adapters[0])
+        for adapter in adapters[1:6]:
+            operation = open_for_serving({"base": folder / "base", "adapter": adapter}, Progress())
+            check_before_start(operation, ServingFacts())  # a sweep does this during the evaluation before
+            merges.append(in_memory_merge_seconds(operation))
+            pauses.append(swap_seconds(adapter))
+        unchecked = medians(map(swap_seconds, adapters[6:]))
+    merge, paused = median(merges), medians(pauses)
+    print("The 1.6 GB model, with a LoRA on every linear layer:")
+    print(f"  one merge in memory: {merge:.2f} s. vLLM's own reload of those layers from memory: {reload:.2f} s")
+    print(f"  the pause in a sweep: {shown(paused)}, {paused[0] / (merge + reload):.2f}× their sum (at most 1.5×)")
+    print(f"  a swap that nothing has checked before: {shown(unchecked)}")
+
+
 def speed(folder):
     base, [adapter] = smol_checkpoints(folder, "speed", LINEAR, 1)
     lora = ["--enable-lora", f"--lora-modules=tuned={adapter}"]
@@ -184,7 +252,7 @@ def speed(folder):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("restart", "large", "speed"):
+    for name in sys.argv[1:] or ("restart", "large", "pause", "speed"):
         with tempfile.TemporaryDirectory() as scratch:
-            {"restart": restart, "large": large, "speed": speed}[name](Path(scratch))
+            {"restart": restart, "large": large, "pause": pause, "speed": speed}[name](Path(scratch))
         print(f"  (load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores)", flush=True)

@@ -16,8 +16,8 @@ from vllm.model_executor.model_loader.reload import layerwise
 from peft_materialize.serve.weights import Weights
 
 FOLDER = Path(os.environ["VLLM_FAULTS"])
-_compute, _materialize, _copy = (
-    Weights._compute,
+_named, _materialize, _copy = (
+    Weights.named,
     layerwise.materialize_layer,
     layerwise._copy_and_restore_kernel_tensors,
 )
@@ -35,12 +35,13 @@ def is_due(kind, name):
     return True
 
 
-def compute(self, name):
-    if name.endswith("v_proj.weight") and is_due("read", name):
-        raise OSError(5, "Input/output error")
-    with (FOLDER / f"loaded-{torch.distributed.get_rank()}").open("a") as log:
-        print(name, file=log)
-    return _compute(self, name)
+def named(self, names):
+    for name, tensor in _named(self, names):
+        if name.endswith("v_proj.weight") and is_due("read", name):
+            raise OSError(5, "Input/output error")
+        with (FOLDER / f"loaded-{torch.distributed.get_rank()}").open("a") as log:
+            print(name, file=log)
+        yield name, tensor
 
 
 def name_of(layer):
@@ -57,7 +58,7 @@ def copy(layer, info):
     (layerwise._place_kernel_tensors if is_due("drop", name_of(layer)) else _copy)(layer, info)
 
 
-Weights._compute, layerwise.materialize_layer, layerwise._copy_and_restore_kernel_tensors = compute, materialize, copy
+Weights.named, layerwise.materialize_layer, layerwise._copy_and_restore_kernel_tensors = named, materialize, copy
 
 
 class Extension:

@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +13,9 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 from support.cases import cli, edit_tensors, lora
 from support.runs import Run
 from support.smol import load
@@ -26,6 +29,8 @@ from peft_materialize.common.options.places import Url
 from peft_materialize.common.progress import Progress
 from peft_materialize.evaluate.attempts.models.request_cache import refuse_shared_cache
 from peft_materialize.evaluate.scheduling.executors.local_executor import gpu_slots
+from peft_materialize.merge.compute.kernels.kernel import Kernel
+from peft_materialize.serve import weights as served_weights
 from peft_materialize.serve.confinement import Confinement, read_request, request_for
 from peft_materialize.serve.merges import open_for_serving, reopen, spec_of
 from peft_materialize.serve.refusals import Forbidden
@@ -167,6 +172,12 @@ def test_servers_get_a_gpu_each_without_a_list_of_them(monkeypatch):
 def test_trust_in_the_bases_code_does_not_cover_a_requests(trained, name, text):
     started = {"base": str(trained.base), "trust_remote_code": True}
     confinement = Confinement([trained.adapter], started)
+    if name.endswith(".py"):  # code is read only if a config names it
+        shutil.copy(trained.base / "tokenizer.json", trained.adapter)
+        for folder in (trained.base, trained.adapter):
+            settings = {"auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}}
+            (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        (trained.base / name).write_text("'the base has other code'")
     (trained.adapter / name).write_text(text)
     with pytest.raises(Forbidden, match="brings code"), confinement.guarding():
         open_for_serving(confinement.options_for({"adapter": [str(trained.adapter)]}), Progress())
@@ -181,6 +192,47 @@ def test_an_allowed_bucket_covers_what_lies_below_it_and_nothing_else(outside):
     assert confinement.options_for({"adapter": inside})["adapter"] == inside
     with pytest.raises(Forbidden):
         confinement.options_for({"adapter": [outside]})
+
+
+@pytest.mark.parametrize("name", ["{outside}", "../outside.safetensors", "/no/such/file", "s3://other/weights.bin"])
+def test_extra_weights_outside_the_allowed_folder_are_forbidden(trained, name):
+    outside = shutil.copy(trained.base / "model.safetensors", trained.root / "outside.safetensors")
+    confinement = Confinement([trained.adapter], {"base": str(trained.base)})
+    with pytest.raises(Forbidden):
+        confinement.options_for({"adapter": [str(trained.adapter)], "extra_weights": [name.format(outside=outside)]})
+
+
+def test_a_swap_takes_extra_weights_and_keeps_the_servers_tokenizer(trained):
+    save_file({"model.norm.weight": torch.full((32,), 2.0)}, trained.adapter / "norm.safetensors")
+    tokenizer = shutil.copytree(trained.base, trained.root / "tokenizer", ignore=shutil.ignore_patterns("model.*"))
+    confinement = Confinement([trained.adapter], {"base": str(trained.base), "tokenizer": str(tokenizer)})
+    asked = read_request(request_for({"adapter": [str(trained.adapter)], "extra_weights": ["norm.safetensors"]}))
+    with confinement.guarding():
+        operation = open_for_serving(confinement.options_for(asked), Progress())
+        assert "model.norm.weight" in operation.plan.changed
+    assert reopen(spec_of(operation)).key == operation.key
+
+
+def test_a_merge_that_was_checked_is_not_computed_again_for_its_checks(trained, monkeypatch):
+    def checked(**options):
+        operation = open_for_serving(dict(base=trained.base, adapter=trained.adapter, **options), Progress())
+        return check_before_start(operation, Launch(["--dtype=bfloat16"]).facts).manifest
+
+    first = checked(dtype="float32")
+    monkeypatch.setattr(Kernel, "write", lambda *_, **__: 1 / 0)
+    assert checked(dtype="float32") | {"created": ""} == first | {"created": ""}
+    with pytest.raises(ZeroDivisionError):
+        checked(dtype="float32", scale=0.5)
+
+
+@pytest.mark.parametrize("free_memory", [0, 10**5, 10**12])
+def test_a_worker_gets_the_written_tensors_in_order_whatever_its_batches(case, monkeypatch, free_memory):
+    one = case(vocab_size=40_000).train(lora(target_modules=["q_proj", "lm_head"]))  # the head gets huge pages
+    monkeypatch.setattr(served_weights, "available_memory", lambda: free_memory)
+    weights = served_weights.Weights(open_for_serving(dict(base=one.base, adapter=one.adapter), Progress()))
+    sent = dict(weights.named(weights.plan.tensors))
+    assert list(sent) == sorted(sent)
+    torch.testing.assert_close(sent, load_file(one.merge().path / "model.safetensors"), rtol=0, atol=0)
 
 
 def test_a_worker_refuses_a_checkpoint_that_changed_after_its_check(trained):
