@@ -21,6 +21,8 @@ _BROKEN = {"error": "a swap failed midway, and this server holds no usable model
 
 
 class Barrier:
+    """Lets requests pass to the model, or makes them wait. It also counts those that the model has answered."""
+
     def __init__(self) -> None:
         self.key = ""  # of the model behind it
         self.broken = False
@@ -28,12 +30,14 @@ class Barrier:
         self.answered_by_name: Counter[str] = Counter()  # by the key of the merge whose own name was asked for
         self.traffic = TrafficCounter()
         self._inside = 0
-        self._open, self._empty = asyncio.Event(), asyncio.Event()
+        self._open = asyncio.Event()
+        self._empty = asyncio.Event()
         self._open.set()
         self._empty.set()
 
     @asynccontextmanager
     async def passing(self) -> AsyncIterator[None]:
+        """Wait until no swap runs, and keep any from starting during the block."""
         while not self._open.is_set():
             await self._open.wait()
         self._inside += 1
@@ -47,7 +51,7 @@ class Barrier:
 
     @asynccontextmanager
     async def closed(self) -> AsyncIterator[None]:
-        """The block starts when the requests in flight have finished. One caller at a time."""
+        """Hold new requests back, and start the block once those in flight have finished. One caller at a time."""
         self._open.clear()
         try:
             await self._empty.wait()
@@ -57,15 +61,16 @@ class Barrier:
 
 
 class BarrierMiddleware:
+    """Sends each request that depends on the model through the barrier."""
+
     def __init__(self, app: ASGIApp, barrier: Barrier) -> None:
-        self._app, self._barrier = app, barrier
+        self._app = app
+        self._barrier = barrier
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
-        elif scope["path"].endswith(STATUS_PATH) or (
-            scope["method"] == "POST" and not scope["path"].endswith(SWAP_PATH)
-        ):
+        elif _depends_on_model(scope):
             body, receive = await _whole_body(receive)  # a client that stalls while sending must not hold up a swap
             async with self._barrier.passing():
                 await self._answer(scope, receive, self._counting(send, scope, body))
@@ -73,14 +78,16 @@ class BarrierMiddleware:
             await self._answer(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (JSONResponse(_BROKEN, 503) if self._barrier.broken else self._app)(scope, receive, send)
+        if self._barrier.broken:
+            await JSONResponse(_BROKEN, 503)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     def _counting(self, send: Send, scope: Scope, body: bytes) -> Send:
-        """Counts the request if the model answers it, and names the model's key in the answer."""
+        """Wrap `send`, to count the request if the model answers it, and to name the model's key in the answer."""
         barrier = self._barrier
-        counts = not scope["path"].endswith(_NO_MODEL_NEEDED) and UNCOUNTED_HEADER.encode() not in dict(
-            scope["headers"]
-        )
+        is_our_own = UNCOUNTED_HEADER.encode() in dict(scope["headers"])
+        counts = not is_our_own and not scope["path"].endswith(_NO_MODEL_NEEDED)
         if counts:
             send = barrier.traffic.watch(scope["path"], body, send)
 
@@ -95,7 +102,14 @@ class BarrierMiddleware:
         return send_with_key
 
 
+def _depends_on_model(scope: Scope) -> bool:
+    if scope["path"].endswith(STATUS_PATH):
+        return True
+    return scope["method"] == "POST" and not scope["path"].endswith(SWAP_PATH)
+
+
 async def _whole_body(receive: Receive) -> tuple[bytes, Receive]:
+    """Read a request's body. Return it, and a `receive` that gives it to the application again."""
     messages = [await receive()]
     while messages[-1].get("more_body"):
         messages.append(await receive())

@@ -35,7 +35,7 @@ _COUNTS = (ANSWERED_HEADER, ANSWERED_BY_NAME_HEADER)
 
 
 def parse_url(value: Any, flag: str) -> str:
-    """As an OpenAI client takes it, with /v1 at its end."""
+    """Parse a server's URL into the form that an OpenAI client takes, with /v1 at its end."""
     text = parse_text(value, flag).strip().rstrip("/")
     with suppress(ValueError):
         parts = urllib.parse.urlsplit(text)
@@ -47,29 +47,40 @@ def parse_url(value: Any, flag: str) -> str:
 
 @dataclass(frozen=True)
 class Status:
+    """What a server holds now, and what it has answered. The counts are None if it has several API servers."""
+
     served: Served
-    turn: str
+    turn: str  # new after each swap and each start
     answered: int | None
     answered_by_name: int | None
     traffic: Traffic | None = None
 
 
 class Client:
+    """A client of vLLM's routes and of ours. Its requests are not counted as an evaluation's."""
+
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url, self.api_key = url, (api_key or os.environ.get("VLLM_API_KEY", "")).strip()
+        self.url = url
+        self.api_key = (api_key or os.environ.get("VLLM_API_KEY", "")).strip()
         if not (self.api_key.isascii() and self.api_key.isprintable()):
             raise MaterializeError("VLLM_API_KEY is not valid", "set it to the key that the server was started with")
 
     def status(self) -> Status:
+        """Ask what the server holds."""
         return self._status(*self.call(STATUS_PATH))
 
     def swap(self, request: dict[str, Any]) -> Status:
+        """Ask the server to swap, and wait until it has. `confinement.request_for` makes the request."""
         return self._status(*self.call(SWAP_PATH, request))
 
     def models(self) -> list[dict[str, Any]]:
-        """The names of the served model. vLLM's own LoRA adapters have a parent, and are left out."""
-        listed = self.call("/v1/models")[0].get("data")
-        if not isinstance(listed, list) or not (own := [model for model in listed if not model.get("parent")]):
+        """Return vLLM's entry for each name of the served model. Its own LoRA adapters are left out."""
+        answer, _ = self.call("/v1/models")
+        listed = answer.get("data")
+        if not isinstance(listed, list):
+            raise self._not_vllm()
+        own = [model for model in listed if not model.get("parent")]
+        if not own:
             raise self._not_vllm()
         return own
 
@@ -86,17 +97,21 @@ class Client:
             ) from None
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> tuple[dict[str, Any], Mapping[str, str]]:
+        """POST the body, or GET if there is none. Return the answer's JSON object and its headers."""
         import ssl
 
         import httpx  # slow to import, and most commands that import this module only parse a URL
 
-        address, headers = urllib.parse.urlsplit(self.url), {"Content-Type": "application/json", UNCOUNTED_HEADER: "1"}
+        address = urllib.parse.urlsplit(self.url)
+        headers = {"Content-Type": "application/json", UNCOUNTED_HEADER: "1"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
         try:
             response = httpx.request(
                 "GET" if body is None else "POST",
                 self.url.removesuffix("/v1") + path,
                 content=None if body is None else json.dumps(body),  # in ASCII, as a path may not be UTF-8
-                headers=headers | ({"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}),
+                headers=headers,
                 timeout=httpx.Timeout(_TIMEOUT_SECONDS, connect=_CONNECT_SECONDS),
                 trust_env=not is_loopback(address.hostname or ""),  # a proxy cannot reach this machine's loopback
                 verify=address.scheme == "https" and ssl.create_default_context(),  # the system's certificates
@@ -105,7 +120,7 @@ class Client:
             raise Unreachable(
                 f"no server answers at {self.url}: {error}", "check the URL, and that the server has finished starting"
             ) from None
-        answer = _object(response.content)
+        answer = _json_object(response.content)
         if not response.is_success:
             raise self._refusal(response.status_code, answer, path)
         if not answer:
@@ -113,7 +128,9 @@ class Client:
         return answer, response.headers
 
     def _refusal(self, status: int, answer: dict[str, Any], path: str) -> MaterializeError:
-        if ours := error_from(answer):
+        """Return the error for an answer that is no success."""
+        ours = error_from(answer)
+        if ours:
             return ours
         if status == 401:
             cause = "does not accept VLLM_API_KEY" if self.api_key else "needs an API key"
@@ -121,17 +138,24 @@ class Client:
         if status in (404, 405, 501) and path.startswith(STATUS_PATH):
             return MaterializeError(f"{self.url} lacks the routes of materialize", "start it with materialize serve")
         error = answer.get("error")
-        cause = (error.get("message") if isinstance(error, dict) else error) or "no cause given"
-        kind = Unreachable if status == 503 else EnvironmentFailure if status >= 500 else MaterializeError
-        return kind(f"{self.url} answered HTTP {status}: {cause}", "check the URL, and see the server's log")
+        if isinstance(error, dict):
+            error = error.get("message")
+        message = f"{self.url} answered HTTP {status}: {error or 'no cause given'}"
+        hint = "check the URL, and see the server's log"
+        if status == 503:
+            return Unreachable(message, hint)
+        if status >= 500:
+            return EnvironmentFailure(message, hint)
+        return MaterializeError(message, hint)
 
     def _not_vllm(self) -> MaterializeError:
         return MaterializeError(f"{self.url} does not answer as vLLM does", "check the URL")
 
 
-def _object(data: bytes) -> dict[str, Any]:
-    """Empty for anything else, such as a proxy's page."""
+def _json_object(data: bytes) -> dict[str, Any]:
+    """Parse a JSON object. The result is empty for anything else, such as a proxy's page."""
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(data), dict):
+        value = json.loads(data)
+        if isinstance(value, dict):
             return value
     return {}

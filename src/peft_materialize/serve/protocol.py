@@ -21,7 +21,7 @@ ANSWERED_BY_NAME_HEADER = "x-materialize-answered-by-name"
 TRAFFIC_HEADER = "x-materialize-traffic"  # a `Traffic` as JSON, which is left out in the same case
 UNCOUNTED_HEADER = "x-materialize-uncounted"  # on our own requests, which must not pass for an evaluation's
 
-# An answer's `kind` -> the error, and its HTTP status. A subclass stands before its parent.
+# For each `kind` of a failed answer: the error, and its HTTP status. A subclass stands before its parent.
 _ERRORS: dict[str, tuple[type[MaterializeError], int]] = {
     "restart_needed": (RestartNeeded, 400),
     "check_failed": (CheckFailed, 400),
@@ -49,22 +49,28 @@ class Served(Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
+        """The served model's inputs, for a message."""
         return self.model or " + ".join([self.base, *self.adapters])
 
 
 def error_answer(error: MaterializeError) -> tuple[dict[str, Any], int]:
-    kind, status = next((kind, status) for kind, (cls, status) in _ERRORS.items() if isinstance(error, cls))
+    """Return the body and the HTTP status with which a route reports an error."""
+    kind = next(kind for kind, (error_type, _) in _ERRORS.items() if isinstance(error, error_type))
+    _, status = _ERRORS[kind]
     findings = findings_as_json(error.findings if isinstance(error, Refused) else ())
     return {"error": error.message, "hint": error.hint, "kind": kind, "findings": findings}, status
 
 
 def error_from(answer: dict[str, Any]) -> MaterializeError | None:
-    """The error that `error_answer` was given. None for any other answer."""
-    if not (known := _ERRORS.get(str(answer.get("kind")))):
+    """Return the error that `error_answer` was given, or None for any other answer."""
+    kind = str(answer.get("kind"))
+    if kind not in _ERRORS:
         return None
-    message, hint = str(answer.get("error")), answer.get("hint")
+    error_type, _ = _ERRORS[kind]
+    message = str(answer.get("error"))
+    hint = answer.get("hint")
     if not answer.get("findings"):
-        return known[0](message, hint)
+        return error_type(message, hint)
     refusal = Refused(message, hint)
     refusal.findings = msgspec.convert(answer["findings"], list[Finding])
     return refusal

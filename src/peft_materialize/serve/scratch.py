@@ -13,6 +13,8 @@ _PREFIX = "materialize-serve-"
 
 
 class ScratchFolder:
+    """Creating one makes a private folder at `path`, and removes those that killed servers have left."""
+
     def __init__(self) -> None:
         parent = Path(tempfile.gettempdir())
         _remove_abandoned(parent)
@@ -21,6 +23,7 @@ class ScratchFolder:
         self._stop_heartbeat = start_heartbeat(lambda: self.path)
 
     def remove(self) -> None:
+        """Remove the folder, with all that is in it."""
         self._stop_heartbeat()
         shutil.rmtree(self.path, ignore_errors=True)
 

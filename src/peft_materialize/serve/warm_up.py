@@ -18,11 +18,12 @@ from .weights import torch_defaults
 
 # What a merge imports on first use, since most commands need only some of it.
 _LAZY = ("formats.architecture.introspect", "merge.compute.kernels.tiles", "merge.planning.quantize.step")
-_SIDE, _RANK = 2048, 8  # large enough that some of its tiles are measured, and others not
+_SIDE = 2048  # of a matrix that is large enough that some of its tiles are measured, and others not
+_RANK = 8
 
 
 def _compile_kernels() -> None:
-    """By a merge like the usual ones."""
+    """Have the kernels compiled, by running a merge like the usual ones."""
     lora = LowRank(InMemory(torch.ones(_RANK, _SIDE)), InMemory(torch.ones(_SIDE, _RANK)), 1.0)
     for dtype in (torch.bfloat16, torch.float16):
         weights = InMemory(torch.zeros(_SIDE, _SIDE, dtype=dtype))
@@ -30,6 +31,7 @@ def _compile_kernels() -> None:
 
 
 def warm_up() -> None:
+    """Import and compile what a merge and its proof need."""
     for name in _LAZY:
         importlib.import_module(f"peft_materialize.{name}")
     with torch_defaults():
@@ -39,6 +41,6 @@ def warm_up() -> None:
 
 
 def learn_layout(folder: Path) -> None:
-    """Of the base there. Asking transformers for it takes a second, and the answer is remembered."""
+    """Ask transformers for the layout of the base in `folder`. That takes a second, and the answer is remembered."""
     base = open_base(LocalFolder(folder))
     declared_layout(base.config, None, base.tensors, None)

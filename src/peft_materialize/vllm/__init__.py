@@ -18,7 +18,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, since every vLLM beside us imports this package for its plugin."""
+    """Import a public name on first use, since every vLLM beside us imports this package for its plugin."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)

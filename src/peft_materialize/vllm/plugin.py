@@ -12,7 +12,10 @@ _LOADERS = "vllm.model_executor.model_loader"
 
 
 def register() -> None:
-    """Importing vLLM's loaders takes half a second, and only its workers need them. So this waits until vLLM does."""
+    """Add our load format, once vLLM imports its loaders.
+
+    Importing them takes half a second, and only vLLM's workers need them.
+    """
     if _LOADERS in sys.modules:
         _add_load_format()
     elif _AfterImport not in sys.meta_path:  # type: ignore[comparison-overlap]
@@ -33,7 +36,10 @@ class _AfterImport:
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _LOADERS or (spec := PathFinder.find_spec(name, path)) is None or spec.loader is None:
+        if name != _LOADERS:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.loader is None:
             return None
         run = spec.loader.exec_module
 

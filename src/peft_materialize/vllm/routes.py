@@ -29,13 +29,16 @@ from peft_materialize.serve.refusals import Forbidden
 from peft_materialize.serve.vllm import NAME
 from peft_materialize.serve.vllm.frontend.api_server import ApiServer
 from peft_materialize.serve.vllm.frontend.swapper import Swapper
-from peft_materialize.serve.vllm.versions import too_old
+from peft_materialize.serve.vllm.launcher.installation import vllm_package
+from peft_materialize.serve.vllm.versions import check_reload_hooks, too_old
 
 _BODY_LIMIT = 1 << 20
 _HOOKS = ("collective_rpc", "pause_generation", "resume_generation", "update_weight_version", "is_sleeping")
 
 
 class Routes:
+    """The status route and the swap route. vLLM calls `attach_router` and then `init_state`."""
+
     name = NAME
     required_tasks = None
 
@@ -44,16 +47,20 @@ class Routes:
         self._ready: Swapper | None = None
 
     def attach_router(self, app: Any) -> None:
+        """Add the routes and the barrier to vLLM's application."""
         app.add_middleware(BarrierMiddleware, barrier=self._barrier)
         app.add_api_route(STATUS_PATH, self.status, methods=["GET"])
         app.add_api_route(SWAP_PATH, self.swap, methods=["POST"])
         app.add_exception_handler(MaterializeError, lambda _, error: _json(*error_answer(error)))
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
+        """Get ready to swap, if the engine has loaded a merge."""
         if engine_client is None or engine_client.vllm_config.load_config.load_format != NAME:
             return
-        if missing := [hook for hook in _HOOKS if not hasattr(engine_client, hook)]:
-            raise too_old(missing[0])
+        for hook in _HOOKS:
+            if not hasattr(engine_client, hook):
+                raise too_old(hook)
+        check_reload_hooks(vllm_package())
         first, *_ = await engine_client.collective_rpc("materialize_started_with")
         self._ready = Swapper(engine_client, self._barrier, first, ApiServer(args, state))
         # A swap never changes the tokenizer or the template. --chat-template may name a file, which vLLM then reads.
@@ -71,7 +78,7 @@ class Routes:
         return self._ready
 
     async def status(self) -> Response:
-        """What is served now."""
+        """Say what is served now."""
         return self._answer(self._swapper.served, self._swapper.turn)
 
     async def swap(self, request: Request) -> Response:
@@ -82,7 +89,8 @@ class Routes:
         self._swapper.confinement.refuse_if_off()
         body = b""
         async for chunk in request.stream():
-            if len(body := body + chunk) > _BODY_LIMIT:
+            body += chunk
+            if len(body) > _BODY_LIMIT:
                 raise MaterializeError("the request is over 1 MB", 'send {"adapter": "PATH"}')
         with os_errors():
             asked = read_request(parse_object(body, "the request"))

@@ -19,6 +19,7 @@ from peft_materialize.serve.vllm.settings import ServerSettings
 
 
 def parse_port(value: Any, flag: str) -> int:
+    """Parse a TCP port, or 0."""
     if not re.fullmatch(r"[0-9]{1,5}", str(value)) or int(value) > 65535:
         raise MaterializeError(f"{flag}: {value!r} is not valid", "give a number up to 65535, or 0 for any free port")
     return int(value)
@@ -26,11 +27,14 @@ def parse_port(value: Any, flag: str) -> int:
 
 @dataclass(frozen=True)
 class WhereToListen:
+    """The flags for the server's address."""
+
     host: str = option("127.0.0.1", parse_text, "default: 127.0.0.1, which only this machine can reach", "H")
     port: int = option(8000, parse_port, "default: 8000; 0 takes any free one", "N")
 
 
 def declare(parser: CommandParser) -> None:
+    """Declare the command's flags."""
     parser.usage = "materialize serve --base BASE [--adapter A] [--allow-adapters DIR] [flags] [-- VLLM ARGS]"
     parser.takes_command = True
     parser.add_recipe()
@@ -39,7 +43,9 @@ def declare(parser: CommandParser) -> None:
 
 
 def run(options: Options, terminal: Terminal) -> int:
-    where, settings = WhereToListen(**take(WhereToListen, options)), ServerSettings(**take(ServerSettings, options))
+    """Check the merge, start vLLM on it, print its URL, and wait until it is stopped."""
+    where = WhereToListen(**take(WhereToListen, options))
+    settings = ServerSettings(**take(ServerSettings, options))
     launch = Launch(options.pop("command"), where.host, where.port, settings.allow_adapters)
     refuse_options_without_merge(options)
     check_vllm()
@@ -50,7 +56,8 @@ def run(options: Options, terminal: Terminal) -> int:
     try:
         terminal.close_bar()
         server.wait_until_ready("above", terminal)
-        url, served = server.client.url, server.client.status().served
+        url = server.client.url
+        served = server.client.status().served
         terminal.report(served.findings)
         names = {"url": url, "name": server.name, "merge_name": served.name}
         inputs = {"key": served.key, "base": result.base, "adapters": result.adapters}

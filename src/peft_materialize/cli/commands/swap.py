@@ -16,11 +16,14 @@ from peft_materialize.serve.confinement import IN_SWAP, read_request, request_fo
 
 @dataclass(frozen=True)
 class WhereToSwap:
+    """The flags of `swap` that are no merge flags."""
+
     url: str | None = option(None, parse_url, "of a server that materialize serve started, ending in /v1", "URL")
     to_base: bool = switch("serve the base again")
 
 
 def declare(parser: CommandParser) -> None:
+    """Declare the command's flags."""
     parser.usage = "materialize swap --url URL (--adapter A | --model M | --to-base) [flags]"
     parser.add_recipe()
     parser.add_options(WhereToSwap)
@@ -28,7 +31,9 @@ def declare(parser: CommandParser) -> None:
 
 
 def run(options: Options, terminal: Terminal) -> int:
-    began, own = time.monotonic(), WhereToSwap(**take(WhereToSwap, options))
+    """Ask the server to swap, and print the new merge's key."""
+    began = time.monotonic()
+    own = WhereToSwap(**take(WhereToSwap, options))
     if own.url is None:
         raise MaterializeError("swap needs --url", "give the one that materialize serve printed")
     request = request_for(read_request(options | {"to_base": own.to_base}))

@@ -16,24 +16,29 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ServingFacts:
-    dtype: str | None = None  # None: the merge's own, or not known yet
+    """What the findings need to know of a server."""
+
+    dtype: str | None = None  # None if it is the merge's own, or is not known yet
     needs_tokenizer: bool = True  # False if vLLM was given another one, or told to do without
 
 
 def graver_in_vllm(found: Iterable[Finding], facts: ServingFacts) -> list[Finding]:
-    """For a folder these are doubts, since transformers may be what loads it."""
+    """Return a refusal for each finding that is only a doubt for a folder, which transformers may be loading."""
     codes = {"head-tied": "head-ignored"}
     if facts.needs_tokenizer:
         codes["no-tokenizer"] = "cannot-tokenize"
-    return [finding(codes[one.code], one.message) for one in found if one.code in codes]
+    return [finding(codes[doubt.code], doubt.message) for doubt in found if doubt.code in codes]
 
 
 def cast_findings(measures: Sequence[Measure], facts: ServingFacts, merges_dtype: str) -> list[Finding]:
-    """`measures` are of the changed tensors, each as vLLM rounds it."""
-    if not (changed := [measure for measure in measures if measure.delta > 0]):
+    """Return a finding if vLLM's dtype loses the change. `measures` are of the changed tensors, as vLLM rounds them."""
+    changed = [measure for measure in measures if measure.delta > 0]
+    if not changed:
         return []
-    whole = sum(measure.kept for measure in changed) / sum(measure.delta for measure in changed)
-    if (kept := min(whole, median(measure.kept / measure.delta for measure in changed))) >= LOST_BELOW:
+    kept_overall = sum(measure.kept for measure in changed) / sum(measure.delta for measure in changed)
+    kept_by_median = median(measure.kept / measure.delta for measure in changed)
+    kept = min(kept_overall, kept_by_median)
+    if kept >= LOST_BELOW:
         return []
     message = f"vLLM serves {facts.dtype}, and rounding to that keeps only {kept:.1%} of the change"
     return [

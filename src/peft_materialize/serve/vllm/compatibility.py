@@ -40,25 +40,29 @@ _SAMPLE = " Two  words,\n12345 Élan's \t x_y(3.14) 日本語"
 
 
 class StartedModel:
-    """The config, tokenizer, processor and generation settings of a vLLM. They are compared by meaning, since a
-    trainer saves an unchanged one in other bytes."""
+    """The config, tokenizer, processor and generation settings that a vLLM has started with.
+
+    A merge's are compared with them by meaning, since a trainer saves an unchanged one in other bytes.
+    """
 
     def __init__(self, model_config: Any, lenient: bool = False) -> None:
         """`lenient` is for a caller who passes sampling settings itself. Other defaults are then only a doubt."""
-        self._served, self._lenient = model_config, lenient
-        self._accepted: set[str] = set()
+        self._served = model_config
+        self._lenient = lenient
+        self._accepted: set[str] = set()  # digests of the tokenizers and processors that have passed
         self.facts = ServingFacts(
             dtype=str(model_config.dtype).removeprefix("torch."),
             needs_tokenizer=not model_config.skip_tokenizer_init and model_config.tokenizer == model_config.model,
         )
 
     def check(self, plan: Plan, label: str) -> list[Finding]:
-        """Raises `RestartNeeded` if the merge changes any of them."""
+        """Raise `RestartNeeded` if the merge changes any of them. Return the findings that are only doubts."""
         files = files_for_vllm(plan)
         files = {name: file for name, file in files.items() if is_usual_model_file(name) or name.endswith(".py")}
         with building(), library_errors("cannot compare the merge with what vLLM serves", "restart vLLM on it"):
             self._refuse_mistrals_own_model()
-            change, defaults = next(self._changes(files), None), list(self._sampling_changes(files))
+            change = next(self._changes(files), None)
+            defaults = list(self._sampling_changes(files))
         if change or (defaults and not self._lenient):
             raise RestartNeeded(f"{label} changes {change or defaults[0]}")
         return [finding("sampling-defaults-kept", f"{label} changes {default}") for default in defaults]
@@ -70,8 +74,10 @@ class StartedModel:
             self._tokenizers_end()
 
     def _refuse_mistrals_own_model(self) -> None:
-        """A repo of Mistral's has a second config, params.json, which vLLM prefers. It may then build another class,
-        such as Pixtral, which skips some of transformers' tensor names without a word."""
+        """Raise if vLLM has built its model from params.json, the second config that a repo of Mistral's has.
+
+        That may be another class, such as Pixtral, which silently skips some of transformers' tensor names.
+        """
         from vllm.transformers_utils.repo_utils import is_mistral_model_repo
 
         served = self._served
@@ -84,6 +90,7 @@ class StartedModel:
             )
 
     def _changes(self, files: Files) -> Iterator[str]:
+        """Describe each difference that needs a restart, the cheapest to find first."""
         served = self._served
         if not _same_bytes(files[CONFIG], self._config):
             yield from self._config_changes(side_object(files, CONFIG))
@@ -104,6 +111,7 @@ class StartedModel:
 
     @functools.cached_property
     def _config(self) -> InputFile | bytes:
+        """The config.json that vLLM read, untied if vLLM has untied the head."""
         config = LocalFile(self._folder / CONFIG)
         if not getattr(self._served, "word_embeddings_untied_by_checkpoint", False):
             return config.read(0, config.size)
@@ -114,13 +122,14 @@ class StartedModel:
         return side_object({CONFIG: self._config}, CONFIG)
 
     def _completed(self, config: dict[str, Any]) -> dict[str, Any]:
-        """With transformers' defaults and today's names, as the file may have been written by any version."""
+        """Return the config with transformers' defaults and today's names. Any version may have written the file."""
         own_code = self._folder if self._served.trust_remote_code and "auto_map" in config else None
         found = model_class(config, None, own_code)
         return dict(found[1].to_dict()) if found else config
 
     def _config_changes(self, config: dict[str, Any]) -> Iterator[str]:
-        old, new = (dict(_flattened(self._completed(one))) for one in (self._started_config, config))
+        old = dict(_flattened(self._completed(self._started_config)))
+        new = dict(_flattened(self._completed(config)))
         overrides = self._served.hf_overrides
         overridden = dict(_flattened(overrides)) if isinstance(overrides, dict) else {}
         for name in old | new:
@@ -132,9 +141,7 @@ class StartedModel:
             elif field == "architectures":
                 yield f"a shape: it has a head of its own ({new.get(name)}, and vLLM serves {old.get(name)})"
             else:
-                what = "a shape" if _SHAPE.fullmatch(field) else "the config"
-                what = "the tying of the embeddings" if field == "tie_word_embeddings" else what
-                yield f"{what}: {name} is {old.get(name)} in vLLM and would be {new.get(name)}"
+                yield f"{_what_field_sets(field)}: {name} is {old.get(name)} in vLLM and would be {new.get(name)}"
 
     @functools.cached_property
     def _generation(self) -> dict[str, Any]:
@@ -148,7 +155,8 @@ class StartedModel:
         return (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
 
     def _end_token_changes(self, files: Files) -> Iterator[str]:
-        before, ends = _end_tokens(self._generation), _end_tokens(self._generation_of(files))
+        before = _end_tokens(self._generation)
+        ends = _end_tokens(self._generation_of(files))
         # vLLM always stops at the tokenizer's own end token, which Trainer adds to the list.
         if ends != before and ends ^ before != {self._tokenizers_end()}:
             yield f"the end tokens: they are {sorted(before)} in vLLM and would be {sorted(ends)}"
@@ -157,7 +165,8 @@ class StartedModel:
         served = self._served
         if served.generation_config != "auto" or served.runner_type != "generate":
             return
-        old, new = self._generation, self._generation_of(files)
+        old = self._generation
+        new = self._generation_of(files)
         for name in _SAMPLING:
             if old.get(name) != new.get(name) and name not in served.override_generation_config:
                 yield f"a default of sampling: {name} is {old.get(name)} in vLLM and would be {new.get(name)}"
@@ -177,7 +186,10 @@ class StartedModel:
     def _loaded_changes(
         self, files: Files, is_part: Callable[[str], bool], source: str, traits: Callable[..., Traits]
     ) -> list[str]:
-        """Loading takes seconds, so it is left out for the very files that vLLM read, and for any that passed."""
+        """Load the merge's tokenizer or processor, and return those of its `traits` that differ from the served one's.
+
+        Loading takes seconds, so it is left out for the very files that vLLM read, and for any that passed before.
+        """
         own = {name: file for name, file in files.items() if is_part(name)}
         seen = digest_of([traits.__name__, {name: sha256_of(file) for name, file in own.items()}])
         if seen in self._accepted or _holds_exactly(Path(source), own, is_part):
@@ -186,17 +198,25 @@ class StartedModel:
             write_side_files(files, Path(folder))
             new = traits(folder, trust_remote_code=self._served.trust_remote_code)
         old = self._started_traits(source, traits)
-        if not (changed := [name for name in old | new if old.get(name) != new.get(name)]):
+        changed = [name for name in old | new if old.get(name) != new.get(name)]
+        if not changed:
             self._accepted.add(seen)
         return changed
 
 
+def _what_field_sets(field: str) -> str:
+    if field == "tie_word_embeddings":
+        return "the tying of the embeddings"
+    return "a shape" if _SHAPE.fullmatch(field) else "the config"
+
+
 def _is_inert(field: str) -> bool:
-    """Whether it changes nothing that vLLM computes. Any other difference counts."""
+    """Return whether a config's field changes nothing that vLLM computes. Any other difference counts."""
     return bool(_TOKEN_ID.fullmatch(field) or (SILENT.fullmatch(field) and not _BUILDS_THE_MODEL.fullmatch(field)))
 
 
 def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the fields that matter to vLLM, under names such as `text_config.hidden_size`."""
     for name, value in config.items():
         if _is_inert(str(name)):
             continue
@@ -208,7 +228,9 @@ def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _end_tokens(settings: dict[str, Any]) -> set[int]:
     stated = settings.get("eos_token_id")
-    return set(stated if isinstance(stated, list) else [] if stated is None else [stated])
+    if stated is None:
+        return set()
+    return set(stated) if isinstance(stated, list) else {stated}
 
 
 def _content(file: InputFile | bytes) -> bytes:
@@ -220,6 +242,7 @@ def _same_bytes(first: InputFile | bytes, second: InputFile | bytes) -> bool:
 
 
 def _holds_exactly(folder: Path, files: Files, is_part: Callable[[str], bool]) -> bool:
+    """Return whether those of the folder's files that `is_part` selects are these very files."""
     location = LocalFolder(folder)
     names = set(filter(is_part, location.names() + location.names("additional_chat_templates")))
     return names == set(files) and all(_same_bytes(location.open(name), files[name]) for name in names)

@@ -13,17 +13,25 @@ from peft_materialize.serve.merges import Options
 
 
 def parse_folder(value: Any, flag: str) -> Path:
-    if not (path := parse_path(value, flag)).is_dir():
+    """Parse the path of a folder that exists."""
+    path = parse_path(value, flag)
+    if not path.is_dir():
         raise MaterializeError(f"{flag}: {path} is not a folder", "give the folder that holds the checkpoints")
     return path
 
 
 def parse_root(value: Any, flag: str) -> Place:
-    return place if isinstance(place := parse_place(value, flag), Url) else parse_folder(value, flag)
+    """Parse a value of --allow-adapters: a URL, or a folder that exists."""
+    place = parse_place(value, flag)
+    if isinstance(place, Url):
+        return place
+    return parse_folder(value, flag)
 
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """The settings that belong to the server, and to no merge."""
+
     allow_adapters: tuple[Place, ...] = option(
         (), Several(parse_root), "turn swapping on, for checkpoints below this folder or URL; can be repeated", "DIR"
     )
@@ -32,7 +40,10 @@ class ServerSettings:
 
 
 def read_settings(extra_config: Any, model_config: Any) -> tuple[Options, ServerSettings]:
-    """The base, and whether its code may run, default to what vLLM was told."""
+    """Split the extra config into the merge's options and the server's settings.
+
+    The base, and whether its code may run, default to what vLLM was told.
+    """
     if not isinstance(extra_config, dict):
         raise MaterializeError("--model-loader-extra-config is not a JSON object", 'write {"adapter": "CHECKPOINT"}')
     options = {option_name(name): value for name, value in extra_config.items()}
@@ -40,4 +51,5 @@ def read_settings(extra_config: Any, model_config: Any) -> tuple[Options, Server
     own = parse_options(known, {name: options.pop(name) for name in known if name in options})
     revision = None if Path(model_config.model).is_dir() else model_config.revision
     defaults = {"base": pinned(model_config.model, revision), "trust_remote_code": model_config.trust_remote_code}
-    return {name: value for name, value in (defaults | options).items() if value is not None}, ServerSettings(**own)
+    merge_options = {name: value for name, value in (defaults | options).items() if value is not None}
+    return merge_options, ServerSettings(**own)

@@ -13,7 +13,7 @@ from peft_materialize.merge.inputs.base import CONFIG
 
 
 def write_side_files(files: Mapping[str, InputFile | bytes], folder: Path) -> None:
-    """Copies and not links, since a trainer deletes its old checkpoints."""
+    """Write the files into `folder`. They are copies and not links, since a trainer deletes its old checkpoints."""
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / name).open("wb") as copy:
@@ -21,15 +21,15 @@ def write_side_files(files: Mapping[str, InputFile | bytes], folder: Path) -> No
 
 
 def files_for_vllm(plan: Plan) -> dict[str, InputFile | bytes]:
-    """The config states what vLLM would otherwise read from the shards' headers."""
+    """Return the merge's side files, with a config that states what vLLM would otherwise read from the shards."""
     # Tensors that share a seed are known to be tied.
     sources = {name: tensor.source for name, tensor in plan.tensors.items() if not tensor.seed}
     config = untied_if_apart(plan.side_files[CONFIG], sources)
-    return {**plan.side_files, CONFIG: _listing_gptq_layers(config, plan.tensors)}
+    return {**plan.side_files, CONFIG: _with_gptq_layers_listed(config, plan.tensors)}
 
 
-def _listing_gptq_layers(file: InputFile | bytes, tensors: Iterable[str]) -> InputFile | bytes:
-    """With neither this list nor shards, vLLM takes every layer for quantized, also those that are floats now."""
+def _with_gptq_layers_listed(file: InputFile | bytes, tensors: Iterable[str]) -> InputFile | bytes:
+    """List a GPTQ model's quantized layers in its config. Otherwise vLLM takes its float layers for quantized too."""
     config = side_object({CONFIG: file}, CONFIG)
     settings = config.get("quantization_config") or {}
     if settings.get("quant_method") != "gptq" or settings.get("modules_in_block_to_quantize"):
@@ -39,10 +39,15 @@ def _listing_gptq_layers(file: InputFile | bytes, tensors: Iterable[str]) -> Inp
 
 
 def untied_if_apart(file: InputFile | bytes, tensors: Mapping[str, Source]) -> InputFile | bytes:
-    """vLLM unties a head that is stored with values of its own, whatever the config says. Here it sees no weights."""
+    """Untie the config's embeddings if the head is stored with values of its own.
+
+    On a folder with weights, vLLM does that by itself, whatever the config says.
+    """
     config = side_object({CONFIG: file}, CONFIG)
     heads = [source for name, source in tensors.items() if name.endswith("lm_head.weight")]
     if not heads or not config.get("tie_word_embeddings"):
         return file
     others = (source for name, source in tensors.items() if not name.endswith("lm_head.weight"))
-    return file if any(same_values(heads[0], other) for other in others) else json_bytes(configs.untied(config))
+    if any(same_values(heads[0], other) for other in others):
+        return file
+    return json_bytes(configs.untied(config))

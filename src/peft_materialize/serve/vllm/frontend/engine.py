@@ -6,19 +6,21 @@ from peft_materialize.serve.refusals import RestartNeeded
 
 
 def refuse_unswappable(config: Any) -> None:
-    """`config` is the VllmConfig."""
-    if quantization := config.model_config.quantization:
+    """Raise `RestartNeeded` if a vLLM with this `VllmConfig` cannot swap."""
+    quantization = config.model_config.quantization
+    if quantization:
         raise RestartNeeded(f"vLLM serves a model quantized with {quantization}")
     if config.offload_config.offload_backend == "prefetch" or config.offload_config.prefetch.offload_group_size:
         raise RestartNeeded("vLLM prefetches offloaded layers, and would go on reading its copy of the old weights")
-    if connector := next(iter(_connectors_without_reset(config.kv_transfer_config)), None):
-        raise RestartNeeded(f"the KV connector {connector} cannot forget the old weights' entries")
+    connectors = _connectors_without_reset(config.kv_transfer_config)
+    if connectors:
+        raise RestartNeeded(f"the KV connector {connectors[0]} cannot forget the old weights' entries")
     if getattr(config.ec_transfer_config, "ec_connector", None):
         raise RestartNeeded("the encoder cache's connector cannot forget the old weights' entries")
 
 
 def _connectors_without_reset(transfer_config: Any) -> list[str]:
-    """vLLM reports success for a connector that has no reset."""
+    """Return the KV connectors whose cache cannot be cleared. vLLM would report success for them."""
     if transfer_config is None or not transfer_config.kv_connector:
         return []
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -31,7 +33,7 @@ def _connectors_without_reset(transfer_config: Any) -> list[str]:
 
 
 def weights_stay_put(config: Any) -> bool:
-    """Whether the workers are sure to hold what we loaded last, so that a swap may leave the rest alone."""
+    """Return whether the workers are sure to hold what we loaded last, so that a swap may leave the rest alone."""
     from vllm import envs
 
     return not (

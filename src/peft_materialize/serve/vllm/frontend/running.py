@@ -1,4 +1,4 @@
-"""A running vLLM as a target: compute each changed tensor once, run the checks, and only then touch the model."""
+"""A running vLLM as a target: measure the changed tensors, run the checks, and only then touch the model."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,10 +22,13 @@ class RunningVllm(StartedVllm):
 
     def __init__(self, started: StartedModel, reload: Callable[[Manifest], None], held: Manifest | None = None) -> None:
         super().__init__(started)
-        self._reload, self._held = reload, held
+        self._reload = reload
+        self._held = held
 
     def find_existing(self, operation: Operation) -> Manifest | None:
-        return self._held if self._held and self._held.key == operation.key else None
+        if self._held and self._held.key == operation.key:
+            return self._held
+        return None
 
     @contextmanager
     def draft(self, operation: Operation) -> Iterator[Draft]:
@@ -38,7 +41,10 @@ class RunningVllm(StartedVllm):
 
 
 def reload_workers(rpc: Callable[..., list[Any]], spec: MergeSpec, only_changes: bool) -> None:
-    """Afterwards each worker has proved that it holds the new model, or the last one, or `NoUsableModel` is raised."""
+    """Have every worker load the merge. `rpc` calls a method on all of them, and returns their answers.
+
+    If one fails, all load the last model again, and this raises. If that fails too, the error is `NoUsableModel`.
+    """
 
     def first_failure(method: str, *arguments: Any) -> Failure | None:
         try:
@@ -46,14 +52,16 @@ def reload_workers(rpc: Callable[..., list[Any]], spec: MergeSpec, only_changes:
         except Exception as error:  # the workers' methods raise nothing, so the engine itself has failed
             raise NoUsableModel(f"{_UNUSABLE}: {error}", "restart vLLM") from error
 
-    if not (failure := first_failure("materialize_load", spec, only_changes)):
+    failure = first_failure("materialize_load", spec, only_changes)
+    if not failure:
         return
-    if second := first_failure("materialize_restore"):
-        message = f"{_UNUSABLE}: {failure['message']}; and the last model did not come back: {second['message']}"
-        raise (
-            RestartNeededAndNoUsableModel(message)
-            if failure["needs_restart"]
-            else NoUsableModel(message, "restart vLLM")
-        )
+    of_restore = first_failure("materialize_restore")
+    if of_restore:
+        message = f"{_UNUSABLE}: {failure['message']}; and the last model did not come back: {of_restore['message']}"
+        if failure["needs_restart"]:
+            raise RestartNeededAndNoUsableModel(message)
+        raise NoUsableModel(message, "restart vLLM")
     message = f"the swap failed, and vLLM holds the last model again: {failure['message']}"
-    raise RestartNeeded(message) if failure["needs_restart"] else EnvironmentFailure(message, "swap again")
+    if failure["needs_restart"]:
+        raise RestartNeeded(message)
+    raise EnvironmentFailure(message, "swap again")

@@ -38,11 +38,18 @@ from .running import RunningVllm, reload_workers
 
 
 class Swapper:
+    """Swaps the model of one engine. `served` says what it holds, and `turn` is new after each swap."""
+
     def __init__(self, engine: Any, barrier: Barrier, started_with: dict[str, Any], server: ApiServer) -> None:
-        self._engine, self._barrier, self.server = engine, barrier, server
-        self._config, self._loop = engine.vllm_config, asyncio.get_running_loop()
-        self._turns = ThreadPoolExecutor(1, "materialize-swap")
-        model_config, spec = self._config.model_config, started_with["spec"]
+        """`started_with` has the spec and the manifest of the merge that the workers loaded first."""
+        self._engine = engine
+        self._barrier = barrier
+        self.server = server
+        self._config = engine.vllm_config
+        self._loop = asyncio.get_running_loop()
+        self._swap_thread = ThreadPoolExecutor(1, "materialize-swap")  # a single one, so that swaps take turns
+        model_config = self._config.model_config
+        spec = started_with["spec"]
         _, settings = read_settings(self._config.load_config.model_loader_extra_config, model_config)
         self._base_label = settings.base_label or spec["labels"][0]
         self._name_of = server.namer(settings.names_folder, model_config)
@@ -55,18 +62,21 @@ class Swapper:
         self.turn = self._config.instance_id
 
     def _now_holding(self, spec: MergeSpec, manifest: Manifest, name: str) -> None:
-        self._manifest, self.turn, self._barrier.key = manifest, uuid.uuid4().hex, manifest.key
+        self._manifest = manifest
+        self.turn = uuid.uuid4().hex
+        self._barrier.key = manifest.key
         self.server.serve_as(name)
         self.served = self._describe(spec, name, manifest.findings)
 
     def _describe(self, spec: MergeSpec, name: str, findings: Sequence[Finding]) -> Served:
-        manifest, inputs, is_whole = self._manifest, spec["labels"][1:], "model" in spec["options"]
+        manifest = self._manifest
+        is_full_model = "model" in spec["options"]
         return Served(
             key=manifest.key,
             name=name,
             base=self._base_label,
-            adapters=[] if is_whole else inputs,
-            model=spec["labels"][-1] if is_whole else None,
+            adapters=[] if is_full_model else spec["labels"][1:],
+            model=spec["labels"][-1] if is_full_model else None,
             delta_kept=manifest.delta_kept,
             options=options_in_key(manifest.as_dict()["options"], manifest.contents),
             base_digest=base_digest(manifest.contents),
@@ -76,39 +86,40 @@ class Swapper:
         )
 
     async def warm_up(self) -> None:
-        """If swapping is on. Whatever fails here would fail a swap too, which then says why."""
+        """Prepare for the first swap, if swapping is on. Whatever fails here fails a swap too, which then says why."""
 
-        def here() -> None:
+        def prepare() -> None:
             self.confinement.refuse_if_off()
             refuse_unswappable(self._config)
             self._rpc("materialize_warm_up")
             warm_up()
             self._started.warm_up()
-            if base := self.confinement.base:
-                learn_layout(base)
+            if self.confinement.base:
+                learn_layout(self.confinement.base)
 
         with suppress(Exception):
-            await self._loop.run_in_executor(self._turns, here)
+            await self._loop.run_in_executor(self._swap_thread, prepare)
 
     async def swap(self, asked: Options) -> tuple[Served, str]:
-        """What was swapped in, and its turn. Once it has begun, it goes on even if the client hangs up."""
-        return await self._loop.run_in_executor(self._turns, self._swap, asked)
+        """Swap, and return the new `served` and `turn`. Once it has begun, it goes on even if the client hangs up."""
+        return await self._loop.run_in_executor(self._swap_thread, self._swap, asked)
 
     def _swap(self, asked: Options) -> tuple[Served, str]:
+        progress = Silent()
         with os_errors():
-            options, progress = self.confinement.options_for(asked), Silent()
+            options = self.confinement.options_for(asked)
             self._refuse_if_unable()
             with self.confinement.guarding():
                 operation = open_for_serving(options, progress)
-                _ = operation.plan
-            spec, name = spec_of(operation), self._name_of(operation.key)
+                operation.make_plan()
+            spec = spec_of(operation)
+            name = self._name_of(operation.key)
 
         def reload(manifest: Manifest) -> None:
             self._wait_for(self._reload(spec, manifest, name))
 
-        execute(
-            operation, RunningVllm(self._started, reload, self._manifest if weights_stay_put(self._config) else None)
-        )
+        certainly_held = self._manifest if weights_stay_put(self._config) else None
+        execute(operation, RunningVllm(self._started, reload, certainly_held))
         self.served = self._describe(spec, name, progress.findings)
         return self.served, self.turn
 
@@ -122,12 +133,14 @@ class Swapper:
             raise RestartNeeded("vLLM is asleep or paused", "wake it up first, or restart it")
 
     def _wait_for(self, work: Any) -> Any:
+        """Run a coroutine in the server's event loop, from the swap's thread."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def _rpc(self, method: str, *arguments: Any) -> list[Any]:
         return list(self._wait_for(self._engine.collective_rpc(method, args=arguments)))
 
     async def _reload(self, spec: MergeSpec, manifest: Manifest, name: str) -> None:
+        """Load the merge while requests wait. If no usable model is left, stop the server."""
         async with self._barrier.closed():
             try:
                 await self._pause()
@@ -143,7 +156,7 @@ class Swapper:
                     await self._engine.resume_generation()
 
     async def _pause(self) -> None:
-        """Clears the prefix, image and encoder caches, and a KV connector's."""
+        """Pause the engine, which also clears the prefix, image and encoder caches, and a KV connector's."""
         try:
             await self._engine.pause_generation(mode="wait", clear_cache=True)
         except Exception as error:  # vLLM passes on the text alone

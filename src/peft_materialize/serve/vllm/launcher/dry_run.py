@@ -13,6 +13,8 @@ from .installation import has_bitsandbytes_plugin
 
 
 class _NotStarted(VllmTarget):
+    """A vLLM that is yet to start, and so must also be able to load the merge's format."""
+
     def findings(self, operation: Operation, found: list[Finding]) -> list[Finding]:
         causes = why_vllm_cannot_load(side_object(operation.plan.side_files, CONFIG), operation.plan.tensors)
         certain = [cause for cause in causes if not (cause == BITSANDBYTES and has_bitsandbytes_plugin())]
@@ -20,5 +22,8 @@ class _NotStarted(VllmTarget):
 
 
 def check_before_start(operation: Operation, facts: ServingFacts) -> Result:
+    """Run a merge's checks as for a server with these facts, and raise if one fails."""
     result = execute(operation, _NotStarted(facts))
-    return check_only(operation) if operation.recipe.verify else result  # the logit check needs a folder
+    if operation.recipe.verify:  # the logit check needs a folder
+        return check_only(operation)
+    return result

@@ -17,6 +17,8 @@ _log = logging.getLogger("vllm.materialize")
 
 
 class Failure(TypedDict):
+    """An error in plain values, as a worker returns it."""
+
     message: str
     needs_restart: bool
 
@@ -25,17 +27,28 @@ class Failure(TypedDict):
 class WorkerState:
     """What a worker's model holds."""
 
-    spec: MergeSpec | None = None  # None: what vLLM's own loader gave it
+    spec: MergeSpec | None = None  # None if it holds what vLLM's own loader gave it
     origins: Origins = field(default_factory=dict)  # empty if they are not known
     ignored: set[str] = field(default_factory=set)  # tensors that this worker is known to have no use for
-    last_good: MergeSpec | None = None
+    last_good: MergeSpec | None = None  # what it held before the last swap
     last_reload: Reload | None = None  # None unless the model was touched since it held `last_good`
-    is_mixed: bool = False
+    is_mixed: bool = False  # a reload has begun, and is not known to have landed
     first_manifest: dict[str, Any] = field(default_factory=dict)
+
+    def begin_reload(self) -> None:
+        """Note that nothing is known of the model's weights from now on."""
+        self.origins = {}
+        self.is_mixed = True
+
+    def finish_reload(self, spec: MergeSpec | None, weights: Weights | None) -> None:
+        """Note that the model holds these weights."""
+        self.spec = spec
+        self.origins = origins_of(weights.plan) if weights else {}
+        self.is_mixed = False
 
 
 def state_of(model: Any) -> WorkerState:
-    """It is kept on the model, so that both are freed together."""
+    """Return the model's state. It is kept on the model, so that both are freed together."""
     state: WorkerState = vars(model).setdefault("_materialize_state", WorkerState())
     return state
 
@@ -48,15 +61,19 @@ class WorkerExtension:
     """
 
     def materialize_load(self, spec: MergeSpec, only_changes: bool) -> Failure | None:
+        """Load this merge in place of the model's weights."""
         return _failure_of(lambda: _load(self, spec, only_changes))
 
     def materialize_restore(self) -> Failure | None:
+        """Load the weights from before the last `materialize_load` again."""
         return _failure_of(lambda: _restore(self))
 
     def materialize_warm_up(self) -> Failure | None:
+        """Import and compile what a swap needs."""
         return _failure_of(warm_up)
 
     def materialize_started_with(self) -> dict[str, Any]:
+        """Return the spec and the manifest of the merge that vLLM started on."""
         state = _state(self)
         return {"spec": state.spec, "manifest": state.first_manifest}
 
@@ -94,22 +111,25 @@ def _open(spec: MergeSpec) -> Weights:
 def _load(worker: Any, spec: MergeSpec, only_changes: bool) -> None:
     state = _state(worker)
     if not state.is_mixed:
-        state.last_good, state.last_reload = state.spec, None
+        state.last_good = state.spec
+        state.last_reload = None
     refuse_unreloadable(worker)
-    weights, held = _open(spec), state.origins
+    weights = _open(spec)
+    held = state.origins
     # After a restore that failed, the damage of that reload is still to be made good.
-    state.last_reload = reload = state.last_reload or Reload(worker.get_model())
-    state.origins, state.is_mixed = {}, True
-    state.ignored |= reload.load(worker, weights, held, state.ignored, only_changes)
-    state.spec, state.origins, state.is_mixed = spec, origins_of(weights.plan), False
+    if state.last_reload is None:
+        state.last_reload = Reload(worker.get_model())
+    state.begin_reload()
+    state.ignored |= state.last_reload.load(worker, weights, held, state.ignored, only_changes)
+    state.finish_reload(spec, weights)
 
 
 def _restore(worker: Any) -> None:
-    """Also on a worker whose own reload succeeded, if another's did not."""
+    """Undo the last reload. That is also needed where it succeeded, if another worker's did not."""
     state = _state(worker)
     if state.last_reload is None:
         return
     weights = _open(state.last_good) if state.last_good else None
-    state.origins, state.is_mixed = {}, True
+    state.begin_reload()
     state.last_reload.undo(worker, weights)
-    state.spec, state.origins, state.is_mixed = state.last_good, origins_of(weights.plan) if weights else {}, False
+    state.finish_reload(state.last_good, weights)

@@ -24,11 +24,15 @@ Tensors = Iterator[tuple[str, torch.Tensor]]
 
 
 class VllmLog(Progress):
+    """Puts warnings into vLLM's log."""
+
     def on_warning(self, message: str) -> None:
         logging.getLogger("vllm.materialize").warning(message)
 
 
 class StartingVllm(StartedVllm):
+    """A vLLM that is loading its model. Writing the merge means handing its tensors to `load`."""
+
     def __init__(self, started: StartedModel, load: Callable[[Tensors], None]) -> None:
         super().__init__(started)
         self._load = load
@@ -41,7 +45,10 @@ class StartingVllm(StartedVllm):
 
 
 def load_first(extra_config: Any, model: Any, model_config: Any, load: Callable[[Tensors | None], None]) -> None:
-    """`load` puts tensors into the model. Given None, it reads them as vLLM always does."""
+    """Compute and check the merge that the extra config names, and load it into a new model.
+
+    `load` puts tensors into the model. Given None, it reads them as vLLM always does.
+    """
     if model_config.runner_type == "draft":
         load(_draft_tensors(extra_config, model_config))
         return
@@ -58,23 +65,27 @@ def load_first(extra_config: Any, model: Any, model_config: Any, load: Callable[
         operation = open_for_serving(options, VllmLog())
         result = execute(operation, StartingVllm(StartedModel(model_config), load_in_models_dtype))
     state = state_of(model)
-    state.spec, state.origins = spec_of(operation), origins_of(operation.ready_plan())
+    state.spec = spec_of(operation)
+    state.origins = origins_of(operation.ready_plan())
     state.first_manifest = result.manifest
     extend_workers()
 
 
 def _draft_tensors(extra_config: Any, draft_config: Any) -> Tensors | None:
-    """The draft model of speculative decoding gets the same loader. It is merged only if it is part of the model."""
+    """Return the merged tensors for the draft model of speculative decoding, or None if it is a model of its own."""
     target_config = get_current_vllm_config().speculative_config.target_model_config
     if draft_config.model != target_config.model:
         return None
+    options, _ = read_settings(extra_config, target_config)
     with torch_defaults():
-        weights = Weights(open_for_serving(read_settings(extra_config, target_config)[0], Silent()))
+        weights = Weights(open_for_serving(options, Silent()))
     return weights.named(weights.plan.tensors)
 
 
 def held_tensors(model: Any) -> Tensors | None:
-    if (spec := state_of(model).spec) is None:
+    """Return the tensors of the merge that the model holds, or None if vLLM's own loader filled it."""
+    spec = state_of(model).spec
+    if spec is None:
         return None
     weights = Weights(reopen(spec))
     return weights.named(weights.plan.tensors)

@@ -19,7 +19,7 @@ _log = logging.getLogger("vllm.materialize")
 
 
 def refuse_unreloadable(worker: Any) -> None:
-    """What no proof could see afterwards."""
+    """Raise `RestartNeeded` if a reload would go wrong in a way that no proof could see afterwards."""
     from vllm.model_executor.model_loader import weight_utils
 
     model = worker.get_model()
@@ -31,7 +31,7 @@ def refuse_unreloadable(worker: Any) -> None:
 
 
 def _weights_are_asleep() -> bool:
-    """The engine's `is_sleeping` cannot tell, as it stays true until the KV cache is back too."""
+    """Ask the allocator. The engine's `is_sleeping` cannot tell, as it stays true until the KV cache is back too."""
     from vllm.device_allocator import get_mem_allocator_instance
 
     blocks = get_mem_allocator_instance().pointer_to_data.values()
@@ -42,17 +42,25 @@ class Reload:
     """One swap of one worker's model, and the way back if it fails."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._proof = model, Proof(model)
+        self._model = model
+        self._proof = Proof(model)
         # The sent tensors that reached the model, and the parameters that they reached. Undoing must do the same.
         self._arrived: set[str] = set()
         self._written: set[str] = set()
 
     def load(self, worker: Any, weights: Weights, held: Origins, ignored: set[str], only_changes: bool) -> set[str]:
-        """Raises unless it landed. Returns the tensors that a reload of all of them has shown to be of no use here."""
-        plan, proof = weights.plan, self._proof
+        """Load the weights, and raise unless they landed. Return the tensors that proved to be of no use here.
+
+        `held` says what the model holds now, and `ignored` has the tensors that are known to be of no use. With
+        `only_changes`, it first tries to send only the sublayers that differ.
+        """
+        plan = weights.plan
+        proof = self._proof
         changed = differing(plan, held)
-        # With `held` unknown, all may have changed, but only the computed ones are sure to.
-        expected = (changed if held else plan.tensors.keys() - origins_of(plan).keys()) - ignored
+        if held:
+            expected = changed - ignored
+        else:  # all may have changed, but only the computed ones are sure to have
+            expected = plan.tensors.keys() - origins_of(plan).keys() - ignored
         names = with_their_sublayers(changed, plan)
         may_be_partial = only_changes and len(names) < len(plan.tensors) and not _reloads_directly(self._model)
         if may_be_partial and self._lands_alone(worker, weights.named(names), expected):
@@ -69,7 +77,7 @@ class Reload:
         return unused & expected
 
     def _lands_alone(self, worker: Any, tensors: NamedTensors, expected: set[str]) -> bool:
-        """A layer that gets no tensor keeps its weights. That is faster, but some models take no part alone."""
+        """Send only these tensors, and return whether they landed. That is faster, but some models need them all."""
         proof = self._proof
         try:
             self._send(worker, tensors)
@@ -83,15 +91,17 @@ class Reload:
         return cause is None
 
     def undo(self, worker: Any, weights: Weights | None) -> None:
-        """Raises unless the model holds `weights` again. None stands for those that vLLM's own loader reads."""
+        """Load the old `weights`, and raise unless they landed. None stands for those that vLLM's own loader reads."""
         self._send(worker, weights.named(weights.plan.tensors) if weights else _read_by_vllm(worker))
         proof = self._proof
         # Two checkpoints of one model may differ in their names, as when only one of them stores its tied head.
         required = self._arrived & proof.flow.sent
-        if cause := _first(proof.find_missing(required), proof.find_damage(), proof.find_unwritten(self._written)):
+        cause = _first(proof.find_missing(required), proof.find_damage(), proof.find_unwritten(self._written))
+        if cause:
             raise EnvironmentFailure(cause)
 
     def _send(self, worker: Any, tensors: NamedTensors) -> None:
+        """Have vLLM reload these tensors, while the proof follows them."""
         flow = self._proof.flow
         flow.forget_names()
         try:
@@ -111,12 +121,13 @@ def _first(*causes: Iterable[str]) -> str | None:
 
 
 def _refuse(*causes: Iterable[str]) -> None:
-    if cause := _first(*causes):
+    cause = _first(*causes)
+    if cause:
         raise RestartNeeded(f"vLLM cannot reload this model in place: {cause}")
 
 
 def _reloads_directly(model: Any) -> bool:
-    """Newer releases may write straight into the parameters, and then need all of them each time."""
+    """Return whether vLLM writes straight into the parameters, as newer releases may. It then needs every tensor."""
     from vllm.model_executor.model_loader import reload
 
     return hasattr(reload, "direct") and bool(reload.direct.reloads_directly(model))

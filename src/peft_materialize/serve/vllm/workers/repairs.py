@@ -1,5 +1,8 @@
-"""Where vLLM's layer-by-layer reload needs help. It replaces each layer's tensors by stand-ins on the meta device,
-collects what is loaded into those, and once a layer is complete, builds it and copies it into the old tensors."""
+"""Where vLLM's layer-by-layer reload needs help.
+
+That reload replaces each layer's tensors by stand-ins on the meta device, and collects what is loaded into those. Once
+a layer is complete, it builds the layer and copies it into the old tensors.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +14,7 @@ from peft_materialize.serve.data_flow import DataFlow
 
 
 def abandon_reload(model: Any) -> None:
-    """vLLM keeps the parts of a fused layer that it has seen, and would join them with those of the next reload."""
+    """Make vLLM forget the parts of fused layers that it has collected. It would join them with the next reload's."""
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
     for layer in model.modules():
@@ -20,8 +23,11 @@ def abandon_reload(model: Any) -> None:
 
 @contextmanager
 def catching_direct_copies(model: Any, flow: DataFlow) -> Iterator[None]:
-    """vLLM collects only what passes a parameter's `weight_loader`. Some models, such as gpt-oss, call `copy_` on the
-    stand-in itself, which drops the data. Such a copy goes into the layer as vLLM would build it."""
+    """During the block, send each direct copy into a stand-in to the layer that vLLM builds.
+
+    vLLM collects only what passes a parameter's `weight_loader`. Some models, such as gpt-oss, call `copy_` on the
+    stand-in itself, which drops the data.
+    """
     from vllm.model_executor.model_loader.reload import layerwise, meta
 
     stand_ins = {
@@ -32,9 +38,9 @@ def catching_direct_copies(model: Any, flow: DataFlow) -> Iterator[None]:
     }
 
     def redirect(target: torch.Tensor, source: torch.Tensor) -> bool:
-        if not (found := stand_ins.get(target.untyped_storage())):
+        if target.untyped_storage() not in stand_ins:
             return False
-        layer, name = found
+        layer, name = stand_ins[target.untyped_storage()]
         info = layerwise.get_layerwise_info(layer)
         is_collected = info.loaded_weights and info.loaded_weights[-1][0] == name
         if is_collected or not info.can_load() or layerwise.is_deferred_attention_layer(layer):
@@ -46,7 +52,8 @@ def catching_direct_copies(model: Any, flow: DataFlow) -> Iterator[None]:
             layerwise._layerwise_process(layer, info)
         return True
 
-    usual, flow.redirect = flow.redirect, redirect
+    usual = flow.redirect
+    flow.redirect = redirect
     try:
         yield
     finally:
@@ -55,15 +62,16 @@ def catching_direct_copies(model: Any, flow: DataFlow) -> Iterator[None]:
 
 @contextmanager
 def repacking_experts(model: Any) -> Iterator[None]:
-    """On a CPU, vLLM packs the experts' weights only while their layer has no kernel yet, and a reload gives nonsense.
+    """During the block, take the experts' CPU kernels away, so that vLLM packs the new weights for them.
 
-    A GPU's kernels are left alone: they are packed on each reload, and CUDA graphs point into them.
+    On a CPU it packs them only while their layer has no kernel yet, and a reload would give nonsense. A GPU's kernels
+    are left alone: they are packed on each reload, and CUDA graphs point into them.
     """
     from vllm.platforms import current_platform
 
     layers = model.modules() if current_platform.is_cpu() else ()
     methods: list[Any] = [getattr(layer, "quant_method", None) for layer in layers]
-    kernels = {method: kernel for method in methods if (kernel := getattr(method, "moe_kernel", None))}
+    kernels = {method: method.moe_kernel for method in methods if getattr(method, "moe_kernel", None)}
     for method in kernels:
         method.moe_kernel = None
     try:
