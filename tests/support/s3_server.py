@@ -8,6 +8,7 @@ from urllib.parse import parse_qs
 
 KEY_ID, SECRET = "AKIAEXAMPLEKEY123456", "example/SecretThatMustNotLeak"
 _DENIED = f"<Error><Code>InvalidAccessKeyId</Code><Message>{KEY_ID} {SECRET}</Message></Error>".encode()
+_NOT_IMPLEMENTED = b"<Error><Code>NotImplemented</Code><Message>If-None-Match</Message></Error>"
 
 
 class S3:
@@ -22,6 +23,7 @@ class S3:
         # Takes "METHOD path", or "GET /bucket?prefix".
         # May wait, and may return 403, "drop", or "cut" for half of the answer.
         self.fault = lambda request: None
+        self.has_conditional_writes = True
         self.env = dict(
             AWS_ENDPOINT_URL=f"http://127.0.0.1:{self._server.server_port}", AWS_ACCESS_KEY_ID=KEY_ID,
             AWS_SECRET_ACCESS_KEY=SECRET, AWS_DEFAULT_REGION="us-east-1", AWS_EC2_METADATA_DISABLED="true",
@@ -39,6 +41,11 @@ class S3:
         if fault == 403:
             start("403 Forbidden", [("Content-Length", str(len(_DENIED)))])
             yield _DENIED
+            return
+        if "HTTP_IF_NONE_MATCH" in request and not self.has_conditional_writes:
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            start("501 Not Implemented", [("Content-Length", str(len(_NOT_IMPLEMENTED)))])
+            yield _NOT_IMPLEMENTED
             return
         if fault != "drop":
             body = b"".join(self._moto(request, start))

@@ -46,7 +46,7 @@ def test_the_merge_is_that_of_the_same_files_on_disk(s3, trained, uploaded):
 
 def test_the_config_and_the_manifest_are_sent_last(s3, uploaded):
     materialize(**uploaded, max_shard_size="12kB")
-    assert [line.rpartition("/")[2] for line in s3.requests("PUT")][-2:] == ["config.json", MANIFEST]
+    assert [line.rpartition("/")[2] for line in s3.requests("PUT (?!.*_lock-)")][-2:] == ["config.json", MANIFEST]
 
 
 @pytest.mark.parametrize("on_a_new_machine", [False, True])

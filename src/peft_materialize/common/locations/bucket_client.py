@@ -1,7 +1,7 @@
 """Calling fsspec: its errors in our words, and its waits made cancellable. Credentials are its libraries' business."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -13,51 +13,37 @@ from peft_materialize.common.progress import Progress, cancellable
 Value = TypeVar("Value")
 Entry = dict[str, Any]  # what fsspec says of a file or a folder
 
+# For each protocol of an object store: its library, and our extra that installs it. Both have conditional writes.
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gs"), "gcs": ("gcsfs", "gs")}
-# The names under which each storage says that a file's content is another. The first that it gives is taken.
-_VERSIONS = ("ETag", "generation", "etag", "blob_id", "mtime", "LastModified", "created")
-_NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "DefaultCredentialsError")
+# The fields in which each storage says that a file's content is another. The first that it gives is taken.
+_VERSION_FIELDS = ("ETag", "generation", "etag", "blob_id", "mtime", "LastModified", "created")
+_NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "DefaultCredentialsError"}
 
 
 class AccessDenied(MaterializeError):
     """The storage has answered, and refuses these credentials."""
 
 
+class NotFound(MaterializeError):
+    """The storage has no such bucket or file."""
+
+
 def version_of(entry: Entry) -> str | None:
-    return next((f"{entry[name]} {entry['size']}" for name in _VERSIONS if entry.get(name)), None)
+    """Return a text that changes with the file's content, or None if the storage gives none."""
+    for field in _VERSION_FIELDS:
+        if entry.get(field):
+            return f"{entry[field]} {entry['size']}"
+    return None
 
 
 def modified_at(entry: Entry) -> float:
-    """In seconds since 1970. 0 if the storage does not say."""
-    time = next((entry[name] for name in ("LastModified", "mtime", "last_modified") if entry.get(name)), 0)
-    return time.timestamp() if isinstance(time, datetime) else float(time) if isinstance(time, int | float) else 0.0
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _failure(error: Exception, url: Url) -> MaterializeError:
-    """The library's own text may quote a key or a signed request, so only the error's code is passed on."""
-    kinds = [type(cause).__name__ for cause in _causes(error)]
-    answers = (getattr(cause, "response", None) for cause in _causes(error))
-    code = next(
-        (answer["Error"].get("Code") for answer in answers if isinstance(answer, dict) and "Error" in answer), ""
-    )
-    settings = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE" if url.protocol.startswith("s3") else None
-    credentials = f"check the credentials ({settings or 'as its own tools take them'})"
-    if any(kind in _NO_CREDENTIALS for kind in kinds):
-        return MaterializeError(f"there are no credentials for {url}", credentials)
-    is_denied = getattr(error, "code", None) in (401, 403) or "Forbidden" in str(error)  # as gcsfs says it
-    if isinstance(error, PermissionError) or is_denied:
-        return AccessDenied(f"access to {url} was denied ({code or kinds[0]})", f"{credentials}, and their rights")
-    if isinstance(error, FileNotFoundError):
-        return MaterializeError(f"{url}: no such bucket or file", "check the URL")
-    return EnvironmentFailure(
-        f"the request for {url} failed ({code or kinds[-1]})", "check the network and the endpoint"
-    )
+    """Return when the file was written, in seconds since 1970, or 0 if the storage does not say."""
+    time = entry.get("LastModified") or entry.get("mtime") or entry.get("last_modified")
+    if isinstance(time, datetime):
+        return time.timestamp()
+    if isinstance(time, int | float):
+        return float(time)
+    return 0.0
 
 
 class Bucket:
@@ -67,6 +53,7 @@ class Bucket:
         import fsspec
 
         self._progress: Progress | None = progress
+        self._has_conditional_writes = url.protocol in _EXTRAS
         if url.protocol in ("http", "https"):
             raise MaterializeError(f"{url} is a web address", "give a Hub repo as owner/name, or a URL like s3://...")
         if url.protocol in _EXTRAS:
@@ -79,50 +66,50 @@ class Bucket:
         self._system = self._request(url, lambda: fsspec.url_to_fs(url.text, use_listings_cache=False)[0])
 
     def past_cancel(self) -> "Bucket":
-        """For cleaning up after a job that was cancelled. The caller bounds the wait."""
+        """Return a client that works on after the job is cancelled, for cleaning up. The caller bounds the wait."""
         other = copy.copy(self)
         other._progress = None
         return other
 
-    def _request(self, url: Url, call: Callable[[], Value]) -> Value:
-        try:
-            return cancellable(call, self._progress) if self._progress else call()
-        except MaterializeError:
-            raise
-        except Exception as error:
-            raise _failure(error, url) from None
-
     def entries(self, url: Url) -> dict[str, Entry]:
-        """What lies directly in a folder, by name. Empty if there is no such folder."""
+        """Return what lies directly in a folder, by name. It is empty if there is no such folder."""
 
-        def listing() -> list[Entry]:
+        def list_folder() -> list[Entry]:
             try:
                 return list(self._system.ls(url.text, detail=True))
             except FileNotFoundError:
                 return []
 
-        # The URL itself is listed if it is a file, or if a console has made an empty object to stand for the folder.
-        inside = f"{self._system._strip_protocol(url.text).strip('/')}/"
-        named = ((entry["name"].strip("/"), entry) for entry in self._request(url, listing))
-        return {name.removeprefix(inside): entry for name, entry in named if name.startswith(inside)}
+        prefix = f"{self._system._strip_protocol(url.text).strip('/')}/"
+        entries = {}
+        for entry in self._request(url, list_folder):
+            path = entry["name"].strip("/")
+            # The URL itself is listed if it is a file, or if a console has made an empty object to stand for a folder.
+            if path.startswith(prefix):
+                entries[path.removeprefix(prefix)] = entry
+        return entries
 
     def files_below(self, url: Url) -> dict[str, Entry]:
-        """At any depth, by their relative names."""
+        """Return the files at any depth below a folder, by their relative names."""
         files: dict[str, Entry] = {}
         for name, entry in self.entries(url).items():
             if entry["type"] == "directory":
-                files |= {f"{name}/{inner}": one for inner, one in self.files_below(url / name).items()}
+                files |= {f"{name}/{inner}": file for inner, file in self.files_below(url / name).items()}
             else:
                 files[name] = entry
         return files
 
     def entry(self, url: Url) -> Entry:
+        """Return what the storage says of one file."""
         return self._request(url, lambda: dict(self._system.info(url.text)))
 
     def read(self, url: Url, offset: int, count: int) -> bytes:
+        """Download a range of a file."""
         return self._request(url, lambda: bytes(self._system.cat_file(url.text, start=offset, end=offset + count)))
 
     def upload(self, path: str, url: Url) -> None:
+        """Upload a local file, in place of any that has the name."""
+
         def put() -> None:
             if not self._system.async_impl:  # a file system with real folders. On S3, this would create the bucket
                 self._system.makedirs(url.parent.text, exist_ok=True)
@@ -130,9 +117,89 @@ class Bucket:
 
         self._request(url, put)
 
+    def upload_new(self, path: str, url: Url) -> bool:
+        """Upload a local file unless one has the name by then, and return whether it did.
+
+        A storage without conditional writes replaces that file.
+        """
+
+        def put_if_absent() -> bool | None:
+            try:
+                self._system.put_file(path, url.text, mode="create")
+            except Exception as error:
+                code = _error_code(error)
+                if isinstance(error, FileExistsError) or code in ("PreconditionFailed", "ConditionalRequestConflict"):
+                    return False
+                if code == "NotImplemented" or "ParamValidationError" in _error_types(error):  # an older S3 or botocore
+                    return None
+                raise
+            return True
+
+        if self._has_conditional_writes:
+            is_uploaded = self._request(url, put_if_absent)
+            if is_uploaded is not None:
+                return is_uploaded
+            self._has_conditional_writes = False
+        self.upload(path, url)
+        return True
+
     def remove(self, url: Url) -> None:
+        """Delete a file, if it is there."""
+
         def remove() -> None:
             with suppress(FileNotFoundError):
                 self._system.rm_file(url.text)
 
         self._request(url, remove)
+
+    def _request(self, url: Url, call: Callable[[], Value]) -> Value:
+        try:
+            return cancellable(call, self._progress) if self._progress else call()
+        except MaterializeError:
+            raise
+        except Exception as error:
+            raise _translate_error(error, url) from None
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    """Return the error, its cause, the cause of that, and so on."""
+    causes = []
+    while error is not None:
+        causes.append(error)
+        error = error.__cause__
+    return causes
+
+
+def _error_types(error: Exception) -> list[str]:
+    return [type(cause).__name__ for cause in _causes(error)]
+
+
+def _error_code(error: Exception) -> str | None:
+    """Return S3's own code for an error, such as "AccessDenied"."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict) and "Error" in response:
+            code: str | None = response["Error"].get("Code")
+            return code
+    return None
+
+
+def _translate_error(error: Exception, url: Url) -> MaterializeError:
+    """Return our error for a library's. Its text may quote a key or a signed request, so only its code is passed on."""
+    types = _error_types(error)
+    code = _error_code(error)
+    settings = "as its own tools take them"
+    if url.protocol.startswith("s3"):
+        settings = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+    check_credentials = f"check the credentials ({settings})"
+    if _NO_CREDENTIALS.intersection(types):
+        return MaterializeError(f"there are no credentials for {url}", check_credentials)
+    is_denied_by_gcs = getattr(error, "code", None) in (401, 403) or "Forbidden" in str(error)
+    if isinstance(error, PermissionError) or is_denied_by_gcs:
+        message = f"access to {url} was denied ({code or types[0]})"
+        return AccessDenied(message, f"{check_credentials}, and their rights")
+    if isinstance(error, FileNotFoundError):
+        return NotFound(f"{url}: no such bucket or file", "check the URL")
+    return EnvironmentFailure(
+        f"the request for {url} failed ({code or types[-1]})", "check the network and the endpoint"
+    )

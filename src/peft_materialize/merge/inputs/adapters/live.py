@@ -10,7 +10,6 @@ from peft_materialize.common.errors import MaterializeError, library_errors
 from .binding import Binding
 from .config import AdapterConfig, pattern_value
 from .installed_peft import check_peft_can_merge, is_from_newer_peft, peft_config, transposes_experts, upgrade_hint
-from .installed_peft import peft_fields as peft_fields
 from .keys import PEFT_PREFIX
 from .lora import Lora
 from .methods import is_plain_lora, moves_base
