@@ -48,6 +48,18 @@ class Transposed(Dequantized):
         return self._values.read(first, last)
 
 
+class View(Dequantized):
+    """Values that were cut out of a quantized tensor, such as one expert of a fused parameter."""
+
+    def __init__(self, values: Source, nominal: str) -> None:
+        super().__init__(values.shape, 1, values.dtype)
+        self.nominal = nominal
+        self._values = values
+
+    def decode(self, first: int, last: int) -> torch.Tensor:
+        return self._values.read(first, last)
+
+
 @functools.cache
 def _let_malloc_keep_tiles() -> None:
     """Allocate and free 4 MB once, so that glibc keeps the memory that decoding a tile uses.

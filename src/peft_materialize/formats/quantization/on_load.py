@@ -35,6 +35,7 @@ class OnLoad:
 
     kind: str  # a value of --base-quantization, such as "nf4-double"
     skipped: tuple[str, ...] | None = None  # llm_int8_skip_modules, which replaces the usual exceptions
+    experts: str | None = None  # the kind of the fused experts, which bitsandbytes leaves whole unless a trainer asks
 
 
 def stated_on_load(settings: Any) -> OnLoad | None:

@@ -12,25 +12,26 @@ from peft_materialize.common.files.contents import inline, unhashed
 from peft_materialize.common.files.digests import InputFile, digest_of, sha256_of
 from peft_materialize.common.files.disk import is_plain_name, replace_file
 from peft_materialize.common.files.text import INDEX_LIMIT
+from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.locations.location import Location, Subfolder
+from peft_materialize.common.units import counted
 from peft_materialize.formats.architecture.lookup import declared_layout
-from peft_materialize.formats.architecture.quantizable import quantized_parameters
 from peft_materialize.formats.quantization.dequantized import Dequantized, Transposed
 from peft_materialize.formats.quantization.formats import dequantized
-from peft_materialize.formats.quantization.on_load import OnLoad, as_loaded
+from peft_materialize.formats.quantization.on_load import OnLoad
 from peft_materialize.formats.quantization.settings import find_settings, without_settings
-from peft_materialize.formats.tensors.dtypes import FLOATS
 from peft_materialize.formats.tensors.files import read_tensors
-from peft_materialize.formats.tensors.sources import Tensors, transposed
+from peft_materialize.formats.tensors.sources import Tensors
 
+from .disk_names import has_wrappers, without_empty_peft_layers, without_wrappers
 from .model_files import open_side_files
+from .quantized_on_load import quantized_on_load
 
 CONFIG = "config.json"
 # In the order in which transformers looks for them.
 ENTRY_POINTS = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
 )  # fmt: skip
-_QUANTIZATION_BLOCK = 64
 _DOWNLOAD_AGAIN = "download the base again"
 
 
@@ -72,6 +73,13 @@ class Base:
             return code_folder(self.location)
         return None
 
+    @property
+    def hint_for_unknown_model(self) -> str:
+        """What the user can do if transformers does not know the model's type."""
+        return (
+            "add --trust-remote-code" if "auto_map" in self.config and not self.trusts_code else "upgrade transformers"
+        )
+
     @functools.cached_property
     def quantization(self) -> Any:
         """The settings with which its files are quantized. Falsy if they hold floats."""
@@ -79,8 +87,23 @@ class Base:
 
     @functools.cached_property
     def stored_tensors(self) -> Tensors:
-        """The tensors as the files have them."""
+        """The tensors as the files have them, without the names of any wrappers that the model was saved in."""
+        tensors = self._as_in_files
+        if has_wrappers(tensors):
+            tensors = without_wrappers(tensors)
+        return without_empty_peft_layers(tensors)
+
+    @functools.cached_property
+    def _as_in_files(self) -> Tensors:
         return self.read_weights_files()
+
+    def mended_names(self) -> list[Finding]:
+        """Note the tensors that `stored_tensors` has renamed."""
+        renamed = [name for name in self._as_in_files if name not in self.stored_tensors]
+        if not renamed:
+            return []
+        message = f"{self.label} has a wrapper in the names of {counted(len(renamed), 'tensor')}, such as {renamed[0]}"
+        return [finding("names-mended", f"{message}. The output has the plain names")]
 
     def read_weights_files(self) -> Tensors:
         """Read the headers. A tensor that is in two files is taken from the one that the index names."""
@@ -107,35 +130,22 @@ class Base:
         """The tensors by their on-disk names, as the floats that the trainer saw."""
         floats = dequantized(self.stored_tensors, self.quantization, self.stored_config, self.label)
         if self.on_load:
-            return self._quantized_on_load(dict(floats), self.on_load)
+            return self._quantized_on_load(floats, self.on_load)
         return self._with_conv1d_restored(floats)
 
     @property
     def is_as_stored(self) -> bool:
         """Whether transformers, given the folder, would load these very tensors."""
-        return not (self.quantization or self.on_load or self.is_moved)
+        return not (self.quantization or self.on_load or self.is_moved or self.mended_names())
 
-    def _quantized_on_load(self, tensors: Tensors, how: OnLoad) -> Tensors:
-        """Round each layer as bitsandbytes did when the trainer loaded it."""
-        layout = declared_layout(self.config, None, tensors, self.remote_code(self.trusts_code))
+    def _quantized_on_load(self, floats: Tensors, how: OnLoad) -> Tensors:
+        layout = declared_layout(self.config, None, floats, self.remote_code(self.trusts_code))
         if layout.architecture is None:
             raise MaterializeError(
                 f"cannot tell which layers of {self.label} were quantized, as transformers does not know the model",
-                "add --trust-remote-code, or pass the quantized model as --base",
+                f"{self.hint_for_unknown_model}, or pass the quantized model as --base",
             )
-        for parameter in quantized_parameters(layout, how.skipped):
-            for name in layout.stored_as.get(parameter, []):
-                source = tensors[name]
-                if not layout.placements[name].whole and source.shape[-1] % _QUANTIZATION_BLOCK:
-                    raise MaterializeError(
-                        f"{self.label}: {name} is rearranged on loading, so its blocks of 64 weights are unknown",
-                        "save the quantized model, and pass it as --base",
-                    )
-                if layout.modules[parameter.removesuffix(".weight")] == "conv1d":
-                    tensors[name] = Transposed(as_loaded(transposed(source), how.kind))
-                elif source.dtype in FLOATS and len(source.shape) == 2:
-                    tensors[name] = as_loaded(source, how.kind)
-        return tensors
+        return quantized_on_load(floats, layout, how, self.label)
 
     def _with_conv1d_restored(self, tensors: Tensors) -> Tensors:
         """GPT-2's layers hold (in, out). transformers quantizes them as linear ones, and stores (out, in)."""

@@ -30,7 +30,7 @@ def load_model(base: Base, config: dict[str, Any], how: HowToRun) -> Any:
         if not found:
             raise MaterializeError(
                 f"transformers does not know the model type {config.get('model_type')!r} of {base.label}",
-                "add --trust-remote-code if the base brings its own code, or upgrade transformers",
+                base.hint_for_unknown_model,
             )
         model_type, model_config = found
         options = {

@@ -119,6 +119,19 @@ def added_tokens(files: SideFiles) -> dict[int, str]:
     )
 
 
+def special_tokens(files: SideFiles) -> dict[str, int]:
+    """Return the id of each special token."""
+
+    def read() -> dict[str, int]:
+        return {token.content: token.id for token in _added_tokens(files) if token.special}
+
+    listed = side_object(files, SETTINGS).get("added_tokens_decoder")
+    if TOKENIZER in files or not isinstance(listed, dict):
+        return dict(_remembered(files, "special tokens", read))
+    entries = {index: entry for index, entry in listed.items() if index.isdigit() and isinstance(entry, dict)}
+    return {str(entry.get("content")): int(index) for index, entry in entries.items() if entry.get("special")}
+
+
 def special_token(files: SideFiles, role: str) -> str | None:
     """Return the text of a token such as `eos_token` or `pad_token`, if the tokenizer's settings name one."""
     token = side_object(files, SETTINGS).get(role)

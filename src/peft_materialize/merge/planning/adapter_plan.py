@@ -30,6 +30,7 @@ from peft_materialize.merge.inputs.tokenizer import tokenizer_size
 
 from .audits import parameters, vocabulary
 from .audits.adapters import left_out_on_request, unknown_fields
+from .model_input.special_tokens import with_usable_special_tokens
 from .side_files import final_config, plan_side_files, starting_config
 from .spec import AdapterSpec
 
@@ -60,13 +61,14 @@ class AdapterPlanner:
         config = final_config(spec, self._template, config)
         if config != base.stored_config:
             side_files[CONFIG] = json_bytes(config)
+        side_files, of_tokens = with_usable_special_tokens(side_files, base.side_files, config)
         is_streamed = self.why_not_streamed is None and spec.how.engine != "transformers"
         self.plan = Plan(
             self._template.tensors,
             side_files,
             engine="stream" if is_streamed else "transformers",
             changed=self._changed_tensors(),
-            findings=(*misfits, *of_side_files, *self._audit(config)),
+            findings=(*misfits, *of_side_files, *of_tokens, *self._audit(config)),
         )
         self._ready = self.plan if is_streamed else None
 
@@ -131,6 +133,7 @@ class AdapterPlanner:
     def _audit(self, config: Config) -> Iterator[Finding]:
         spec = self._spec
         last = self.bindings[-1]
+        yield from spec.loaded_base.mended_names()
         yield from left_out_on_request(self.bindings)
         yield from vocabulary.tokens_without_rows(last.adapter.files, spec.base, last.layout)
         if not spec.run.added_tokens:

@@ -13,6 +13,7 @@ from peft_materialize.merge.inputs.overlay import overlay
 from peft_materialize.merge.inputs.scan.tokenizers import open_given_tokenizer
 from peft_materialize.merge.manifest import MergeManifest
 
+from .model_input.special_tokens import with_usable_special_tokens
 from .operation import Operation
 from .spec import BaseSpec, how_to_run
 
@@ -39,10 +40,11 @@ class BaseAlone(Operation):
         config = base.config if dtype == "auto" else configs.with_dtype(base.config, dtype)
         if config != base.stored_config:
             files[CONFIG] = json_bytes(config)
+        files, notes = with_usable_special_tokens(files, base.side_files, config)
         tensors = {
             name: PlannedTensor(name, source, output_dtype(source, dtype)) for name, source in base.tensors.items()
         }
-        return Plan(tensors, files)
+        return Plan(tensors, files, findings=(*base.mended_names(), *notes))
 
     def describe(self) -> MergeManifest:
         return MergeManifest(

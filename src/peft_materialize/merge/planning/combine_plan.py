@@ -17,6 +17,7 @@ from peft_materialize.merge.inputs.base import CONFIG
 
 from .adapter_plan import AdapterPlanner
 from .audits.vocabulary import lost_tokens
+from .model_input.special_tokens import with_usable_special_tokens
 from .side_files import plan_side_files
 from .spec import AdapterSpec
 
@@ -40,6 +41,7 @@ class CombinePlanner:
         plans = [planner.plan for planner in self._planners]
         side_files, _ = plan_side_files(spec)
         side_files[CONFIG] = self._plan_with_config(plans).side_files[CONFIG]
+        side_files, _ = with_usable_special_tokens(side_files, spec.base.side_files, side_object(side_files, CONFIG))
         findings = dict.fromkeys(item for plan in plans for item in plan.findings)
         is_streamed = all(plan.engine == "stream" for plan in plans)
         self.plan = Plan(

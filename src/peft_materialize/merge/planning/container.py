@@ -5,14 +5,12 @@ import re
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.formats.architecture import configs
-from peft_materialize.formats.architecture.layout import Layout, Placement, is_multimodal
+from peft_materialize.formats.architecture.layout import Layout, is_multimodal
 from peft_materialize.formats.architecture.lookup import declared_layout
-from peft_materialize.formats.tensors.dtypes import Shape
-from peft_materialize.formats.tensors.shards.blocks import joined
-from peft_materialize.formats.tensors.sources import Part, Source, Tensors, same_values, transposed
+from peft_materialize.formats.tensors.sources import Tensors, same_values
 from peft_materialize.merge.inputs.adapters.names import Names
 from peft_materialize.merge.inputs.base import CONFIG, Base
-from peft_materialize.merge.inputs.disk_names import part_of, without_wrappers
+from peft_materialize.merge.inputs.disk_names import part_of, whole_parameter, without_wrappers
 from peft_materialize.merge.inputs.full_model import FullModel
 
 from .run_config import compare_configs
@@ -35,21 +33,6 @@ def is_part_of(model: FullModel, base: Base) -> bool:
     if not configs.text_part(base.config) or any(map(_OTHER_TOWER.search, model.state)):
         return False
     return any(map(_OTHER_TOWER.search, base.weight_map or base.stored_tensors))
-
-
-def _parameter(name: str, tensors: Tensors, layout: Layout) -> Source:
-    """As the model holds it, from the one or several tensors that it is stored as."""
-    pieces = {layout.placements[one]: tensors[one] for one in layout.stored_as[name]}
-    first, source = next(iter(pieces.items()))
-    if first.whole or first.transposed:
-        return transposed(source) if first.transposed else source
-
-    def block(placement: Placement, values: Source) -> tuple[Shape, Source]:
-        if placement.expert is None:
-            return (placement.row, *[0] * (len(values.shape) - 1)), values
-        return (placement.expert, placement.row, 0), Part((1, *values.shape), values, 0)
-
-    return joined(name, layout.shapes[name], dict(block(*piece) for piece in pieces.items()))
 
 
 def _places_in(container: Layout, parameters: list[str]) -> dict[str, str | None]:
@@ -82,7 +65,7 @@ def _trained_parameters(model: FullModel, container: Layout, container_type: obj
         lacking = [name for name in lacking if name.startswith(f"{layout.text_tower}.")]
     if lacking:
         raise MaterializeError(f"{model.label} has no weights for {lacking[0]}", "save the whole state of that part")
-    trained = {str(place): _parameter(name, state, layout) for name, place in places.items()}
+    trained = {str(place): whole_parameter(name, state, layout) for name, place in places.items()}
     head, embedding = f"{layout.output_embedding}.weight", f"{layout.input_embedding}.weight"
     if head not in places and embedding in places and embedding in layout.tied_with(head):
         trained.setdefault(f"{container.output_embedding}.weight", trained[str(places[embedding])])

@@ -16,7 +16,6 @@ from peft_materialize.merge.compute.plan import Plan
 from peft_materialize.merge.inputs.base import Base, open_base
 from peft_materialize.merge.inputs.full_model import FullModel
 from peft_materialize.merge.inputs.model_files import left_behind
-from peft_materialize.merge.inputs.prompt import unserved_parts
 from peft_materialize.merge.inputs.roles import ScannedFile
 from peft_materialize.merge.inputs.scan.full_model import ModelCheckpoint, scan_full_model, settle_full_model
 from peft_materialize.merge.inputs.scan.tokenizers import open_given_tokenizer
@@ -26,7 +25,8 @@ from peft_materialize.merge.manifest import MergeManifest
 from .audits.untrained import equals_base
 from .container import is_part_of
 from .operation import Operation
-from .spec import FullModelSpec, RunSettings, how_to_run
+from .run_input import read_input_settings
+from .spec import FullModelSpec, InputSettings, RunSettings, how_to_run
 
 _WRAPPER_CLASS = re.compile(
     r"OptimizedModule|DistributedDataParallel|FullyShardedDataParallel|DeepSpeedEngine|CheckpointWrapper|PeftModel\w*"
@@ -40,8 +40,14 @@ class FullFineTune(Operation):
     _whole: FullModel  # as the output has it
 
     def __init__(self, checkpoint: ModelCheckpoint, base: Base | None, recipe: Recipe, progress: Progress) -> None:
+        tokenizer = open_given_tokenizer(recipe, progress)
+        checkpoint = settle_full_model(checkpoint, base, tokenizer)
         recipe = recipe.for_base(is_quantized=bool(checkpoint.model.quantization))
-        spec = _resolve(checkpoint, base, recipe)
+        stage = (checkpoint.run, checkpoint.model.side_files)
+        # With no base to compare it with, the model's template counts as the one that it started with.
+        started_with = (base or checkpoint.model).side_files
+        input_settings, self._of_input = read_input_settings([stage], started_with, tokenizer)
+        spec = _resolve(checkpoint.model, base, input_settings, recipe)
         self.model = spec.loaded_model
         super().__init__(spec, recipe, progress, self.model)
         self.base = base
@@ -51,17 +57,17 @@ class FullFineTune(Operation):
 
     def plan_floats(self) -> Plan:
         from .full_model_plan import plan_full_model, whole_model
+        from .stray_names import with_mended_names
 
-        self._whole = whole_model(self.spec)
-        return plan_full_model(self._whole, self.spec)
+        self._whole, of_names = with_mended_names(whole_model(self.spec))
+        plan = plan_full_model(self._whole, self.spec)
+        return dataclasses.replace(plan, findings=(*of_names, *plan.findings))
 
     def input_findings(self) -> list[Finding]:
         findings = list(self._checkpoint.findings)
-        side_files_of_base = {}
         if self.base:
-            side_files_of_base = self.base.side_files
             findings += [*self.base.location.findings, *left_behind(Subfolder(self.base.location), self.base.files)]
-        return [*findings, *unserved_parts(self._checkpoint.run.prompt, self.model.side_files, side_files_of_base)]
+        return [*findings, *self._of_input]
 
     def evidence(self) -> Any:
         """The base's weights are compared with the model's, and are too large to hash for that alone."""
@@ -109,8 +115,7 @@ def open_full_fine_tune(recipe: Recipe, progress: Progress) -> FullFineTune:
         needs_whole_files = is_scaled or recipe.trust_remote_code
         base = open_base(locate(recipe.base, recipe, progress, by_range=not needs_whole_files))
     location = locate(str(recipe.model), recipe, progress, by_range=bool(recipe.push_to or recipe.dry_run))
-    checkpoint = settle_full_model(scan_full_model(location, recipe), base, open_given_tokenizer(recipe, progress))
-    return FullFineTune(checkpoint, base, recipe, progress)
+    return FullFineTune(scan_full_model(location, recipe), base, recipe, progress)
 
 
 def _refuse_options_for_adapters(recipe: Recipe) -> None:
@@ -125,13 +130,11 @@ def _refuse_options_for_adapters(recipe: Recipe) -> None:
         raise MaterializeError(f"{flags[0]} is for adapters, and {recipe.model} is taken as a full model", "drop it")
 
 
-def _resolve(checkpoint: ModelCheckpoint, base: Base | None, recipe: Recipe) -> FullModelSpec:
-    how = how_to_run(recipe, checkpoint.model)
-    model = checkpoint.model
+def _resolve(model: FullModel, base: Base | None, input_settings: InputSettings, recipe: Recipe) -> FullModelSpec:
+    how = how_to_run(recipe, model)
     in_container = base is not None and is_part_of(model, base)
-    prompt = checkpoint.run.prompt
     run = RunSettings(
-        system_prompt=(prompt.system or None) if prompt else None,
+        input=input_settings,
         architectures=None if in_container else _real_classes(model, base),
         in_container=in_container,
     )

@@ -12,7 +12,7 @@ from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.locations.side_files import is_usual_model_file, loadable
 from peft_materialize.common.units import counted
 from peft_materialize.formats.architecture import configs
-from peft_materialize.formats.architecture.layout import Layout
+from peft_materialize.formats.architecture.layout import Layout, Placement
 from peft_materialize.formats.tensors.dtypes import FLOATS
 from peft_materialize.formats.tensors.sources import Resized, Source, Tensors
 from peft_materialize.merge.compute.edits import Replace
@@ -20,13 +20,14 @@ from peft_materialize.merge.compute.plan import Change, Plan, PlannedTensor, out
 from peft_materialize.merge.inputs.base import CONFIG, Base
 from peft_materialize.merge.inputs.full_model import FullModel
 from peft_materialize.merge.inputs.overlay import Files, overlay
-from peft_materialize.merge.inputs.prompt import with_system_prompt
 from peft_materialize.merge.inputs.ties import BaseLayouts
 from peft_materialize.merge.inputs.tokenizer import has_vocabulary, without_training_limits
 
 from .audits.parameters import head_in_vllm, lacking_parameters
 from .audits.vocabulary import rows_without_tokens, tokens_without_rows
 from .container import put_into
+from .model_input.special_tokens import with_usable_special_tokens
+from .side_files import with_input_settings
 from .spec import FullModelSpec
 
 Config = dict[str, Any]
@@ -49,26 +50,37 @@ def plan_full_model(model: FullModel, spec: FullModelSpec) -> Plan:
     layouts = BaseLayouts(model, spec.how.trust_remote_code)
     config = _with_its_vocabulary(model, layouts)
     layout = layouts.of(config)
-    if config.get("architectures") == [] and layout.architecture:  # it named only a wrapper
-        config = config | {"architectures": [layout.architecture]}
-    _refuse_misfits(model, layout)
-    head, embedding = f"{layout.output_embedding}.weight", f"{layout.input_embedding}.weight"
-    if layout.unties_by_config and head in layout.stored_as and embedding not in layout.tied_with(head):
-        config = configs.untied(config)  # FSDP can break a tie, and vLLM would then ignore the trained head
-    config = config if options.dtype == "auto" else configs.with_dtype(config, options.dtype)
+    _refuse_misfits(model, layout, has_base=base is not None)
+    config = _final_config(config, layout, options.dtype)
+
     sources, findings = _selected(model, base if spec.run.in_container else None, layout, options.ignore_keys)
-    tensors = {name: PlannedTensor(name, one, output_dtype(one, options.dtype)) for name, one in sources.items()}
+    tensors = {
+        name: PlannedTensor(name, source, output_dtype(source, options.dtype)) for name, source in sources.items()
+    }
     if base and options.scale != (1,):
         tensors = _scaled(tensors, layout, base, spec)
-    files, of_prompt = with_system_prompt(_side_files(model, base), spec.run.system_prompt)
-    files = files | ({} if config == model.stored_config else {CONFIG: json_bytes(config)})
+
+    files, of_input = with_input_settings(_side_files(model, base), spec.run.input)
+    if config != model.stored_config:
+        files[CONFIG] = json_bytes(config)
+    files, of_tokens = with_usable_special_tokens(files, base.side_files if base else {}, config)
     reads_input = has_vocabulary(files) or any(name.startswith(("tokenizer", "preprocessor")) for name in files)
     if "vocab_size" in configs.text_settings(config) and not reads_input:
         findings.append(finding("no-tokenizer", f"{model.label} has no tokenizer, so the output has none"))
     if base:
         findings += [*tokens_without_rows(model, base, layout), *rows_without_tokens([model], base, config)]
     findings += head_in_vllm(layout, config)
-    return Plan(tensors, files, changed=frozenset(tensors), findings=(*findings, *of_prompt))
+    return Plan(tensors, files, changed=frozenset(tensors), findings=(*findings, *of_input, *of_tokens))
+
+
+def _final_config(config: Config, layout: Layout, dtype: str) -> Config:
+    if config.get("architectures") == [] and layout.architecture:  # it named only a wrapper
+        config = config | {"architectures": [layout.architecture]}
+    head = f"{layout.output_embedding}.weight"
+    embedding = f"{layout.input_embedding}.weight"
+    if layout.unties_by_config and head in layout.stored_as and embedding not in layout.tied_with(head):
+        config = configs.untied(config)  # FSDP can break a tie, and vLLM would then ignore the trained head
+    return config if dtype == "auto" else configs.with_dtype(config, dtype)
 
 
 def _with_its_vocabulary(model: FullModel, layouts: BaseLayouts) -> Config:
@@ -82,48 +94,56 @@ def _with_its_vocabulary(model: FullModel, layouts: BaseLayouts) -> Config:
     return model.config
 
 
-def _refuse_misfits(model: FullModel, layout: Layout) -> None:
+def _refuse_misfits(model: FullModel, layout: Layout, has_base: bool) -> None:
+    """Refuse tensors of the wrong shape, and parameters that have no tensor."""
     config = model.side_files[CONFIG].label
-    hint = "pass the model that the training started from as --base, or save the run's config.json beside the weights"
+    hint = "save the run's config.json beside the weights"
+    if not has_base:
+        hint = f"pass the model that the training started from as --base, or {hint}"
     for name, placement in layout.placements.items():
-        shape, expected = model.tensors[name].shape, layout.shapes[placement.parameter]
+        shape = model.tensors[name].shape
+        expected = layout.shapes[placement.parameter]
         if placement.whole and shape != expected:
+            if not all(shape):
+                hint = "it was saved without gathering: keep DeepSpeed's global_stepN folder beside it"
             raise MaterializeError(
-                f"{model.label}: {name} is {list(shape)}, and {config} makes it {list(expected)}",
-                hint
-                if all(shape)
-                else "it was saved without gathering: keep DeepSpeed's global_stepN folder beside it",
+                f"{model.label}: {name} is {list(shape)}, and {config} makes it {list(expected)}", hint
             )
         if model.shards and not placement.whole and placement.parameter in layout.rearranged_on_load:
             raise MaterializeError(
                 f"transformers rearranges {placement.parameter} when it saves it, which cannot be done on shards",
                 "gather the model and call save_pretrained, then pass that folder",
             )
-    if lacking := lacking_parameters(
-        layout, model.config, {*layout.stored_as, *layout.rearranged_on_load, *layout.optional}
-    ):
-        others = [name for name in model.tensors if name not in layout.placements]
-        raise MaterializeError(
-            f"{model.label} has no weights for {counted(len(lacking), 'parameter')} of the {layout.architecture} "
-            f"that {config} describes\n  first: {lacking[0]}" + (f"\n  it has {others[0]} instead" if others else ""),
-            hint,
-        )
+    given = {*layout.stored_as, *layout.rearranged_on_load, *layout.optional}
+    lacking = lacking_parameters(layout, model.config, given)
+    if not lacking:
+        return
+    message = (
+        f"{model.label} has no weights for {counted(len(lacking), 'parameter')} of the {layout.architecture} "
+        f"that {config} describes\n  first: {lacking[0]}"
+    )
+    strays = [name for name in model.tensors if name not in layout.placements]
+    if strays:
+        message += f"\n  it has {strays[0]} instead, which cannot be matched in just one way"
+    raise MaterializeError(message, hint)
 
 
 def _selected(
-    model: FullModel, base: Base | None, layout: Layout, ignore_keys: Sequence[str]
+    model: FullModel, container: Base | None, layout: Layout, ignore_keys: Sequence[str]
 ) -> tuple[Tensors, list[Finding]]:
-    """A folder may hold parts that only vLLM loads. Extra tensors in shards are the trainer's own."""
+    """Return the tensors to write. A folder may hold parts that only vLLM loads, but extra shards are a trainer's."""
     ignored = [name for name in model.tensors if any(re.search(pattern, name) for pattern in ignore_keys)]
-    if needed := [name for name in ignored if name in layout.placements]:
+    needed = [name for name in ignored if name in layout.placements]
+    if needed:
         raise MaterializeError(f"--ignore-keys matches {needed[0]}, which the model needs", "narrow the pattern")
     tensors = {name: source for name, source in model.tensors.items() if name not in ignored}
-    extra = [name for name in tensors if name not in layout.placements] if model.shards else []
-    if extra := [name for name in extra if not (base and tensors[name] is base.tensors.get(name))]:  # a container's own
+    of_container = container.tensors if container else {}
+    extra = [name for name in tensors if name not in layout.placements and tensors[name] is not of_container.get(name)]
+    if model.shards and extra:
         raise MaterializeError(
             f"{model.label} has {counted(len(extra), 'tensor')} with no place in a {layout.architecture}, "
             f"from {extra[0]}",
-            "check --base, or skip them with --ignore-keys if they are the trainer's own, as a value head is",
+            "check the base, or skip them with --ignore-keys if they are the trainer's own, as a value head is",
         )
     if not ignored:
         return tensors, []
@@ -133,45 +153,54 @@ def _selected(
 def _scaled(
     tensors: dict[str, PlannedTensor], layout: Layout, base: Base, spec: FullModelSpec
 ) -> dict[str, PlannedTensor]:
-    """base + scale · (model − base). New rows and heads are written whole."""
-    theirs = BaseLayouts(base, spec.how.trust_remote_code).of(base.config)
-
-    def in_base(name: str) -> Source | None:
-        placement = layout.placements.get(name)
-        tied = theirs.tied_with(placement.parameter) if placement and placement.whole else []
-        names = [
-            name,
-            *(one for other in tied for one in theirs.stored_as.get(other, []) if theirs.placements[one].whole),
-        ]
-        return next((base.tensors[one] for one in names if one in base.tensors), None)
-
+    """Plan base + scale · (model − base). New rows and heads are written whole."""
+    base_layout = BaseLayouts(base, spec.how.trust_remote_code).of(base.config)
     scaled = dict(tensors)
     for name, tensor in tensors.items():
         if tensor.dtype not in FLOATS:
             continue
-        before, old_rows = in_base(name), None
-        if before is None and layout.architecture != theirs.architecture and not name.startswith(f"{layout.prefix}."):
+        placement = layout.placements.get(name)
+        before = _in_base(name, placement, base, base_layout)
+        is_head = not name.startswith(f"{layout.prefix}.")
+        if before is None and is_head and layout.architecture != base_layout.architecture:
             continue
         if before is None or before.shape[1:] != tensor.shape[1:]:
             raise MaterializeError(
                 f"{base.label} has no {name} of shape {list(tensor.shape)} to scale against",
-                "pass the model that the training started from as --base",
+                "check that the base is the model that the training started from",
             )
+        old_rows = None
         if before.shape != tensor.shape:
-            before, old_rows = Resized(tensor.shape, before.dtype, before), min(before.shape[0], tensor.shape[0])
-        change = Change((Replace(tensor.source),), spec.options.scale[0], old_rows)
-        tied = layout.tied_with(layout.placements[name].parameter) if name in layout.placements else []
-        by_rows = name in layout.placements and layout.has_inputs_as_rows(layout.placements[name])
-        seed = tied[0] if tied[1:] else ""
-        scaled[name] = structs.replace(tensor, source=before, changes=(change,), seed=seed, inputs_are_rows=by_rows)
+            old_rows = min(before.shape[0], tensor.shape[0])
+            before = Resized(tensor.shape, before.dtype, before)
+        tied = layout.tied_with(placement.parameter) if placement else []
+        scaled[name] = structs.replace(
+            tensor,
+            source=before,
+            changes=(Change((Replace(tensor.source),), spec.options.scale[0], old_rows),),
+            seed=tied[0] if len(tied) > 1 else "",  # so that tied tensors are rounded alike
+            inputs_are_rows=placement is not None and layout.has_inputs_as_rows(placement),
+        )
     return scaled
+
+
+def _in_base(name: str, placement: Placement | None, base: Base, base_layout: Layout) -> Source | None:
+    """Return the base's tensor of this name, or else the one that the base ties it to."""
+    if name in base.tensors:
+        return base.tensors[name]
+    tied = base_layout.tied_with(placement.parameter) if placement and placement.whole else []
+    for parameter in tied:
+        for stored in base_layout.stored_as.get(parameter, []):
+            if base_layout.placements[stored].whole:
+                return base.tensors[stored]
+    return None
 
 
 def _side_files(model: FullModel, base: Base | None) -> Files:
     inherited = base.side_files if base else {}
     usual = {name: file for name, file in model.side_files.items() if is_usual_model_file(name)}
-    files = (overlay(inherited, usual) if base else dict(usual)) | {
-        name: file for name, file in model.side_files.items() if name not in usual
-    }
+    others = {name: file for name, file in model.side_files.items() if name not in usual}
+    files: Files = overlay(inherited, usual) if base else dict(usual)
+    files |= others
     files |= without_training_limits(files, inherited)
     return {name: loadable(name, file) for name, file in files.items()}

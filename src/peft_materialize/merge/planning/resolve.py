@@ -61,7 +61,7 @@ def resolve(recipe: Recipe, checkpoints: list[Checkpoint], progress: Progress, b
     `by_range` leaves the weights of a base on the Hub there, unless they have been downloaded already.
     """
     found = find_base(checkpoints[0], recipe, progress, by_range)
-    with_stages = with_earlier_stages(found.base.label, checkpoints, recipe, progress)
+    with_stages = with_earlier_stages(found.base, checkpoints, recipe, progress)
     if with_stages is not None:
         inputs = resolve(with_stages, scan_adapters(with_stages, progress), progress, by_range)
         added = ", ".join(with_stages.adapter[: -len(checkpoints)])
@@ -74,7 +74,7 @@ def resolve(recipe: Recipe, checkpoints: list[Checkpoint], progress: Progress, b
     tokenizer = open_given_tokenizer(recipe, progress)
     checkpoints = [settle_with_base(checkpoint, base, tokenizer) for checkpoint in checkpoints]
     checkpoints[0] = with_named_bases_quantization(checkpoints[0], base, recipe, progress)
-    run = read_run_settings(base, checkpoints, recipe)
+    run = read_run_settings(base, checkpoints, recipe, tokenizer)
 
     effective = dataclasses.replace(recipe, base_quantization=run.base_quantization)
     effective = effective.for_base(is_quantized=bool(base.quantization or run.base_quantization))

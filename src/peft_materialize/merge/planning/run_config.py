@@ -1,19 +1,17 @@
 """The run's config beside the base's. Each difference is carried over, known to change nothing, or named."""
 
-import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.formats.architecture.configs import Config, for_text_model, text_part, text_settings, with_changes
 from peft_materialize.formats.architecture.lookup import completed_config
-from peft_materialize.merge.inputs.trainers.trainer import lacks_factor
 
 _CARRIED = (
     "rope_parameters", "rope_scaling", "rope_theta", "max_position_embeddings", "original_max_position_embeddings",
     "id2label", "label2id", "problem_type", "pad_token_id", "bos_token_id", "eos_token_id",
 )  # fmt: skip
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
 FOLLOW_THE_TENSORS = ("vocab_size", "tie_word_embeddings")
 # What loading, training and saving set, and what only matters while training or to `generate`.
 SILENT = re.compile(
@@ -45,28 +43,19 @@ def compare_configs(base: Config, run: Config) -> Differences:
     return _compare(complete, _nested_like(complete, completed_config(run)), carriable)
 
 
-def config_from_arguments(base: Config, changes: Config) -> Config:
-    """Return the config that a trainer built from the base's, where its arguments set these fields."""
+def config_from_arguments(base: Config, config_changes: Callable[[Config], Config]) -> Config:
+    """Return the config that a trainer built from the base's. `config_changes` is that of `RunFacts`."""
     text = text_settings(completed_config(base))
-    changes = dict(changes)
-    scaling = changes.pop("rope_scaling", None)
-    if scaling:
-        scaling = _with_rope_factor(scaling, changes.get("max_position_embeddings"), text)
-        kind = {"rope_type": scaling["type"]} if "type" in scaling else {}
-        others = {key: value for key, value in scaling.items() if key != "type"}
-        changes["rope_parameters"] = (text.get("rope_parameters") or {}) | kind | others
+    changes = dict(config_changes(text))
+    # transformers keeps all of RoPE's settings in one mapping, and takes them under three names.
+    rope = dict(changes.pop("rope_scaling", {})) | dict(changes.pop("rope_parameters", {}))
+    if "type" in rope:
+        rope = {"rope_type": rope.pop("type")} | rope
+    if "rope_theta" in changes:
+        rope["rope_theta"] = changes.pop("rope_theta")
+    if rope:
+        changes["rope_parameters"] = (text.get("rope_parameters") or {}) | rope
     return with_changes(base, for_text_model(base, changes))
-
-
-def _with_rope_factor(rope: Config, length: int | None, text: Config) -> Config:
-    """Add the least whole factor that stretches the original context to `length`. `text` is the base's config."""
-    if not length or not lacks_factor(rope):
-        return rope
-    of_base = text.get("rope_parameters") or {}
-    original = rope.get(_ORIGINAL_LENGTH) or of_base.get(_ORIGINAL_LENGTH)
-    if not original:
-        original = int(text.get("max_position_embeddings", length) // of_base.get("factor", 1))
-    return rope | {_ORIGINAL_LENGTH: original, "factor": max(float(math.ceil(length / original)), 1.0)}
 
 
 def _nested_like(base: Config, run: Config) -> Config:

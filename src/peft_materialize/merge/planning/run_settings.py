@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.files.digests import InputFile
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.formats.architecture.configs import (
@@ -17,15 +18,15 @@ from peft_materialize.formats.architecture.configs import (
 )
 from peft_materialize.merge.inputs.adapters.files import AdapterFiles
 from peft_materialize.merge.inputs.base import Base
-from peft_materialize.merge.inputs.prompt import unserved_parts
 from peft_materialize.merge.inputs.scan.checkpoint import Checkpoint
-from peft_materialize.merge.inputs.tokenizer import has_vocabulary, special_token, token_id
-from peft_materialize.merge.inputs.trainers.trainer import Prompt, RunFacts
+from peft_materialize.merge.inputs.tokenizer import special_token, token_id
+from peft_materialize.merge.inputs.trainers.trainer import RunFacts
 
 from .audits import quantization
-from .audits.lineage import held_by_base, merge_trained_on, missing_stages
+from .audits.lineage import held_by_base, merge_trained_on, missing_stages, missing_stated_stages
 from .further_layers import layers_not_combined
 from .run_config import compare_configs, config_from_arguments
+from .run_input import read_input_settings
 from .run_quantization import choose_on_load
 from .spec import RunSettings
 
@@ -50,28 +51,35 @@ class _ConfigChanges:
     findings: list[Finding] = field(default_factory=list)
 
 
-def read_run_settings(base: Base, checkpoints: Sequence[Checkpoint], recipe: Recipe) -> JoinedRuns:
-    """Return the settings of the merged model, and the findings about what could not be carried over."""
+def read_run_settings(
+    base: Base, checkpoints: Sequence[Checkpoint], recipe: Recipe, tokenizer: Mapping[str, InputFile] | None
+) -> JoinedRuns:
+    """Return the settings of the merged model, and the findings about what could not be carried over.
+
+    `tokenizer` has the files of --tokenizer.
+    """
     adapters = [checkpoint.adapter for checkpoint in checkpoints]
     changes = [_config_changes(base, checkpoint.run) for checkpoint in checkpoints]
     if recipe.combine:
         _refuse_other_settings(checkpoints, changes)
     joined = _joined_changes(checkpoints, changes, is_combined=bool(recipe.combine))
-    prompt = _last_prompt(checkpoints)
+    stages = [(checkpoint.run, checkpoint.adapter.side_files) for checkpoint in checkpoints]
+    input_settings, of_input = read_input_settings(stages, base.side_files, tokenizer)
     on_load = choose_on_load(base, checkpoints[0], recipe.base_quantization)
     tokens = (token for checkpoint in checkpoints for token in checkpoint.run.added_tokens)
     settings = RunSettings(
         config=joined.carried,
         settings=joined.unproven,
         added_tokens=tuple(dict.fromkeys(tokens)),
-        system_prompt=(prompt.system or None) if prompt else None,
+        input=input_settings,
         states_padding=_states_padding(base, checkpoints, joined.carried),
         unquantized=tuple(sorted(on_load.skipped)) if on_load and on_load.skipped is not None else None,
+        quantized_experts=checkpoints[0].run.quantized_experts if on_load else None,
     )
     kind = on_load.kind if on_load else None
     findings = [
         *joined.findings,
-        *unserved_parts(prompt, base.side_files, *(adapter.side_files for adapter in adapters)),
+        *of_input,
         *_audit_stages(base, checkpoints, kind or "none", recipe),
         *layers_not_combined(base, adapters, recipe.merge_options()),
     ]
@@ -97,20 +105,11 @@ def _joined_changes(
     return joined
 
 
-def _last_prompt(checkpoints: Sequence[Checkpoint]) -> Prompt | None:
-    """A later stage that saved its own tokenizer has replaced the earlier ones' prompt too."""
-    prompt = None
-    for checkpoint in checkpoints:
-        if checkpoint.run.prompt or has_vocabulary(checkpoint.adapter.side_files):
-            prompt = checkpoint.run.prompt
-    return prompt
-
-
 def _config_changes(base: Base, run: RunFacts) -> _ConfigChanges:
     stated = run.config
     label = run.config_label
-    if stated is None and run.text_changes:
-        stated = config_from_arguments(base.config, run.text_changes)
+    if stated is None and run.config_changes:
+        stated = config_from_arguments(base.config, run.config_changes)
         label = "the run's arguments"
     if stated is None:
         return _ConfigChanges()
@@ -130,9 +129,15 @@ def _refuse_other_settings(checkpoints: Sequence[Checkpoint], changes: list[_Con
     """Refuse to combine runs that are known to have had different settings."""
     if len({checkpoint.run.prompt.system for checkpoint in checkpoints if checkpoint.run.prompt}) > 1:
         raise MaterializeError("the runs were trained with different system prompts", "combine runs with the same one")
+    for first_run, second_run in itertools.pairwise(checkpoint.run for checkpoint in checkpoints):
+        for name in ("template_defaults", "image_limits"):
+            if getattr(first_run, name) != getattr(second_run, name):
+                raise MaterializeError(
+                    f"the runs differ in their {name.replace('_', ' ')}", "combine runs with the same settings"
+                )
     known = []
     for checkpoint, own in zip(checkpoints, changes, strict=True):
-        if checkpoint.run.config is not None or checkpoint.run.text_changes:
+        if checkpoint.run.config is not None or checkpoint.run.config_changes:
             fields = with_changes(own.carried, own.unproven)
             known.append((checkpoint.label, without_token_ids(text_settings(fields) | fields)))
     for (first, ours), (second, theirs) in itertools.pairwise(known):
@@ -149,6 +154,7 @@ def _audit_stages(base: Base, checkpoints: Sequence[Checkpoint], kind: str, reci
     on_the_base = checkpoints if recipe.combine else checkpoints[:1]
     on_earlier_stages = checkpoints[len(on_the_base) :]
     yield from held_by_base(base, checkpoints, recipe.scale)
+    yield from missing_stated_stages(base, checkpoints, bool(recipe.combine))
     for index, checkpoint in enumerate(checkpoints):
         trained_on = merge_trained_on(checkpoint, recipe.hub_only)
         earlier = [] if recipe.combine else checkpoints[:index]

@@ -9,12 +9,13 @@ from peft_materialize.formats.architecture.configs import Config
 from peft_materialize.merge.compute.engines.template import Template
 from peft_materialize.merge.inputs.model_files import is_sentence_layer_file
 from peft_materialize.merge.inputs.overlay import Files, overlay
-from peft_materialize.merge.inputs.prompt import with_system_prompt
 from peft_materialize.merge.inputs.tokenizer import with_added_tokens, without_training_limits
 
 from .further_layers import scaled_layers
+from .model_input.images import with_image_limits
+from .model_input.prompt import with_prompt
 from .run_settings import is_classifier, padding_of_tokenizer
-from .spec import AdapterSpec
+from .spec import AdapterSpec, InputSettings
 
 
 def plan_side_files(spec: AdapterSpec) -> tuple[Files, list[Finding]]:
@@ -31,7 +32,14 @@ def plan_side_files(spec: AdapterSpec) -> tuple[Files, list[Finding]]:
         files = with_added_tokens(files, spec.run.added_tokens, spec.how.trust_remote_code)
     files |= without_training_limits(files, spec.base.side_files)
     files = {name: loadable(name, file) for name, file in files.items()}
-    return with_system_prompt(files, spec.run.system_prompt)
+    return with_input_settings(files, spec.run.input)
+
+
+def with_input_settings(files: Files, run: InputSettings) -> tuple[Files, list[Finding]]:
+    """Return side files that treat text and images as the run did, and a finding for what they cannot."""
+    files, of_prompt = with_prompt(files, run)
+    files, of_images = with_image_limits(files, run.image_limits)
+    return files, [*of_prompt, *of_images]
 
 
 def starting_config(spec: AdapterSpec, with_unproven: bool) -> Config:
@@ -54,6 +62,8 @@ def final_config(spec: AdapterSpec, template: Template, config: Config) -> Confi
     pad_of_base = configs.text_settings(spec.base.config).get("pad_token_id")
     if pad != pad_of_base and isinstance(pad, int) and pad >= rows:  # no model could be built with it
         config = configs.with_changes(config, configs.for_text_model(config, {"pad_token_id": pad_of_base}))
+        if is_classifier(layout.architecture or ""):
+            config = configs.with_changes(config, padding_of_tokenizer(config, spec.base, []))
     if template.untied_by_config:
         config = configs.untied(config)
     if spec.options.dtype != "auto":

@@ -18,6 +18,7 @@ from peft_materialize.formats.quantization.on_load import OnLoad
 from peft_materialize.merge.inputs.adapters.files import AdapterFiles
 from peft_materialize.merge.inputs.base import Base
 from peft_materialize.merge.inputs.full_model import FullModel
+from peft_materialize.merge.inputs.trainers.trainer import ImageLimits
 
 # Stored keys call the default rounding "nearest".
 _ROUNDING_IN_KEY = {"auto": "nearest", "nearest": "always nearest", "stochastic": "stochastic"}
@@ -34,16 +35,28 @@ class Spec(Protocol):
 
 
 @dataclass(frozen=True)
+class InputSettings:
+    """What a run's arguments did to the model's input. The fields are those of `RunFacts` and its `Prompt`."""
+
+    system_prompt: str | None = None
+    template_defaults: Config = field(default_factory=dict)
+    response_prefix: str | None = None
+    is_chatml: bool = False
+    image_limits: ImageLimits | None = None
+
+
+@dataclass(frozen=True)
 class RunSettings:
     """What the training runs changed besides the tensors."""
 
     config: Config = field(default_factory=dict)  # fields that replace those of the base's config
     settings: Config = field(default_factory=dict)  # more fields, which are carried over if they change no shape
     added_tokens: tuple[str, ...] = ()
-    system_prompt: str | None = None
+    input: InputSettings = field(default_factory=InputSettings)
     states_padding: bool = False  # whether the run's config has a pad id that its tokenizer does not have
     moved_base: bool = False  # whether the base's weights are those that the run saved
     unquantized: tuple[str, ...] | None = None  # the layers that --base-quantization skips, in place of the usual ones
+    quantized_experts: str | None = None  # the kind in which fused experts are quantized too
     architectures: tuple[str, ...] | None = None  # a full model's real classes, where its config names a wrapper
     in_container: bool = False  # whether a full model is a part of the base, such as its text tower
 
@@ -62,7 +75,7 @@ class AdapterSpec:
     def loaded_base(self) -> Base:
         """The base as the trainer had it in memory."""
         kind = self.options.base_quantization
-        on_load = OnLoad(kind, self.run.unquantized) if kind else None
+        on_load = OnLoad(kind, self.run.unquantized, self.run.quantized_experts) if kind else None
         return dataclasses.replace(
             self.base, on_load=on_load, is_moved=self.run.moved_base, trusts_code=self.how.trust_remote_code
         )

@@ -25,8 +25,8 @@ KINDS: dict[str, Kind] = {
     ),
     "prompt-lost": Kind(
         "wrong",
-        "the run had a system prompt, and the chat template cannot take it",
-        "put a chat_template.jinja that takes a system message into the checkpoint",
+        "the run had a system prompt or turned thinking off, and the chat template cannot do that",
+        "put a chat_template.jinja that can into the checkpoint",
     ),
     "revision-differs": Kind(
         "wrong",
@@ -45,7 +45,7 @@ KINDS: dict[str, Kind] = {
     ),
     "arguments-lost": Kind(
         "wrong",
-        "the run's arguments changed the tokenizer or the config in a way that cannot be repeated",
+        "the run's arguments changed the tokenizer, the processor or the config in a way that cannot be repeated",
         "save the run's tokenizer and config.json in the checkpoint",
     ),
     "download-incomplete": Kind(
@@ -54,8 +54,13 @@ KINDS: dict[str, Kind] = {
         "merge once with the Hub in reach",
     ),
     "prompt-differs": Kind(
-        "doubt",
+        "wrong",
         "the run formatted its samples in a way that the output's chat template does not",
+        "put the run's chat_template.jinja into the checkpoint, or pass --tokenizer with the one that is to be served",
+    ),
+    "no-chat-template": Kind(
+        "doubt",
+        "a template in the trainer's own code formatted the samples, and the model has none",
         "give the evaluation that prompt, or put the run's chat_template.jinja into the checkpoint",
     ),
     "weights-not-saved": Kind(
@@ -117,6 +122,21 @@ KINDS: dict[str, Kind] = {
         "note",
         "--base-quantization overrode what the run's files state",
         "drop the flag to follow the run",
+    ),
+    "stop-token-added": Kind(
+        "note",
+        "the chat template ends an answer in a special token that was no stop token, and now is one",
+        "to choose the stop tokens yourself, list that one among them in the checkpoint's generation_config.json",
+    ),
+    "pad-token-replaced": Kind(
+        "note",
+        "the run added a pad token and saved no row for it, so the output pads with another token",
+        "to keep it, save the resized embeddings with the adapter",
+    ),
+    "names-mended": Kind(
+        "note",
+        "tensors had misspelt names or a wrapper's, and matched the model's in only one way",
+        "to be rid of this note, save the model again with a current transformers",
     ),
     "left-behind": Kind(
         "note",

@@ -47,6 +47,11 @@ def peft_fields(method: str) -> Collection[str]:
     return inspect.signature(_config_class(method)).parameters
 
 
+def peft_defaults(method: str) -> dict[str, Any]:
+    """Return the fields of the method's config as the installed PEFT saves them when nothing is set."""
+    return dict(_config_class(method)().to_dict())
+
+
 def peft_config(values: dict[str, Any]) -> Any:
     """Return PEFT's config object for these values, without the fields that it does not know."""
     method = str(values.get("peft_type", "LORA")).upper()

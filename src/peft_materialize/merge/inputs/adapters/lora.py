@@ -80,6 +80,7 @@ class LoraReader:
         self.pieces: dict[Placement, tuple[_Group, float]] = {}
         self._literal: set[str] = set()  # patterns that match a module as its key spells it
         self.rewritten = False  # PEFT could not load these tensors as they are
+        self.renested = False  # some LoRA belongs to another parameter than its nesting says
 
     def read(self, keys: list[str]) -> None:
         groups = self._grouped(keys)
@@ -173,9 +174,12 @@ class LoraReader:
         targeted = [
             name for name in own if any(map(self._config.targets_parameter, (name, group.module + name[len(module) :])))
         ]
-        if group.depth < len(targeted):
-            return targeted[-1 - group.depth]
         fitting = [name for name in own if self._orientations(group, shapes[name])]
+        if group.depth < len(targeted):
+            by_nesting = targeted[-1 - group.depth]
+            if by_nesting in fitting or len(fitting) != 1 or fitting[0] not in targeted:
+                return by_nesting
+            self.renested = True  # quantizing the experts puts their parameters in alphabetical order
         if len(fitting) == 1 or len(own) == 1:
             return (fitting or own)[0]
         raise self._refuse(

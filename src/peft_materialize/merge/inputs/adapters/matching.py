@@ -10,6 +10,7 @@ from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.formats.architecture.configs import with_labels, with_vocabulary
 from peft_materialize.formats.architecture.layout import Layout, is_multimodal
+from peft_materialize.merge.inputs.base import Base
 from peft_materialize.merge.inputs.ties import BaseLayouts
 
 from . import embeddings
@@ -153,7 +154,7 @@ def bind(
         adapter.idle = idle_keys(adapter, keys.unmatched, layouts.base)
         keys.unmatched = [key for key in keys.unmatched if key not in adapter.idle]
     if keys.unmatched:
-        raise _unmatched(adapter, layout, keys)
+        raise _unmatched(adapter, layout, keys, layouts.base)
     binding = Binding(adapter, config, layout, has_new_head=layout is not before, findings=doubts)
     embeddings.bind_saved(binding, keys.whole)
     embeddings.bind_rows(binding, keys.tokens)
@@ -166,13 +167,16 @@ def bind(
     binding.loras = reader.loras
     binding.ranks = reader.ranks
     binding.pieces = set(reader.pieces)
+    if reader.renested:
+        message = f"{adapter.files.label} nests its experts' LoRAs in another order than PEFT, so their shapes decided"
+        binding.findings.append(finding("names-mended", message))
     embeddings.share_tied_lora(binding)
     _refuse_unmergeable(binding)
     if layout.architecture is None:
-        refuse_guesses(binding, layouts.may_have_conv1d)
+        refuse_guesses(binding, layouts)
     _bind_other_method(binding, keys)
     check_coverage(binding, keys.names, target_modules)
-    binding.verbatim = not reader.rewritten and _is_as_peft_saved_it(binding, keys.names)
+    binding.verbatim = not (reader.rewritten or reader.renested) and _is_as_peft_saved_it(binding, keys.names)
     return binding
 
 
@@ -224,7 +228,7 @@ def _bind_other_method(binding: Binding, keys: _Sorted) -> None:
         binding.peft_modules = {name: name for name in binding.layout.modules if adapter.config.targets_module(name)}
 
 
-def _unmatched(adapter: Adapter, layout: Layout, keys: _Sorted) -> MaterializeError:
+def _unmatched(adapter: Adapter, layout: Layout, keys: _Sorted, base: Base) -> MaterializeError:
     first = keys.unmatched[0]
     lines = [
         f"{adapter.files.label}: {len(keys.unmatched)} of {len(adapter.tensors)} adapter tensors "
@@ -235,7 +239,9 @@ def _unmatched(adapter: Adapter, layout: Layout, keys: _Sorted) -> MaterializeEr
     ]
     hint = "pass the model that it was trained on as --base, or skip these tensors with --ignore-keys"
     if layout.architecture is None:
-        hint += "; transformers does not know this model, so names must match exactly (or add --trust-remote-code)"
+        hint += (
+            f"; transformers does not know this model, so names must match exactly (or {base.hint_for_unknown_model})"
+        )
     elif re.search(r"lora|delta", first) and keys.names.split(first) and is_plain_lora(adapter.config):
         hint = "this kind of tensor is not one that its config explains; skip it with --ignore-keys if it is unused"
     elif not any(map(LORA_KEY.fullmatch, keys.unmatched)):

@@ -16,7 +16,7 @@ from peft_materialize.merge.inputs.trainers.trainer import RunFacts, Trainer
 from .surroundings import Surroundings, settings_folder_of_run
 
 # Two trainers' files may both state one of these, and must then agree.
-_MUST_AGREE = ("quantization", "added_tokens", "base_revision", "prompt")
+_MUST_AGREE = ("quantization", "added_tokens", "base_revision", "prompt", "template_defaults")
 
 
 def detect_trainers(surroundings: Surroundings) -> list[Trainer]:

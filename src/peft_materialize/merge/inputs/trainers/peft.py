@@ -1,13 +1,16 @@
 """PEFT itself, and transformers' Trainer and TRL, which save through it. This is the fallback for any checkpoint."""
 
 import ast
+import dataclasses
 import re
 
+from peft_materialize.common.errors import Cancelled, EnvironmentFailure
 from peft_materialize.common.locations.location import Subfolder
 from peft_materialize.common.locations.side_files import CARD
+from peft_materialize.formats.tensors.pickles import StandIn, read_saved
 from peft_materialize.merge.inputs.roles import NEW_EMBEDDINGS, TRAINER_ARGUMENTS, Role
 
-from .trainer import Config, RunFacts, Trainer, bytes_in, text_in
+from .trainer import Config, RunFacts, Trainer, bytes_in, mapping, stated_changes, text_in
 
 _QLORA_SIGNS = re.compile(rb"paged_(adamw|lion|ademamix)\w*?(8|32)bit|BitsAndBytesConfig")
 _LORA_FIELDS = (
@@ -25,7 +28,45 @@ def detect(folder: Subfolder) -> bool:
 
 
 def read(folder: Subfolder) -> RunFacts:
-    """Neither library saves how the base was quantized, so look for what traces they leave."""
+    """TRL's arguments say how the base was loaded, if TRL loaded it and not the user's script."""
+    arguments = _arguments(folder)
+    loading = mapping(arguments.get("model_init_kwargs"))
+    revision = loading.get("revision")
+    traces = _traces_of_quantization(folder)
+    return dataclasses.replace(
+        traces,
+        config_changes=stated_changes(loading),
+        quantization=_quantization(loading.get("quantization_config")) or traces.quantization,
+        base_revision=revision if isinstance(revision, str) and revision != "main" else None,
+        template_defaults=mapping(arguments.get("chat_template_kwargs")),
+    )
+
+
+def _arguments(folder: Subfolder) -> Config:
+    """Return the fields of training_args.bin, without running any code that it names."""
+    file = folder.peek(TRAINER_ARGUMENTS)
+    if file is None:
+        return {}
+    try:
+        saved = read_saved(file, 0, file.size, any_class=True)
+    except (Cancelled, EnvironmentFailure):
+        raise
+    except Exception:  # it may hold any object of the user's, and unpickling raises whatever that leads to
+        return {}
+    return mapping(saved.state) if isinstance(saved, StandIn) else {}
+
+
+def _quantization(stated: object) -> Config:
+    """Return a pickled `BitsAndBytesConfig` as a config file would have it."""
+    fields = mapping(stated.state if isinstance(stated, StandIn) else stated)
+    settings = {name.lstrip("_"): value for name, value in fields.items() if not isinstance(value, StandIn)}
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return settings | {"quant_method": "bitsandbytes"}
+    return {}
+
+
+def _traces_of_quantization(folder: Subfolder) -> RunFacts:
+    """A script that loads the base itself leaves no more than traces of how it did."""
     sign = _QLORA_SIGNS.search(bytes_in(folder, TRAINER_ARGUMENTS))
     hint = f"its {TRAINER_ARGUMENTS} names {sign[0].decode()}" if sign else None
     card = text_in(folder, CARD)

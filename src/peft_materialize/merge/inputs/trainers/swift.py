@@ -1,6 +1,9 @@
 """ms-swift. With a LoRA it saves no tokenizer and no config: what it changed in them is in args.json alone."""
 
+import functools
 import json
+import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,10 +15,12 @@ from peft_materialize.common.findings import finding
 from peft_materialize.common.locations.location import LocalFolder, Subfolder
 from peft_materialize.merge.inputs.roles import Role
 
-from .trainer import STRETCHED_ROPES, Config, Prompt, RunFacts, Trainer, lacks_factor
+from .trainer import Config, ImageLimits, Prompt, RunFacts, Trainer, image_limits, mapping
 
 _ARGUMENTS = "args.json"
 _OWN_KEYS = {"swift_version", "tuner_type", "train_type", "new_special_tokens", "rope_scaling"}
+_STRETCHED_ROPES = ("linear", "dynamic", "yarn")  # the kinds of RoPE scaling that need a factor
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def detect(folder: Subfolder) -> bool:
@@ -50,10 +55,12 @@ def read(folder: Subfolder) -> RunFacts:
     is_pinned = isinstance(revision, str) and revision != "master"  # ModelScope's name for the main branch
     return RunFacts(
         added_tokens=tuple(tokens or ()),
-        text_changes=changes,
+        config_changes=functools.partial(_with_rope_factor, changes) if changes else None,
         base_revision=revision if is_pinned else None,
         quantization=_quantization(arguments),
         prompt=_prompt(arguments, folder),
+        template_defaults={"enable_thinking": False} if arguments.get("enable_thinking") is False else {},
+        image_limits=_image_limits(arguments),
         findings=tuple(findings),
     )
 
@@ -108,13 +115,31 @@ def _rope_changes(arguments: Config) -> Config | None:
         return {}
     if isinstance(rope, str):
         with suppress(ValueError):
-            rope = {"type": rope} if rope in STRETCHED_ROPES else json.loads(rope)
+            rope = {"type": rope} if rope in _STRETCHED_ROPES else json.loads(rope)
     if not isinstance(rope, dict):
         return None
     length = arguments.get("max_model_len")
     if type(length) is int:
         return {"rope_scaling": rope, "max_position_embeddings": length}
-    return None if lacks_factor(rope) else {"rope_scaling": rope}
+    return None if _lacks_factor(rope) else {"rope_scaling": rope}
+
+
+def _lacks_factor(rope: Config) -> bool:
+    return rope.get("rope_type", rope.get("type")) in _STRETCHED_ROPES and "factor" not in rope
+
+
+def _with_rope_factor(changes: Config, text: Config) -> Config:
+    """Add the least whole factor that stretches the base's context to the run's. `text` is the base's config."""
+    rope = changes.get("rope_scaling") or {}
+    if not _lacks_factor(rope):
+        return changes
+    length = changes["max_position_embeddings"]
+    of_base = text.get("rope_parameters") or {}
+    original = rope.get(_ORIGINAL_LENGTH) or of_base.get(_ORIGINAL_LENGTH)
+    if not original:
+        original = int(text.get("max_position_embeddings", length) // of_base.get("factor", 1))
+    factor = max(float(math.ceil(length / original)), 1.0)
+    return changes | {"rope_scaling": rope | {_ORIGINAL_LENGTH: original, "factor": factor}}
 
 
 def _quantization(arguments: Config) -> Config | None:
@@ -124,7 +149,29 @@ def _quantization(arguments: Config) -> Config | None:
     if method != "bnb":
         return {"quant_method": method}
     settings = {name: value for name, value in arguments.items() if name.startswith("bnb_4bit_")}
+    settings["llm_int8_skip_modules"] = _unquantized_modules(arguments)
     return {"quant_method": "bitsandbytes", f"load_in_{arguments.get('quant_bits')}bit": True} | settings
+
+
+def _unquantized_modules(arguments: Config) -> list[str] | None:
+    """It leaves routers, vision towers and their projectors whole. Its arguments name them as Python prints them."""
+    modules = []
+    if "is_moe_model=True" in str(arguments.get("model_info")):
+        modules += ["mlp.gate", "mlp.shared_expert_gate"]
+    for listed in re.findall(r"\b(?:vision_tower|aligner)=\[(.*?)\]", str(arguments.get("model_meta"))):
+        modules += re.findall(r"'([^']+)'", listed)
+    return [*modules, "lm_head"] if modules else None
+
+
+def _image_limits(arguments: Config) -> ImageLimits | None:
+    """`model_kwargs` stands for the environment variables that Qwen's image code reads."""
+    variables = {name.lower(): value for name, value in mapping(arguments.get("model_kwargs")).items()}
+    return image_limits(
+        arguments.get("max_pixels") or variables.get("max_pixels"),
+        variables.get("min_pixels"),
+        variables.get("image_max_token_num"),
+        variables.get("image_min_token_num"),
+    )
 
 
 def _prompt(arguments: Config, folder: Subfolder) -> Prompt | None:
@@ -138,16 +185,23 @@ def _prompt(arguments: Config, folder: Subfolder) -> Prompt | None:
         system = _text_of(path, folder) or None
         if system is None:
             not_served = f"the prompt in {path}"
-    if system == "":
-        not_served = "an empty system prompt, which turns off the template's own"
-    if arguments.get("response_prefix"):
-        not_served = f"the response prefix {arguments['response_prefix']!r:.80}"
     template = arguments.get("template")
     model_meta = arguments.get("model_meta")
-    if template and isinstance(model_meta, str) and "template=" in model_meta and repr(template) not in model_meta:
-        not_served = f"the template {template}, which is not the model's own"
     is_chat = bool(template) and arguments.get("task_type") in (None, "causal_lm")
-    return Prompt(f"{folder.label}/{_ARGUMENTS}", system if isinstance(system, str) else None, not_served, is_chat)
+    is_chatml = is_chat and template == "chatml"
+    names_templates = isinstance(model_meta, str) and "template=" in model_meta
+    if is_chatml:
+        system = system or ""  # that template has no system prompt of its own
+    elif template and names_templates and repr(template) not in str(model_meta):
+        not_served = f"the template {template}, which is not the model's own"
+    return Prompt(
+        f"{folder.label}/{_ARGUMENTS}",
+        system=system if isinstance(system, str) else None,
+        response_prefix=str(arguments.get("response_prefix") or "") or None,
+        is_chat=is_chat,
+        is_chatml=is_chatml,
+        not_served=not_served,
+    )
 
 
 TRAINER = Trainer(

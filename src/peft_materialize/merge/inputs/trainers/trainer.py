@@ -15,7 +15,7 @@ from peft_materialize.merge.inputs.roles import Role
 Config = dict[str, Any]
 # The subfolder of a checkpoint that holds the weights -> the subfolders that hold its other files, the last winning.
 Places = Mapping[str, tuple[str, ...]]
-STRETCHED_ROPES = ("linear", "dynamic", "yarn")  # the kinds of RoPE scaling that need a factor
+_CONTEXT_FIELDS = ("rope_scaling", "rope_parameters", "rope_theta", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,24 @@ class Prompt:
     """What a trainer put around each sample because of its arguments, and saved in no chat template."""
 
     label: str = field(compare=False)  # the file that states it
-    system: str | None = None
+    system: str | None = None  # "" if the run had none, even where the model's template has its own
+    response_prefix: str | None = None  # the text that ended each prompt
+    is_chat: bool = False  # whether a template in the trainer's own code formatted the samples
+    is_chatml: bool = False  # whether that was plain ChatML
     not_served: str | None = None  # names a part that cannot be put into the output
-    is_chat: bool = False
+
+
+@dataclass(frozen=True)
+class ImageLimits:
+    """The sizes between which a trainer kept each image, in pixels or in tokens."""
+
+    max_pixels: int | None = None
+    min_pixels: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in vars(self).items() if value)
 
 
 @dataclass(frozen=True)
@@ -34,17 +49,22 @@ class RunFacts:
 
     config: Config | None = None  # the whole config of the model in training
     config_label: str = ""
-    text_changes: Config = field(default_factory=dict)  # fields of the language model's config that arguments set
+    # Takes the config of the base's language model, and returns the fields of it that the arguments set.
+    config_changes: Callable[[Config], Config] | None = None
     quantization: Any = None  # a `quantization_config`
     quantized_base: str | None = None  # the stored base that `quantization` was read from
     quantization_hint: str | None = None  # a sign that the base may have been quantized
     quantization_proof: str | None = None  # shows that it was, without saying how
+    quantized_experts: str | None = None  # how its fused experts were, as a value of --base-quantization
+    earlier_adapters: tuple[str, ...] = ()  # the paths of those that were merged into the base before training
     added_tokens: tuple[str, ...] = ()
     moved_base: Subfolder | None = None  # holds the weights that the adapter was trained on, in place of the base's
     base_revision: str | None = None
     record: InputFile | None = None
     architecture: str = ""  # the class of the model in training, which only a record gives
     prompt: Prompt | None = None
+    template_defaults: Config = field(default_factory=dict)  # variables of the chat template, such as enable_thinking
+    image_limits: ImageLimits | None = None
     findings: tuple[Finding, ...] = ()
 
 
@@ -100,19 +120,47 @@ def holds(folder: Subfolder, pattern: str) -> bool:
     return any(re.fullmatch(pattern, name) for name in names)
 
 
-def bytes_in(folder: Subfolder, name: str) -> bytes:
-    """Read a small file for a search. The result is empty if the file is not there, or is out of reach."""
+def bytes_in(folder: Subfolder, name: str, limit: int = CONFIG_LIMIT) -> bytes:
+    """Read the start of a file for a search. The result is empty if the file is not there, or is out of reach."""
     file = folder.peek(name)
     if file is None:
         return b""
-    return file.read(0, min(file.size, CONFIG_LIMIT))
+    return file.read(0, min(file.size, limit))
 
 
-def text_in(folder: Subfolder, name: str) -> str:
-    """Read a small text file for a search, as `bytes_in` does."""
-    return bytes_in(folder, name).decode("utf-8-sig", errors="replace")
+def text_in(folder: Subfolder, name: str, limit: int = CONFIG_LIMIT) -> str:
+    """Read the start of a text file for a search, as `bytes_in` does."""
+    return bytes_in(folder, name, limit).decode("utf-8-sig", errors="replace")
 
 
-def lacks_factor(rope: Config) -> bool:
-    """Return whether RoPE settings name a kind of scaling, and leave its factor to be derived from a length."""
-    return rope.get("rope_type", rope.get("type")) in STRETCHED_ROPES and "factor" not in rope
+def yaml_in(folder: Subfolder, name: str) -> Config | None:
+    """Read a trainer's settings. The result is empty if the file is not there, and None if it is damaged."""
+    return parse_yaml(bytes_in(folder, name)) if name in folder.files else {}
+
+
+def parse_yaml(content: str | bytes) -> Config | None:
+    """Return the mapping that a YAML document holds, or None if it holds none."""
+    import yaml
+
+    try:
+        settings = yaml.safe_load(content)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return None
+    return settings if isinstance(settings, dict) else None
+
+
+def mapping(value: Any) -> Config:
+    """Return a setting that should be a mapping, or an empty one if it is unset."""
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def image_limits(*limits: Any) -> ImageLimits | None:
+    """Take the fields of `ImageLimits` in order, each as a number, as text, or unset. Return None if none is set."""
+    numbers = [int(limit) if re.fullmatch(r"[1-9][0-9]{0,11}", str(limit)) else None for limit in limits]
+    return ImageLimits(*numbers) if any(numbers) else None
+
+
+def stated_changes(overrides: Any) -> Callable[[Config], Config] | None:
+    """Return `RunFacts.config_changes` for arguments that give the fields of the context as a config has them."""
+    changes = {name: value for name, value in mapping(overrides).items() if name in _CONTEXT_FIELDS and value}
+    return (lambda text: changes) if changes else None

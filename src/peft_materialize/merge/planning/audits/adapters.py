@@ -71,13 +71,23 @@ def unsaved_head(binding: Binding, base: Base, recorded_class: str) -> list[Find
 
 def unknown_fields(config: AdapterConfig) -> Iterator[Finding]:
     """Name the config's fields that we do not know. Forks of PEFT add variants, such as `use_mora`."""
-    unknown = [name for name, value in config.values.items() if value and name not in {*VARIANT_FIELDS, *CONFIG_FIELDS}]
-    if unknown and config.method != "LORA":  # PEFT does the merging, and acts on the fields that it knows
-        from peft_materialize.merge.inputs.adapters.installed_peft import peft_fields
+    known = {*VARIANT_FIELDS, *CONFIG_FIELDS}
+    unknown = {name: value for name, value in config.values.items() if value and name not in known}
+    if not unknown:
+        return
+    from peft_materialize.merge.inputs.adapters.installed_peft import peft_defaults, peft_fields
 
-        unknown = [name for name in unknown if name not in peft_fields(config.method)]
+    if config.method == "LORA":
+        defaults = peft_defaults(config.method)
+        unknown = {name: value for name, value in unknown.items() if value != defaults.get(name)}
+    else:  # PEFT does the merging, and acts on the fields that it knows
+        unknown = {name: value for name, value in unknown.items() if name not in peft_fields(config.method)}
+    variants = [name for name, value in unknown.items() if _may_switch_a_method(name, value)]
     if unknown:
-        variants = list(filter(names_a_variant, unknown))
-        shown = ", ".join(f"{name} = {config.values[name]!r:.40}" for name in (variants or unknown)[:8])
+        shown = ", ".join(f"{name} = {unknown[name]!r:.40}" for name in (variants or list(unknown))[:8])
         message = f"{config.label} sets {shown}, which is not known here, and was not applied"
         yield finding("unknown-variant" if variants else "unknown-field", message)
+
+
+def _may_switch_a_method(name: str, value: object) -> bool:
+    return value is True or isinstance(value, dict) or names_a_variant(name)

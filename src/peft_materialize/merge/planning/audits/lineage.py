@@ -1,5 +1,6 @@
-"""What our own manifests say of stages: one that the base holds already, or one that was left out."""
+"""What manifests and arguments say of stages: one that the base holds already, or one that was left out."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -77,3 +78,31 @@ def missing_stages(
     if absent:
         message = f"{checkpoint.label} was trained on a merge of {absent[0]}, and that stage is left out"
         yield finding("stage-missing", message)
+
+
+def stated_stages_left_out(base: Base, checkpoints: Sequence[Checkpoint]) -> tuple[str, ...]:
+    """List the adapters that a run's arguments say were merged before it, and that are not given before it.
+
+    The last run that names any knows best, since it lists all that it was trained on.
+    """
+    if base.quantization:  # no trainer merges into a quantized base
+        return ()
+    held = len(stages_of(_manifest_in(base.location)))
+    for position, checkpoint in reversed(list(enumerate(checkpoints))):
+        stated = checkpoint.run.earlier_adapters
+        if stated:
+            return stated[held : max(0, len(stated) - position)]
+    return ()
+
+
+def missing_stated_stages(base: Base, checkpoints: Sequence[Checkpoint], is_combined: bool) -> Iterator[Finding]:
+    """Name the stages that `stated_stages_left_out` finds. Adapters that are combined each stand on the base."""
+    for stages in [[checkpoint] for checkpoint in checkpoints] if is_combined else [list(checkpoints)]:
+        absent = stated_stages_left_out(base, stages)
+        if absent:
+            flags = " ".join(f"--adapter {shlex.quote(path)}" for path in absent)
+            yield finding(
+                "stage-missing",
+                f"{stages[-1].label} was trained on a merge of {', '.join(absent)}, and that stage is left out",
+                f"give it first, as {flags}. If --base holds it already, pass the base that it was merged into",
+            )

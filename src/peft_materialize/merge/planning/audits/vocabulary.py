@@ -35,7 +35,7 @@ def tokens_without_rows(trained: AdapterFiles | Base, base: Base, layout: Layout
     if needed := [token for token in extra if token not in known and (token == end or token in templates)]:
         role = "the end token" if needed[0] == end else "in the chat template"
         yield finding("token-without-row", f"{message}: {needed[0]!r} is {role}, and has no row")
-    else:
+    elif extra != [special_token(trained.side_files, "pad_token")]:  # the output pads with another token
         yield finding("unusable-tokens", f"{message}: the rest cannot be used")
 
 
