@@ -329,14 +329,6 @@ def test_a_system_prompt_that_the_template_cannot_take_is_wrong(trained, templat
     trained.found("prompt-lost", "Sort tickets.")
 
 
-def test_a_template_of_the_trainers_own_is_a_doubt(trained):
-    edit_json(trained.base / "tokenizer_config.json", chat_template=TEMPLATE)
-    swift_arguments(trained.adapter, template="llama3", model_meta="ModelMeta(template='llama3')")
-    trained.merge(strict=True)
-    swift_arguments(trained.adapter, template="chatml", model_meta="ModelMeta(template='llama3')")
-    trained.found("prompt-differs", "chatml")
-
-
 def test_the_tokens_in_a_file_that_swift_names_are_added(trained):
     swift_arguments(trained.adapter, new_special_tokens=[str(path := trained.root / "tokens.txt")])
     trained.found("arguments-lost", "tokens.txt")

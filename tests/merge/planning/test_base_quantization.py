@@ -132,3 +132,25 @@ def test_a_quantized_base_is_not_quantized_again(case):
 
 def test_olora_is_refused_since_training_quantized_the_base_that_it_moved(case):
     case().train(lora(init_lora_weights="olora")).refused("olora on a bitsandbytes base", base_quantization="nf4")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("experts_too", [False, True])
+def test_axolotls_recipe_says_whether_the_experts_were_quantized(case, family, experts_too):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    one = case(family, **SIZES)
+    oracle, config = as_loaded(one, "nf4")
+    for name, parameter in oracle.named_parameters():
+        if experts_too and parameter.ndim == 3:
+            assert "experts" in name
+            rounded = dequantize_4bit(*quantize_4bit(parameter.data.bfloat16().flatten(0, 1), quant_type="nf4"))
+            parameter.data = rounded.view_as(parameter).float()
+    expected = {name: value.clone() for name, value in oracle.state_dict().items()}
+    one.train(model=oracle)
+    config.save_pretrained(one.adapter)
+    recipe = f"quantize_moe_experts: {experts_too}\nbnb_config_kwargs:\n  bnb_4bit_use_double_quant: false\n"
+    (one.adapter / "README.md").write_text(f"axolotl version: `0.21.0`\n```yaml\n{recipe}```\n")
+    restored = materialize(one.base, one.adapter, scale=0, dtype="float32").path
+    torch.testing.assert_close(one.load(restored).state_dict(), expected)
+    one.check(strict=True)
