@@ -1,9 +1,12 @@
 """What would fail for every checkpoint is refused once, before any of them."""
 
 import math
+import os
 import re
+import tempfile
 
 from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.files.cache_folder import cache_root
 from peft_materialize.merge.cache.entries import budget
 from peft_materialize.merge.checks.prompts import read_prompts
 from peft_materialize.merge.compute.kernels.kernel import Kernel
@@ -20,7 +23,7 @@ from .settings import Sweep
 
 
 def check_flags(sweep: Sweep) -> None:
-    commands = [one.command for one in sweep.to_run if not one.function]
+    commands = [evaluation.command for evaluation in sweep.to_run if not evaluation.function]
     for command in commands if sweep.to_run or sweep.recipe.dry_run else [()]:
         check_command(command, here=sweep.executor == "local")
         refuse_shared_cache(command)
@@ -40,6 +43,21 @@ def check_flags(sweep: Sweep) -> None:
         Kernel(sweep.recipe.device).check()
         if sweep.serve:
             check_vllm()
+        if not sweep.recipe.dry_run and (sweep.recipe.verify or not (sweep.serve or sweep.url)):
+            _check_cache()
+
+
+def _check_cache() -> None:
+    """Each checkpoint is merged into the cache, which lies in the home folder unless the user says otherwise."""
+    root = cache_root()
+    existing = next(folder for folder in (root, *root.parents) if os.path.exists(folder))  # noqa: PTH110
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise MaterializeError(
+            f"each checkpoint is merged into the cache {root}, which cannot be written: {error.strerror}",
+            "set MATERIALIZE_CACHE to a folder on a disk with room for two models",
+        ) from error
 
 
 def _check_combinations(sweep: Sweep) -> None:
@@ -49,6 +67,11 @@ def _check_combinations(sweep: Sweep) -> None:
         (sweep.watch and sweep.race, "--race needs all checkpoints at its start", "drop --watch"),
         (sweep.race and not sweep.target, "--race needs a metric to race on", "add --target METRIC"),
         (sweep.redo and sweep.keep_scores, "--redo and --keep-scores contradict each other", "give one of them"),
+        (
+            set(sweep.depends) & set(sweep.ignore_changes),
+            "--depends and --ignore-changes name the same path",
+            "give one of them",
+        ),
         (sweep.ray_address and sweep.executor == "local", "--ray-address belongs to Ray", "add --executor ray"),
         (sweep.serve and sweep.url, "--serve starts a server, and --url names a running one", "give one of them"),
         (
@@ -71,7 +94,8 @@ def _gpus_of_a_job(sweep: Sweep) -> int:
     """0 if that is not known, or if it runs on CPUs."""
     if sweep.executor == "ray":
         return math.ceil(1 if sweep.num_gpus is None else sweep.num_gpus)
-    if not (slot := gpu_slots(sweep.jobs or 1, sweep.serve, sweep.num_gpus)[0]):
+    slot = gpu_slots(sweep.jobs or 1, sweep.num_gpus)[0]
+    if not slot:
         return len(visible_gpus(ask_torch=False))
     return len(list(filter(None, slot["CUDA_VISIBLE_DEVICES"].split(","))))
 

@@ -26,14 +26,15 @@ from peft_materialize.common.units import parse_duration
 from peft_materialize.serve.client import parse_url
 
 from .attempts.evaluators.evaluation import Evaluation
-from .attempts.evaluators.function import name_of
 from .decide.goals import WhatToPick
+from .inputs.function_inputs import name_of
 from .results.directions import Directions
 from .runs.checkpoints import Selection, parse_steps
 from .trackers import TRACKERS
 
 NOT_SWEPT = ("model", "combine", "density", "output", "push_to")
-_RACE_SHARE = 0.3
+RACE_SHARE = 0.3
+AUTO = "auto"
 
 
 def parse_words(value: Any, flag: str) -> tuple[str, ...]:
@@ -65,14 +66,19 @@ def parse_evaluations(value: Any, flag: str) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not value:
         raise MaterializeError("evaluations is not valid", "give one `name: command` a line below it")
     return {
-        parse_name(name, "evaluations"): parse_evaluator(one, f"evaluations: {name}") for name, one in value.items()
+        parse_name(name, "evaluations"): parse_evaluator(evaluator, f"evaluations: {name}")
+        for name, evaluator in value.items()
     }
+
+
+def parse_any_path(value: Any, flag: str) -> str:
+    return os.path.normpath(os.path.expanduser(parse_text(value, flag)))  # noqa: PTH111 (Path's raises on ~nobody)
 
 
 def parse_dependency(value: Any, flag: str) -> str:
     if not parse_path(value, flag).exists():
         raise MaterializeError(f"{flag}: {value}: no such file or folder", "check the path")
-    return os.path.normpath(os.path.expanduser(parse_text(value, flag)))  # noqa: PTH111 (Path's raises on ~nobody)
+    return parse_any_path(value, flag)
 
 
 def parse_timeout(value: Any, flag: str) -> float:
@@ -80,12 +86,17 @@ def parse_timeout(value: Any, flag: str) -> float:
     return parse_duration(f"{value}s" if str(value)[-1:].isdigit() else value, flag)
 
 
-def parse_share(value: Any, flag: str) -> float | None:
+def parse_race(value: Any, flag: str) -> float | str | None:
+    if value == AUTO:
+        return AUTO
     if isinstance(value, bool):
-        return _RACE_SHARE if value else None
-    if not 0 < (share := parse_number(value, flag)) <= 1:
-        raise MaterializeError(f"{flag}: {value!r} is not valid", "give a share above 0, up to 1, such as 0.3")
-    return share
+        return RACE_SHARE if value else None
+    share = parse_number(value, flag)
+    if not 0 < share <= 1:
+        raise MaterializeError(
+            f"{flag}: {value!r} is not valid", "give auto, or a share above 0 and up to 1, such as 0.3"
+        )
+    return float(share)
 
 
 @dataclass(frozen=True)
@@ -113,16 +124,20 @@ class WhatToSweep:
     depends: tuple[str, ...] = option(
         (), Several(parse_dependency), "one more file or folder that scores depend on", "PATH"
     )
-    redo: bool = switch("evaluate the chosen rows again")
-    keep_scores: bool = switch("the changed files do not matter, so finished rows stay done")
-    timeout: float | None = option(None, parse_timeout, "for each evaluation, such as 2h; its row then fails", "TIME")
-    race: float | None = option(
-        None,
-        parse_share,
-        "find the best on --target with this share of the items (0.3)",
-        "SHARE",
-        bare=str(_RACE_SHARE),
+    ignore_changes: tuple[str, ...] = option(
+        (), Several(parse_any_path), "a file or folder that no score depends on, such as the command's cache", "PATH"
     )
+    redo: bool = switch("evaluate the chosen rows again")
+    keep_scores: bool = switch("a changed file, command or --vllm-args does not matter, so finished rows stay done")
+    timeout: float | None = option(None, parse_timeout, "for each evaluation, such as 2h; its row then fails", "TIME")
+    race: float | str | None = option(
+        None,
+        parse_race,
+        "find the best on --target with this share of the items (0.3); auto: only if that saves time",
+        "SHARE|auto",
+        bare=str(RACE_SHARE),
+    )
+    cold_harness: bool = switch("start lm-eval or Inspect anew for each evaluation, in place of forking a warm one")
     jobs: int | None = option(None, parse_count, "evaluations at once", "N")
     serve: bool = switch("start one vLLM, and swap each checkpoint into it; the command gets its {url} and {model}")
     vllm_args: tuple[str, ...] = option((), parse_words, "more flags for that vLLM, as one quoted text", '"..."')
@@ -156,22 +171,21 @@ def _evaluations(own: WhatToSweep, evaluate: Any) -> tuple[Evaluation, ...]:
         if own.evaluation not in named:
             raise MaterializeError(f"there is no evaluation {own.evaluation}", f"give one of {', '.join(named)}")
         named = {own.evaluation: named[own.evaluation]}
-    return tuple(
-        Evaluation(
-            name,
-            (f"{name_of(one)}()",) if callable(one) else one,
-            one if callable(one) else None,
-            own.timeout,
-            own.redo,
-        )
-        for name, one in named.items()
-    )
+    evaluations = []
+    for name, evaluator in named.items():
+        if callable(evaluator):
+            evaluations.append(Evaluation(name, (f"{name_of(evaluator)}()",), evaluator, own.timeout))
+        else:
+            evaluations.append(Evaluation(name, evaluator, None, own.timeout))
+    return tuple(evaluations)
 
 
 def make_sweep(options: Mapping[str, Any], evaluate: Any) -> Sweep:
     """From flags, a recipe's lines or keywords."""
     groups = (WhatToSweep, WhatToPick, Directions)
-    parsed = parse_options(OPTIONS | {name: one for group in groups for name, one in declared(group).items()}, options)
+    parsed = parse_options(
+        OPTIONS | {name: entry for group in groups for name, entry in declared(group).items()}, options
+    )
     own, picking, directions = ({name: parsed[name] for name in declared(group) if name in parsed} for group in groups)
     if absent := [name for name in ("checkpoints", "results") if not own.get(name)]:
         raise MaterializeError(f"sweep needs --{absent[0]}", "see materialize sweep --help")

@@ -1,8 +1,9 @@
-"""`sweep`: scheduler -> job -> executor -> reader -> store, and at the end the verdict."""
+"""`sweep`, from top to bottom: find the rows, see what is done already, run the rest, and compare."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
-from contextlib import ExitStack, closing
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import msgspec
 
 from peft_materialize.common.errors import CheckFailed, MaterializeError, os_errors
-from peft_materialize.common.findings import Finding, Policy
+from peft_materialize.common.findings import Finding, Policy, finding
 from peft_materialize.common.locations.locate import exists, locate
 from peft_materialize.common.locations.location import LocalFolder, pinned
 from peft_materialize.common.options.places import as_place
@@ -22,29 +23,35 @@ from peft_materialize.serve.client import Client
 from peft_materialize.serve.merges import absolute
 
 from . import recap
-from .attempts.evaluation_run import RowProgress
-from .attempts.evaluators.dependencies import Dependencies
-from .attempts.job import Job
-from .attempts.models.provider import CacheProvider, Provider
-from .attempts.models.served import ServerPlan, ServerProvider, UrlProvider
+from .attempts.job import Answer, Job, Request
+from .attempts.models.provider import RowProgress
+from .attempts.models.served import ServerPlan
+from .attempts.reuse import record_reuse
 from .decide.compare import WhatToCompare, compare
 from .decide.comparison import Comparison
-from .monitor import Monitor
+from .decide.goals import matching, split_guard
+from .monitor import Monitor, with_log_tail
 from .preflight import check_flags
+from .results.attempts import last_attempts
 from .results.directions import store_directions
 from .results.memory import Memory, read_memory
 from .results.names import listed
-from .results.outcome import Outcome, read_outcome, write_outcome
-from .results.rows import stored_evaluations
-from .runs.checkpoints import Checkpoint, choose, find_checkpoints, local_folders, split_glob
-from .runs.secured import Secured, Store
+from .results.outcome import write_outcome
+from .results.rows import Row, StoredSweeps, read_rows, stored_evaluations
+from .runs.checkpoints import Checkpoint, choose, run_folder, split_glob
+from .runs.secured import Store
 from .runs.watch import watching
+from .scheduling import plain
 from .scheduling.claims import Claims
-from .scheduling.executors.local_executor import gpu_slots, run_locally
+from .scheduling.dispatcher import Answers, Dispatcher, NextRequests
+from .scheduling.executors.local_executor import run_locally
+from .scheduling.executors.machines import MachinePlan
 from .scheduling.executors.ray_executor import run_on_ray
-from .scheduling.in_order import InOrder, RowMaker, Scheduler, Watching
-from .scheduling.race import Race
+from .scheduling.plain import RequestKey
+from .scheduling.racing import Racing
+from .scheduling.row_models import ChosenRows, RowSource, WatchedRows
 from .settings import Sweep
+from .tasks import SweepTasks
 from .trackers import Trackers
 
 
@@ -55,6 +62,7 @@ class SweepResult(Comparison):
     results: Path
     swept: list[str] = field(default_factory=list)  # the rows that this sweep took
     failures: dict[str, str] = field(default_factory=dict)  # its evaluations that failed, with the cause
+    is_stopped: bool = False  # the first rows all failed in the same way, so it left the rest
     plan: recap.SweepPlan | None = None  # all that a dry run gives
 
     def as_json(self) -> dict[str, Any]:
@@ -67,42 +75,92 @@ class SweepResult(Comparison):
         return [["name", "evaluation", "would run", "since"], *lines]
 
     def check(self, policy: Policy) -> None:
-        """Raises if one of this sweep's rows failed. The error has this as its `result`."""
-        self.enforce(policy, self.swept)
-        if self.failures:
-            name, cause = next(iter(self.failures.items()))
-            error = CheckFailed(f"{listed(list(self.failures))} failed. {name}: {cause}")
-            error.result = self  # type: ignore[attr-defined]
-            raise error
+        """Raise if one of this sweep's rows failed. The error has this as its `result`."""
+        if not self.is_stopped:
+            self.enforce(policy, self.swept)
+        if not self.failures:
+            return
+        name, cause = next(iter(self.failures.items()))
+        error = CheckFailed(f"{listed(list(self.failures))} failed. {name}: {cause}")
+        if self.is_stopped:
+            error = CheckFailed(
+                f"{listed(list(self.failures))} failed in the same way, so the sweep stopped. {name}: {cause}",
+                "mend that, and sweep again. If only these checkpoints are at fault, leave them out with --steps",
+            )
+        error.result = self  # type: ignore[attr-defined]
+        raise error
 
 
-def _server_plan(sweep: Sweep) -> ServerPlan | None:
-    """--watch keeps its copies below the results. A linked checkpoint and a first stage lie in runs of their own."""
-    if not sweep.serve:
-        return None
-    adapters = [*map(as_place, sweep.recipe.adapter), *(() if sweep.watch else (one.path for one in _chosen(sweep)))]
-    runs = {split_glob(run)[0] for run in sweep.checkpoints}
-    runs |= {(one.resolve() if isinstance(one, Path) else one).parent for one in adapters if exists(one)}
-    return ServerPlan(sweep.vllm_args, (*runs, sweep.results), sweep.results)
+def run_sweep(sweep: Sweep, progress: Progress) -> SweepResult:
+    """Run a sweep. A row that fails raises nothing until `SweepResult.check`."""
+    if sweep.recipe.dry_run:
+        return SweepResult(results=sweep.results, plan=_plan(sweep, progress))
+    progress.on_note(f"sweeping {listed([str(run) for run in sweep.checkpoints])} into {sweep.results}")
+    own = RowProgress(progress)  # it keeps the findings that belong to no row
+    with os_errors(sweep.results), ExitStack() as stack:
+        check_flags(sweep)
+        sweep = _with_run_folders(sweep, progress)
+        own.report(recap.lost_checkpoints(sweep, [stored.outcome for stored in stored_evaluations(sweep.results)]))
+        progress.report(own.findings)
+        said = len(own.findings)
+        sweep, source = stack.enter_context(_rows_of(sweep, own, progress))
+
+        sweep.results.mkdir(parents=True, exist_ok=True)
+        store_directions(sweep.results, sweep.directions)
+        trackers = stack.enter_context(closing(Trackers(sweep.report_to, sweep.results, progress)))
+        claims = stack.enter_context(closing(Claims(sweep.results)))
+        monitor = Monitor(sweep.results, sweep.recipe.policy, claims, trackers, progress)
+        stack.callback(monitor.save)
+        stack.enter_context(_goals_stored(sweep, monitor))
+
+        running = _Running(sweep, source, claims, monitor, progress)
+        running.execute()
+        progress.report(own.findings[said:])
+        if not running.dispatcher.answers:
+            _chosen(sweep)  # names the cause, if it is the folder or the steps
+            names = ", ".join(map(str, sweep.checkpoints))
+            raise MaterializeError(f"no checkpoint of {names} was complete in time", "raise --idle-timeout")
+        return running.conclude(own.findings)
 
 
-def _provider(sweep: Sweep) -> Provider:
-    if plan := _server_plan(sweep):
-        return ServerProvider(plan)
-    return UrlProvider(sweep.url) if sweep.url else CacheProvider()
+def _plan(sweep: Sweep, progress: Progress) -> recap.SweepPlan:
+    """Return the checkpoints that it would take now, and which rows would run."""
+    with os_errors(sweep.results):
+        sweep = _with_run_folders(sweep, progress)
+        chosen = _chosen(sweep)
+        check_flags(sweep)
+        sweep = dataclasses.replace(sweep, recipe=_pinned_recipe(sweep, progress))
+        tasks = SweepTasks(sweep, "a dry run", claims=None)
+        stored = read_rows(sweep.results, sweep.recipe.policy)
+        tasks.note_refused(stored)
+        progress.report(tasks.findings(stored))
+        rows = list(recap.plan_rows(sweep, ChosenRows(sweep, chosen).rows, tasks, progress))
+    return recap.SweepPlan([str(checkpoint.path) for checkpoint in chosen], rows)
+
+
+def _with_run_folders(sweep: Sweep, progress: Progress) -> Sweep:
+    """Put its only run in the place of a folder that holds runs."""
+    runs = {given: run_folder(given) for given in sweep.checkpoints}
+    for given, run in runs.items():
+        if run != given:
+            progress.on_note(f"{given} holds one run, {run}")
+    return dataclasses.replace(sweep, checkpoints=tuple(dict.fromkeys(runs.values())))
+
+
+def _chosen(sweep: Sweep) -> list[Checkpoint]:
+    return [checkpoint for run in sweep.checkpoints for checkpoint in choose(run, sweep.selection)]
 
 
 def _pinned_recipe(sweep: Sweep, progress: Progress) -> Recipe:
-    """Its inputs mean the same files for every checkpoint, and on every machine."""
+    """Return the recipe with inputs that mean the same files for every checkpoint, and on every machine."""
     recipe = sweep.recipe
     if sweep.url:
         served = Client(sweep.url).status().served
         recipe = dataclasses.replace(recipe, base=recipe.base or served.base)
-    stages = {text: scan_adapter(text, recipe, progress) for text in recipe.adapter}
-    adapters = [
-        pinned(stages[text].label, commit) if (commit := stages[text].commit) else absolute(text)
-        for text in recipe.adapter
-    ]
+    adapters = []
+    for text in recipe.adapter:
+        stage = scan_adapter(text, recipe, progress)
+        adapters.append(pinned(stage.label, stage.commit) if stage.commit else absolute(text))
     recipe = dataclasses.replace(recipe, adapter=tuple(adapters))
     if recipe.base is None:
         return recipe
@@ -112,139 +170,215 @@ def _pinned_recipe(sweep: Sweep, progress: Progress) -> Recipe:
     return dataclasses.replace(recipe, base=pinned(location.label, location.commit))
 
 
-def _chosen(sweep: Sweep) -> list[Checkpoint]:
-    return [checkpoint for run in dict.fromkeys(sweep.checkpoints) for checkpoint in choose(run, sweep.selection)]
-
-
-def _dependencies(sweep: Sweep) -> Dependencies:
-    models = [Path(text) for text in (sweep.recipe.base, *sweep.recipe.adapter) if text]
-    found = (one.folder for run in sweep.checkpoints if isinstance(run, Path) for one in find_checkpoints(run))
-    ours = [sweep.results, *models, *(folder for folder in found if isinstance(folder, Path))]
-    runs = local_folders(sweep.checkpoints)
-    return Dependencies(sweep.to_run, sweep.depends, ours, runs, read_memory(sweep.results))
-
-
-def _jobs(rows: RowMaker, checkpoints: Iterable[Checkpoint]) -> list[Job]:
-    return [job for checkpoint in checkpoints for job in rows.jobs_of(Secured(checkpoint), checkpoint.path)]
-
-
-def _plan(sweep: Sweep, progress: Progress) -> recap.SweepPlan:
-    """The checkpoints that it would take now, and which rows would run."""
-    with os_errors(sweep.results):
+@contextmanager
+def _rows_of(sweep: Sweep, own: RowProgress, progress: Progress) -> Iterator[tuple[Sweep, RowSource]]:
+    """Give the sweep with its inputs pinned, and its rows. Watching starts before the base is downloaded."""
+    if not sweep.watch:
         chosen = _chosen(sweep)
-        check_flags(sweep)
         sweep = dataclasses.replace(sweep, recipe=_pinned_recipe(sweep, progress))
-        jobs = _jobs(RowMaker(sweep, _dependencies(sweep).evaluations), chosen)
-        rows = [row for job in jobs for row in recap.plan_rows(job, sweep.keep_scores, progress)]
-    return recap.SweepPlan([str(one.path) for one in chosen], rows)
+        yield sweep, ChosenRows(sweep, chosen)
+        return
+    for run in sweep.checkpoints:
+        progress.on_note(f"watching {run}" + ("" if exists(split_glob(run)[0]) else ", which is not there yet"))
+    with (
+        closing(Store(sweep.results, progress)) as store,
+        watching(sweep.checkpoints, sweep.selection, sweep.recipe, sweep.idle_timeout, store, own) as coming,
+    ):
+        sweep = dataclasses.replace(sweep, recipe=_pinned_recipe(sweep, progress))
+        yield sweep, WatchedRows(sweep, coming, store)
 
 
-def _execute(sweep: Sweep, scheduler: Scheduler, claims: Claims, monitor: Monitor, progress: Progress) -> None:
-    def done(job: Job, outcomes: list[Outcome]) -> None:
-        monitor.add(job, outcomes, max(0.0, scheduler.work_left(job)))
-        claims.release(job.name)
-        scheduler.report(job, outcomes)  # last, since a race then goes on to claim the row again
+@contextmanager
+def _goals_stored(sweep: Sweep, monitor: Monitor) -> Iterator[None]:
+    """Store the target and the guards now, so that an interrupted sweep keeps them. A mistyped one does not stay."""
+    earlier = read_memory(sweep.results)
 
-    jobs = claims.share(scheduler.jobs(), progress)
-    if sweep.executor == "ray":
-        run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, _server_plan(sweep), done, progress)
-    else:
-        run_locally(jobs, gpu_slots(sweep.jobs or 1, sweep.serve, sweep.num_gpus), _provider(sweep), done, progress)
+    def store(memory: Memory) -> None:
+        memory.target = sweep.target
+        memory.guard = sweep.guard
 
+    def take_back_unknown(memory: Memory) -> None:
+        metrics = {name for row in read_rows(sweep.results, Policy()) for name in row.scores(partial=True)}
 
-def _comparison(sweep: Sweep, monitor: Monitor) -> Comparison:
-    folders, policy = [sweep.results], sweep.recipe.policy
-    if not stored_evaluations(sweep.results):
-        return Comparison()
+        def is_known(name: str) -> bool:
+            try:
+                return not metrics or bool(matching(name, metrics))
+            except MaterializeError:
+                return False
+
+        if not all(map(is_known, sweep.target)):
+            memory.target = earlier.target
+        known = [guard for guard in sweep.guard if is_known(split_guard(guard).name)]
+        if len(known) < len(sweep.guard):
+            memory.guard = tuple(dict.fromkeys([*earlier.guard, *known]))
+
+    monitor.remember(store)
     try:
-        comparison = compare(folders, sweep.directions, WhatToCompare(sweep.target, sweep.guard), policy)
-    except MaterializeError:
-        if not any(outcome.status == "failed" for outcome in monitor.outcomes.values()):
-            raise
-        return compare(folders, sweep.directions, WhatToCompare(), policy)  # the failed rows may be the cause
-
-    def note_goals(memory: Memory) -> None:
-        memory.target, memory.guard = sweep.target, sweep.guard
-
-    monitor.remember(note_goals)
-    return comparison
+        yield
+    except MaterializeError as error:
+        if type(error) is MaterializeError:
+            monitor.remember(take_back_unknown)
+        raise
 
 
-def _conclude(
-    sweep: Sweep, monitor: Monitor, claims: Claims, findings: list[Finding], progress: Progress
-) -> SweepResult:
-    """Some findings show only once the rows stand side by side. They go into this sweep's outcomes now."""
-    comparison, outcomes = _comparison(sweep, monitor), dict(monitor.outcomes)
-    for one in (one for row in comparison.stored for one in row.current if one.outcome.label in outcomes):
-        ours = outcomes[one.outcome.label]
-        if (ours.is_evaluated or ours.parts) and claims.take(ours.name):
-            outcomes[ours.label] = one.outcome
-            if (stored := read_outcome(one.folder)) and stored.started == one.outcome.started and stored != one.outcome:
-                write_outcome(one.folder, one.outcome)
-            claims.release(ours.name)
-    monitor.save(even_if_unchanged=bool(comparison.rows))
-    monitor.say(comparison.of_rows)
-    progress.report(comparison.of_table)
-    comparison.of_table += sweep.recipe.policy.judge(findings)
-    failed = [one for one in outcomes.values() if one.status not in ("ok", "skipped", "dropped", "partial")]
-    return SweepResult(
-        **vars(comparison),
-        results=sweep.results,
-        swept=list(dict.fromkeys(outcome.name for outcome in outcomes.values())),
-        failures={outcome.label: outcome.error or outcome.status for outcome in failed},
-    )
+def _server_plan(sweep: Sweep) -> ServerPlan | None:
+    """--watch keeps its copies below the results. A linked checkpoint and a first stage lie in runs of their own."""
+    if not sweep.serve:
+        return None
+    adapters = list(map(as_place, sweep.recipe.adapter))
+    if not sweep.watch:
+        adapters += [checkpoint.path for checkpoint in _chosen(sweep)]
+    runs = {split_glob(run)[0] for run in sweep.checkpoints}
+    runs |= {(place.resolve() if isinstance(place, Path) else place).parent for place in adapters if exists(place)}
+    return ServerPlan(sweep.vllm_args, (*runs, sweep.results), sweep.results)
 
 
-def run_sweep(sweep: Sweep, progress: Progress) -> SweepResult:
-    """A row that fails does not stop it, and raises nothing until `SweepResult.check`."""
-    if sweep.recipe.dry_run:
-        return SweepResult(results=sweep.results, plan=_plan(sweep, progress))
-    runs, own = list(dict.fromkeys(sweep.checkpoints)), RowProgress(progress)  # `own` keeps the findings of no row
-    with os_errors(sweep.results), ExitStack() as stack:
-        check_flags(sweep)
-        stored = stored_evaluations(sweep.results)
-        lost = list(recap.losses(sweep.results, runs, sweep.selection, stored, sweep.watch))
-        progress.report(lost)
-        if sweep.watch:  # it starts before the base is downloaded
-            store = stack.enter_context(closing(Store(sweep.results, progress)))
-            for run in runs:
-                progress.on_note(f"watching {run}" + ("" if exists(split_glob(run)[0]) else ", which is not there yet"))
-            coming = stack.enter_context(watching(runs, sweep.selection, sweep.recipe, sweep.idle_timeout, store, own))
-        else:
-            chosen = _chosen(sweep)
-        sweep = dataclasses.replace(sweep, recipe=_pinned_recipe(sweep, progress))
-        dependencies = _dependencies(sweep)
-        rows = RowMaker(sweep, evaluations := dependencies.evaluations)
-        jobs = [] if sweep.watch else _jobs(rows, chosen)
+class _Running:
+    """A sweep whose results folder is open."""
 
-        sweep.results.mkdir(parents=True, exist_ok=True)
-        store_directions(sweep.results, sweep.directions)
-        trackers = stack.enter_context(closing(Trackers(sweep.report_to, sweep.results, progress)))
-        claims = stack.enter_context(closing(Claims(sweep.results)))
-        monitor = Monitor(sweep.results, claims, trackers, progress)
-        stack.callback(monitor.save)
-        monitor.remember(dependencies.note_start)
-        if sweep.keep_scores:
-            recap.keep_scores(stored, evaluations)
-        chosen_names = {job.name for job in jobs}
-        taken = [one for one in stored if sweep.watch or one.outcome.name in chosen_names]
-        for message in recap.changed_paths(taken, evaluations, sweep.results):
+    def __init__(self, sweep: Sweep, source: RowSource, claims: Claims, monitor: Monitor, progress: Progress) -> None:
+        self._sweep = sweep
+        self._source = source
+        self._claims = claims
+        self._monitor = monitor
+        self._progress = progress
+        self._id = os.urandom(8).hex()
+        self._tasks = SweepTasks(sweep, self._id, claims)
+        for message in self._tasks.keep_scores() if sweep.keep_scores else ():
             progress.on_note(message)
 
-        scheduler: Scheduler
-        if sweep.watch:
-            scheduler = Watching(coming, rows, store, len(sweep.scales) or 1)
-        elif sweep.race:
-            scheduler = Race(sweep, jobs, monitor.note_race, progress)
+        stored = read_rows(sweep.results, sweep.recipe.policy)
+        self._tasks.note_refused(stored)
+        self._findings = sweep.recipe.policy.judge(self._tasks.findings(stored))
+        progress.report(self._findings)
+        names = [row.name for row in (source.rows if isinstance(source, ChosenRows) else stored)]
+        for message in self._tasks.changes(names):
+            progress.on_note(message)
+        self._likely_done = self._tasks.likely_done(names)
+        self.dispatcher = Dispatcher(source, self._scheduler(stored), self._unsettled, progress)
+
+    def _scheduler(self, stored: Sequence[Row]) -> NextRequests:
+        if self._sweep.race:
+            return Racing(self._sweep, stored, self._monitor.remember, self._progress).next_requests
+        evaluations = [evaluation.name for evaluation in self._sweep.to_run]
+
+        def in_order(rows: Sequence[str], answers: Answers) -> list[Request]:
+            return plain.next_requests(rows, evaluations, answers)
+
+        return in_order
+
+    def _unsettled(self, answers: Answers) -> dict[RequestKey, str]:
+        """Return the requests during which an input changed once, with the reason to run each again.
+
+        Whether the rows that had finished before an edit are worth their time again is for the user to decide.
+        """
+        today = self._tasks.today
+        scored = {key: answer.attempt for key, (_, answer) in answers.items() if answer.attempt.succeeded}
+        suspects = {
+            key: attempt
+            for key, attempt in scored.items()
+            if attempt.builds_on or attempt.before.listings != attempt.after.listings
+        }
+        if suspects:
+            today.read_again()
+        changes = {key: today.unexplained(attempt) for key, attempt in suspects.items()}
+        distinct = {change for own in changes.values() for change in own}
+        if len({change.key for change in distinct}) < len(distinct):  # it goes on changing, so a repeat settles nothing
+            return {}
+        reasons = {key: today.why_stale(suspects[key]) for key, own in changes.items() if own}
+        return {key: reason for key, reason in reasons.items() if reason}
+
+    def _assigned(self, jobs: Iterator[Job | None]) -> Iterator[Job | None]:
+        for job in jobs:
+            yield job and dataclasses.replace(job, assignments=tuple(map(self._tasks.assignment, job.requests)))
+
+    def _done(self, job: Job, answers: list[Answer]) -> None:
+        left = self.dispatcher.rows_left - self._likely_done - {job.row.name}
+        self._monitor.add(answers, len(left) + self._source.waiting, " in this round" if self._sweep.race else "")
+        self._claims.release(job.row.name)
+        self.dispatcher.report(job, answers)  # last, since a race then goes on to claim the row again
+
+    def execute(self) -> None:
+        sweep, progress = self._sweep, self._progress
+        jobs = self._assigned(self._claims.share(self.dispatcher.jobs(), progress))
+        plan = MachinePlan(self._id, sweep.results, Path.cwd(), _server_plan(sweep), sweep.url, not sweep.cold_harness)
+        if sweep.executor == "ray":
+            run_on_ray(jobs, sweep.jobs, sweep.ray_address, sweep.num_gpus, plan, self._done, progress)
         else:
-            scheduler = InOrder(jobs, recap.likely_done(stored, evaluations))
+            run_locally(jobs, sweep.jobs or 1, sweep.num_gpus, plan, self._tasks.today.readers, self._done, progress)
+        self.dispatcher.collect()
+
+    def _record_confirmed_rows(self, answers: Sequence[Answer]) -> None:
+        """If the table calls a row outdated that this sweep has found done, record that this task is the latest."""
+        unrecorded = {answer.outcome.label: answer.attempt for answer in answers if answer.is_unrecorded}
+        stored = StoredSweeps(self._sweep.results).judged() if unrecorded else []
+        if not any(evaluated.why_outdated and evaluated.outcome.label in unrecorded for evaluated in stored):
+            return
+        for attempt in unrecorded.values():
+            if self._claims.take(attempt.row):
+                record_reuse(self._tasks.history, attempt, self._sweep.recipe.policy)
+                self._claims.release(attempt.row)
+
+    def _comparison(self, has_failures: bool) -> Comparison:
+        sweep = self._sweep
+        folders, policy = [sweep.results], sweep.recipe.policy
+        if not stored_evaluations(sweep.results):
+            return Comparison()
         try:
-            _execute(sweep, scheduler, claims, monitor, progress)
-        finally:
-            monitor.remember(dependencies.note_end)
-        progress.report(own.findings)
-        if not monitor.outcomes:
-            _chosen(sweep)  # names the cause, if it is the folder or the steps
-            names = ", ".join(map(str, runs))
-            raise MaterializeError(f"no checkpoint of {names} was complete in time", "raise --idle-timeout")
-        return _conclude(sweep, monitor, claims, [*lost, *own.findings], progress)
+            return compare(folders, sweep.directions, WhatToCompare(sweep.target, sweep.guard), policy)
+        except MaterializeError:
+            if not has_failures:
+                raise
+            return compare(folders, sweep.directions, WhatToCompare(), policy)  # the failed rows may be the cause
+
+    def _show_findings_of_table(self, comparison: Comparison, labels: Collection[str]) -> None:
+        """Some findings show only once the rows stand side by side. They go into outcome.json now."""
+        for evaluated in (evaluated for row in comparison.stored for evaluated in row.current):
+            attempt = evaluated.attempt
+            if attempt and attempt.succeeded and attempt.outcome.label in labels and self._claims.take(attempt.row):
+                is_last = not self._tasks.history.open_ids(attempt.row) and attempt.id in {
+                    last.id for last in last_attempts(self._tasks.of_row(attempt.row)).values()
+                }
+                if is_last:
+                    write_outcome(evaluated.folder, evaluated.outcome)
+                self._claims.release(attempt.row)
+
+    def conclude(self, findings: Sequence[Finding]) -> SweepResult:
+        """Compare the folder's rows. `findings` belong to no row, and have been reported."""
+        policy = self._sweep.recipe.policy
+        answers = {answer.outcome.label: answer for _, answer in self.dispatcher.answers.values()}
+        self._record_confirmed_rows(list(answers.values()))
+        outcomes = {label: answer.outcome.judged(policy) for label, answer in answers.items()}
+        comparison = self._comparison(any(outcome.status == "failed" for outcome in outcomes.values()))
+        self._show_findings_of_table(comparison, answers)
+
+        outdated: dict[str, list[str]] = {}
+        for evaluated in (evaluated for row in comparison.stored for evaluated in row.evaluations):
+            answer = answers.get(evaluated.outcome.label)
+            if answer and answer.attempt.succeeded and answer.attempt.sweep == self._id:
+                outcomes[evaluated.outcome.label] = evaluated.outcome
+                if evaluated.why_outdated:
+                    outdated.setdefault(evaluated.why_outdated, []).append(evaluated.outcome.label)
+        for reason, labels in outdated.items():
+            message = f"the task changed during the sweep, so the scores of {listed(labels)} do not count: {reason}"
+            comparison.of_table += policy.judge([finding("task-changed", message)])
+
+        self._monitor.save(with_samples=bool(comparison.rows))
+        self._monitor.say(comparison.of_rows)
+        self._monitor.say_shared()
+        self._progress.report(comparison.of_table)
+        self._monitor.say_time(is_served=self._sweep.serve or bool(self._sweep.url))
+        comparison.of_table += policy.judge([*findings, *self._findings])
+        failed = [
+            label for label, outcome in outcomes.items() if outcome.status in ("failed", "interrupted", "running")
+        ]
+        return SweepResult(
+            **vars(comparison),
+            results=self._sweep.results,
+            swept=list(dict.fromkeys(outcome.name for outcome in outcomes.values())),
+            failures={
+                label: with_log_tail(outcomes[label].error or outcomes[label].status, answers[label])
+                for label in failed
+            },
+            is_stopped=self.dispatcher.is_stopped,
+        )

@@ -42,5 +42,5 @@ def test_a_row_whose_merge_lost_its_change_is_refused_and_then_evaluated_again()
         compare("faint-results")
     [row] = sweep("base", "run", "faint-results", EVALUATE, scale=0.002, last=1).rows
     assert row.delta_kept > 0.9
-    [old] = Path("faint-results/.previous").glob("*/outcome.json")
+    [old] = Path("faint-results/.attempts").glob("*/*/outcome.json")
     assert json.loads(old.read_text())["delta_kept"] < 0.8

@@ -61,7 +61,7 @@ def test_a_second_run_redoes_only_what_failed_or_changed(run, command):
     run.command = ["true"]
     rows = json.loads(command(*run.arguments("--last", "1", "--json"))[1])["checkpoints"]
     assert rows[-1]["command"] == ["true"] and rows[-1]["metrics"] == {}  # the old command's scores are not its own
-    assert list(run.results.glob(".previous/checkpoint-5-*/metrics.json"))
+    assert list(run.results.glob(".attempts/checkpoint-5/*/metrics.json"))
 
 
 @pytest.mark.parametrize(

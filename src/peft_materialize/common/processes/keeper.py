@@ -7,6 +7,8 @@ It runs as a script, and imports nothing of the package, so that it starts at on
 It answers on the socket with one byte: 0, or the errno with which the command could not be started. Each byte that
 it then receives is a signal to pass on, or END. The socket closes when the parent is gone or will wait no longer.
 With `spare`, a command that succeeds without being told to stop may leave processes running.
+
+A warm harness loads this file into its own Python, and calls `keep` in a fork of itself.
 """
 
 import ctypes
@@ -17,6 +19,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -32,10 +35,21 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
+def end_with_keeper() -> None:
+    """Call it in the command's own process, before it starts."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def adopt_orphans() -> None:
+    """From now on, a process whose parent exits becomes our child, and so stays in sight."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
 class _Keeper:
-    def __init__(self, parent: socket.socket, command: list[str]) -> None:
-        self._parent, self._parent_is_gone = parent, False
-        self._command = subprocess.Popen(command, preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM))
+    def __init__(self, parent: socket.socket, pid: int) -> None:
+        self._parent = parent
+        self._parent_is_gone = False
+        self._pid = pid  # of the command
         self.exit_code: int | None = None
         self.told_to_stop = False
 
@@ -43,8 +57,8 @@ class _Keeper:
         """Collect the children that have exited, adopted ones too. False once there are none left."""
         try:
             while (exited := os.waitpid(-1, os.WNOHANG))[0]:
-                if exited[0] == self._command.pid:
-                    code = self._command.returncode = os.waitstatus_to_exitcode(exited[1])
+                if exited[0] == self._pid:
+                    code = os.waitstatus_to_exitcode(exited[1])
                     self.exit_code = code if code >= 0 else 128 - code  # as a shell reports it
         except ChildProcessError:
             return False
@@ -62,7 +76,7 @@ class _Keeper:
                 return True
             self.told_to_stop |= message[0] == signal.SIGINT
             if self.exit_code is None:
-                os.kill(self._command.pid, message[0])
+                os.kill(self._pid, message[0])
         return False
 
     def wait(self) -> None:
@@ -92,25 +106,35 @@ class _Keeper:
                 deadline = min(deadline, time.monotonic() + _HURRIED_SECONDS)
 
 
+def keep(parent: socket.socket, pid: int, spares: bool = False, received: Collection[int] = ()) -> int:
+    """Wait for the command, end what is left of its tree, and return its exit code.
+
+    `received` are the signals that this process has got, which may grow meanwhile.
+    """
+    keeper = _Keeper(parent, pid)
+    keeper.wait()
+    told_to_stop = keeper.told_to_stop or signal.SIGINT in received or signal.SIGTERM in received
+    if keeper.exit_code != 0 or told_to_stop or not spares:
+        keeper.end_tree()
+    return 128 + signal.SIGKILL if keeper.exit_code is None else keeper.exit_code
+
+
 def main(descriptor: str, leftovers: str, *command: str) -> int:
     parent = socket.socket(fileno=int(descriptor))
     received: set[int] = set()
     for number in PASSED_ON:  # sent to a whole group, they reach the command anyway
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: received.add(number))
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a process whose parent exits becomes our child, and so stays in sight
+    adopt_orphans()
     try:
-        keeper = _Keeper(parent, list(command))
+        process = subprocess.Popen(command, preexec_fn=end_with_keeper)
     except OSError as error:
         parent.sendall(bytes([error.errno or 1]))
         return 127
     with suppress(ConnectionError):
         parent.sendall(b"\0")
-    keeper.wait()
-    told_to_stop = keeper.told_to_stop or received & {signal.SIGINT, signal.SIGTERM}
-    if keeper.exit_code != 0 or told_to_stop or leftovers == "end":
-        keeper.end_tree()
-    return 128 + signal.SIGKILL if keeper.exit_code is None else keeper.exit_code
+    process.returncode = keep(parent, process.pid, leftovers == "spare", received)
+    return process.returncode
 
 
 if __name__ == "__main__":

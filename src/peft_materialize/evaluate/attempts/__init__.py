@@ -1,1 +1,8 @@
-"""Running one evaluation on one model."""
+"""Running a request, which gives an attempt. Start with `row_run.py`.
+
+job.py          a row's model, and what is requested of it
+reuse.py        today's tasks, and the stored attempts that still hold for them
+row_run.py      preparing a row's model, running its evaluations, and recording how each ended
+evaluators/     starting a command, or calling a function
+models/         a merge as a folder, or in a server
+"""

@@ -26,11 +26,6 @@ class Paired:
     questions: Hashes
     values: Floats  # NaN where a base has no score, or a race did not ask
 
-    @property
-    def family(self) -> object:
-        """The name that the race still uses for `sample_set_id`."""
-        return self.sample_set_id
-
 
 @dataclass(frozen=True)
 class Measurement:

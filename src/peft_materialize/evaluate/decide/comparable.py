@@ -18,39 +18,51 @@ from peft_materialize.evaluate.results.rows import Row
 from peft_materialize.merge.inputs.inventory import find_adapter_file
 from peft_materialize.merge.manifest import read_manifest
 
+# A trait gives the rows that should agree with this one, and the value in which they should.
+Trait = Callable[[Row, Outcome], tuple[object, object]]
 
-def _has_inputs(row: Row, outcome: Outcome) -> bool:
-    """Within one results folder, a row with other inputs is outdated."""
-    return bool(row.label) and not outcome.some_inputs
+
+def _first_mixture(scored: Sequence[tuple[Row, Outcome]], trait: Trait, code: str, what: str) -> list[Finding]:
+    first: dict[object, tuple[str, object]] = {}
+    for row, outcome in scored:
+        peers, value = trait(row, outcome)
+        name, expected = first.setdefault(peers, (row.name, value))
+        if value != expected:
+            return [finding(code, f"the table mixes {what}: {row.name} and {name} differ")]
+    return []
 
 
 def mixtures(rows: Sequence[Row]) -> list[Finding]:
-    """Each way in which the competing rows differ, other than by their checkpoints and scales."""
-    scored = [(row, one.outcome) for row in rows for one in row.current if one.outcome.status == "ok"]
+    """Return each way in which the competing rows differ, other than by their checkpoints and scales."""
+    scored = [(row, part.outcome) for row in rows for part in row.current if part.outcome.status == "ok"]
     trained = [(row, outcome) for row, outcome in scored if not row.is_base]
-    # Each trait gives the rows that should agree, and the value in which they should.
-    traits: list[tuple[str, str, Sequence[tuple[Row, Outcome]], Callable[[Row, Outcome], tuple[object, object]]]] = [
-        ("mixed-runs", "training runs", trained, lambda row, one: ((row.results, one.run), one.run_place)),
-        ("mixed-rows", "commands", scored, lambda _, one: (one.evaluation, one.command)),
-        ("mixed-rows", "versions of the command's files", [pair for pair in scored if _has_inputs(*pair)],
-         lambda _, one: ((one.evaluation, *one.command, *sorted(one.inputs)), one.inputs)),
-        ("mixed-rows", "bases or merge options", [pair for pair in trained if not pair[1].base_id],
-         lambda row, one: ((row.results, one.run), one.options_id)),
-    ]  # fmt: skip
-    findings = []
-    for code, what, among, trait in traits:
-        first: dict[object, tuple[str, object]] = {}
-        for row, outcome in among:
-            peers, value = trait(row, outcome)
-            name, expected = first.setdefault(peers, (row.name, value))
-            if value != expected:
-                findings.append(finding(code, f"the table mixes {what}: {row.name} and {name} differ"))
-                break
-    return findings
+    full_models = [(row, outcome) for row, outcome in trained if not outcome.base_id]
+    # Within one results folder, a row with another command or other inputs is outdated, and is not among these.
+    of_several = [(row, outcome) for row, outcome in scored if row.label]
+
+    def run(row: Row, outcome: Outcome) -> tuple[object, object]:
+        return (row.results, outcome.run), outcome.run_place
+
+    def command(_: Row, outcome: Outcome) -> tuple[object, object]:
+        return outcome.evaluation, outcome.command
+
+    def files(_: Row, outcome: Outcome) -> tuple[object, object]:
+        return (outcome.evaluation, *outcome.command, *sorted(outcome.inputs)), outcome.inputs
+
+    def options(row: Row, outcome: Outcome) -> tuple[object, object]:
+        return (row.results, outcome.run), outcome.options_id
+
+    return [
+        *_first_mixture(trained, run, "mixed-runs", "training runs"),
+        *_first_mixture(of_several, command, "mixed-rows", "commands"),
+        *_first_mixture(of_several, files, "mixed-rows", "versions of the command's files"),
+        *_first_mixture(full_models, options, "mixed-rows", "bases or merge options"),
+    ]
 
 
 def is_base_of(base: Row, trained: Row) -> bool:
-    ours, theirs = ({one.outcome.base_id for one in row.current if one.outcome.base_id} for row in (base, trained))
+    ours = {part.outcome.base_id for part in base.current if part.outcome.base_id}
+    theirs = {part.outcome.base_id for part in trained.current if part.outcome.base_id}
     return not (ours and theirs) or bool(ours & theirs)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from peft_materialize.common.errors import MaterializeError, os_errors
 from peft_materialize.common.findings import Finding, Policy, finding
 from peft_materialize.common.locations.locate import exists
@@ -12,7 +14,7 @@ from peft_materialize.common.options.parsers import Several, parse_text
 from peft_materialize.evaluate.results.directions import Directions
 from peft_materialize.evaluate.results.names import listed, short_names
 from peft_materialize.evaluate.results.outcome import Outcome
-from peft_materialize.evaluate.results.rows import Row, read_rows
+from peft_materialize.evaluate.results.rows import Row, input_findings, read_rows
 from peft_materialize.evaluate.results.scores import is_about_noise
 
 from . import lost_answers
@@ -64,6 +66,9 @@ def compare(
     pick = contest.pick(decision) if decision else None
 
     findings = [*mixtures(rows), *contest.findings(verdicts, main, decision)]
+    for found in (found for results in dict.fromkeys(folders) for found in input_findings(results)):
+        # The table of an earlier task may still be read, but nothing is picked from it.
+        findings.append(replace(found, severity="doubt") if found.severity == "wrong" and not decision else found)
     if pick:
         findings += guard_doubts(pick.guards)
         if not exists(pick.checkpoint):

@@ -1,33 +1,23 @@
-"""Where an evaluation's files lie, and how they make way for another attempt's.
+"""Where an attempt's files lie.
 
-<results>/<row>/             the unnamed evaluation
-<results>/<row>/<NAME>/      a named one
-<results>/.previous/         attempts that were redone
-<results>/.parked/<row>/     the named evaluations, while the unnamed one may clear the row's folder
+    <results>/<row>/                        those of the last attempt at the unnamed evaluation
+    <results>/<row>/<NAME>/                 those of the last attempt at a named one
+    <results>/.attempts/<row>/<id>.files/   all others
+
+Each folder is in one of these places, and moves by a rename. No status depends on which: a reader looks in both.
 """
 
-import glob
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from peft_materialize.common.errors import MaterializeError
+from peft_materialize.common.files.digests import digest_of
 from peft_materialize.common.files.disk import list_files
 
+from .attempts import Attempt, History, last_attempts
 from .outcome import OUTCOME, Outcome, read_outcome
-
-_PREVIOUS, _PARKED = ".previous", ".parked"
-
-
-def named_evaluations(row: Path) -> dict[Path, Outcome]:
-    """A command may write an outcome.json of its own into a subfolder. That is no evaluation."""
-    found = {}
-    for path in sorted(row.glob(f"*/{OUTCOME}")):
-        if b"materialize_sweep" in _start_of(path) and (outcome := read_outcome(path.parent)) and outcome.evaluation:
-            found[path.parent] = outcome
-    return found
 
 
 def _start_of(path: Path) -> bytes:
@@ -36,67 +26,91 @@ def _start_of(path: Path) -> bytes:
     return b""
 
 
-@dataclass(frozen=True)
-class EvaluationFolder:
-    row: Path
-    evaluation: str | None
-
-    @property
-    def path(self) -> Path:
-        return self.row / self.evaluation if self.evaluation else self.row
-
-    @property
-    def _stem(self) -> str:
-        return f"{self.row.name}--{self.evaluation}" if self.evaluation else self.row.name
-
-    def clear(self) -> None:
-        """Leave it empty. An earlier attempt's files move to where its scores cannot be taken for the next one's."""
-        with self.others_parked():
-            if files := list_files(self.path):
-                if not read_outcome(self.path) and not all(name.endswith(".tmp") for name in files):
-                    raise MaterializeError(f"{self.path} holds files that no sweep wrote", "choose another --results")
-                (previous := self.row.parent / _PREVIOUS).mkdir(exist_ok=True)
-                self.path.rename(previous / f"{self._stem}-{time.time_ns()}")
-            self.path.mkdir(parents=True, exist_ok=True)
-
-    def find_previous(self, fits: Callable[[Outcome, Path], bool]) -> Path | None:
-        """The latest attempt that was set aside, and fits."""
-        for old in sorted((self.row.parent / _PREVIOUS).glob(f"{glob.escape(self._stem)}-*"), reverse=True):
-            outcome = read_outcome(old)
-            is_ours = outcome and (outcome.name, outcome.evaluation or None) == (self.row.name, self.evaluation)
-            if outcome and is_ours and fits(outcome, old):
-                return old
-        return None
-
-    def restore(self, previous: Path) -> None:
-        self.clear()
-        with self.others_parked():
-            previous.rename(self.path)
-
-    @contextmanager
-    def others_parked(self) -> Iterator[None]:
-        """The unnamed evaluation's folder holds the named ones, which must not go where it goes."""
-        parked = self.row.parent / _PARKED / self.row.name
-        for folder in () if self.evaluation else named_evaluations(self.row):
-            parked.mkdir(parents=True, exist_ok=True)
-            folder.rename(parked / folder.name)
-        try:
-            yield
-        finally:
-            unpark(self.row)
+def named_evaluations(row: Path) -> dict[Path, Outcome]:
+    """Return the named evaluations in a row's folder. A command's own outcome.json in a subfolder is none."""
+    found = {}
+    for path in sorted(row.glob(f"*/{OUTCOME}")):
+        outcome = read_outcome(path.parent) if b"materialize_sweep" in _start_of(path) else None
+        if outcome and outcome.evaluation:
+            found[path.parent] = outcome
+    return found
 
 
-def unpark(row: Path) -> None:
-    """Also after a sweep was killed with evaluations parked."""
-    parked = row.parent / _PARKED / row.name
-    for folder in list(parked.glob("*")):
-        row.mkdir(exist_ok=True)
-        if (place := row / folder.name).exists():  # the unnamed command wrote under that name
-            place.rename(row / f"{folder.name}-{time.time_ns()}")
-        folder.rename(place)
-    with suppress(OSError):
-        parked.rmdir()
+def shown_outcomes(rows: Iterable[Path]) -> dict[str, tuple[Path, Outcome]]:
+    """Return each outcome.json in these rows' folders, with its folder, by its label."""
+    found: dict[str, tuple[Path, Outcome]] = {}
+    for row in rows:
+        for folder, outcome in [(row, read_outcome(row)), *named_evaluations(row).items()]:
+            # A folder that the user has copied or renamed counts only while none has the row's own name.
+            if outcome and (outcome.label not in found or folder.as_posix().endswith(f"/{outcome.label}")):
+                found[outcome.label] = folder, outcome
+    return found
 
 
-def parked_rows(results: Path) -> list[Path]:
-    return sorted((results / _PARKED).glob("*"))
+def files_id(outcome: Outcome) -> str:
+    """Return the id of the folder that holds this outcome.json. One that names no attempt gets it from its content."""
+    return outcome.attempt or digest_of([outcome.label, outcome.started, outcome.key, outcome.parts or []])[:16]
+
+
+class RowFolders:
+    """The folders of one row. Only the sweep that has claimed the row may move them."""
+
+    def __init__(self, history: History, row: str) -> None:
+        self._history = history
+        self._row = row
+        self._path = history.results / row
+
+    def shown(self, evaluation: str | None) -> Path:
+        """Return the folder that the manual names, and that the command gets."""
+        return self._path / evaluation if evaluation else self._path
+
+    def stored(self, files: str) -> Path:
+        return self._history.folder(self._row) / f"{files}.files"
+
+    def find(self, attempt: Attempt, last: Attempt) -> Path | None:
+        """Return the folder with an attempt's files, or None if the user has deleted it."""
+        if self.stored(attempt.files).is_dir():
+            return self.stored(attempt.files)
+        folder = self.shown(attempt.evaluation)
+        if attempt.files != last.files or not folder.is_dir():
+            return None
+        if self._history.open_ids(self._row):  # the command may have cleared its folder
+            return folder
+        outcome = read_outcome(folder)
+        return folder if outcome and files_id(outcome) == attempt.files else None
+
+    def _store(self, last: Attempt) -> None:
+        if self.find(last, last) == self.shown(last.evaluation):
+            self.shown(last.evaluation).rename(self.stored(last.files))
+
+    def clear(self, evaluation: str | None, attempts: Sequence[Attempt]) -> None:
+        """Move away all that lies in an evaluation's folder. The unnamed one's folder holds the named ones' too."""
+        last = last_attempts(attempts)
+        for name in sorted(last, key=lambda name: name is None):
+            if evaluation in (None, name):
+                self._store(last[name])
+        folder = self.shown(evaluation)
+        if not folder.exists():
+            return
+        if all(name.endswith(".tmp") for name in list_files(folder)) or read_outcome(folder):
+            # It is empty, or the user has put back an older copy.
+            self._history.folder(self._row).mkdir(parents=True, exist_ok=True)
+            folder.rename(self.stored(f"replaced-{time.time_ns()}"))
+            return
+        self.show(attempts)
+        raise MaterializeError(f"{folder} holds files that no sweep wrote", "choose another --results")
+
+    def show(self, attempts: Sequence[Attempt]) -> None:
+        """Bring the files of the last attempt at each evaluation to where the manual says."""
+        last = last_attempts(attempts)
+        if None in last and self.stored(last[None].files).is_dir() and self._path.exists():
+            for named in filter(None, last):
+                self._store(last[named])
+        for name in sorted(last, key=lambda name: name is not None):
+            stored, folder = self.stored(last[name].files), self.shown(name)
+            if not stored.is_dir():
+                continue
+            if folder.exists() and list_files(folder):  # the unnamed command wrote under that name
+                folder.rename(folder.with_name(f"{folder.name}-{time.time_ns()}"))
+            folder.parent.mkdir(exist_ok=True)
+            stored.rename(folder)

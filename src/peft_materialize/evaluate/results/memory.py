@@ -1,6 +1,5 @@
-"""What a results folder remembers of its sweeps, in .memory.json."""
+"""What a results folder remembers of the user's goals and of its latest race, in .memory.json."""
 
-from collections.abc import Container, Mapping
 from pathlib import Path
 
 import msgspec
@@ -10,48 +9,45 @@ from peft_materialize.common.errors import library_errors
 from peft_materialize.common.files.disk import replace_file
 from peft_materialize.common.files.text import json_bytes, read_object
 
-from .outcome import Outcome
-
-_FILE = ".memory.json"
-
-
-class Latest(Struct):
-    """The latest sweep in which an evaluation succeeded. Rows that differ from it are outdated."""
-
-    command: list[str]
-    inputs: dict[str, str]
-    base_ids: list[str] = []  # of its rows
-    some_inputs: bool = False
+MEMORY = ".memory.json"
 
 
 class RaceRound(Struct):
+    """How one round of a race ended."""
+
     items: int
     scores: dict[str, float]  # by row: the target, on the items so far
+    survivors: tuple[str, ...] = ()  # the rows that went on
+
+
+class Round(Struct, frozen=True):
+    """One round of a race's plan."""
+
+    rows: int  # how many take part
+    items: int  # how many of the target's items each has been scored on when it ends
 
 
 class Memory(Struct):
     target: tuple[str, ...] = ()
     guard: tuple[str, ...] = ()
-    latest: dict[str, Latest] = {}  # by evaluation; "" is the unnamed one
     race: list[RaceRound] = []
-    depends: dict[str, list[str]] = {}  # by the digest of a command: its --depends
-    existed: dict[str, dict[str, bool]] = {}  # by the same: whether each path existed when it was first named
-    written: list[str] = []  # what evaluations have written: paths that they name, and a function's variables
-    appeared: list[str] = []  # files that came to be in an input's folder while a sweep ran
+    # A plan follows from measured times, so a resumed race would not make the same one again.
+    race_plans: dict[str, list[Round]] = {}  # by the digest of the race's entrants, goals and share
+
+    def has_dropped(self, row: str) -> bool:
+        return any(row in ended.scores and row not in ended.survivors for ended in self.race)
 
 
 def read_memory(results: Path) -> Memory:
-    if not (path := results / _FILE).is_file():
+    path = results / MEMORY
+    if not path.is_file():
         return Memory()
     with library_errors(f"{path} is damaged", "delete it"):
         return msgspec.convert(read_object(path), Memory)
 
 
 def write_memory(results: Path, memory: Memory) -> None:
-    replace_file(results / _FILE, json_bytes(msgspec.to_builtins(memory)))
-
-
-def changed_inputs(outcome: Outcome, inputs: Mapping[str, str], written: Container[str] = ()) -> list[str]:
-    """Those that are not as they were when it was evaluated."""
-    names = outcome.inputs.keys() if outcome.some_inputs else outcome.inputs.keys() | inputs.keys()
-    return sorted(name for name in names if outcome.inputs.get(name) != inputs.get(name) and name not in written)
+    """Keys that this release does not know stay, since the migration of an earlier one's rows reads them."""
+    path = results / MEMORY
+    stored = read_object(path) if path.is_file() else {}
+    replace_file(path, json_bytes(stored | msgspec.to_builtins(memory)))

@@ -1,11 +1,11 @@
-"""outcome.json: how one evaluation of one row ended."""
+"""How one evaluation of one row ended. A row's outcome.json shows this for its current attempt."""
 
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Literal, Self
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from peft_materialize.common.errors import MaterializeError, library_errors
@@ -13,16 +13,33 @@ from peft_materialize.common.files.disk import replace_file
 from peft_materialize.common.files.text import json_bytes, read_object
 from peft_materialize.common.findings import Finding, Policy, warnings_in
 from peft_materialize.common.options.places import Place, as_place
-from peft_materialize.merge.manifest import read_manifest
-from peft_materialize.merge.planning.audits.results import stored_findings
-
-from .migrations import is_older, upgraded
 
 SCHEMA = "materialize_sweep_v1"
 OUTCOME, LOG = "outcome.json", "command.log"
 BASE = "base"
-# partial: a race has scored some of its items. dropped: and went on without it. outdated is shown, and never stored.
+# partial: a race has scored some of its items. dropped: and went on without it. The last two are never stored
+# with an attempt, but computed when the table is read.
 Status = Literal["running", "ok", "failed", "skipped", "interrupted", "partial", "dropped", "outdated"]
+
+
+class Timings(Struct, frozen=True):
+    """Where an evaluation's time went, in seconds."""
+
+    model: float = 0.0  # the merge, or the swap
+    server_start: float = 0.0
+    warm_up: float = 0.0  # waiting for a warm harness's one start
+    harness_start: float | None = None  # until the harness was ready for its first item. None: it does not tell
+    command: float = 0.0  # all of it, with its start
+
+    def __add__(self, other: "Timings") -> "Timings":
+        starts = [seconds for seconds in (self.harness_start, other.harness_start) if seconds is not None]
+        return Timings(
+            round(self.model + other.model, 3),
+            round(self.server_start + other.server_start, 3),
+            round(self.warm_up + other.warm_up, 3),
+            round(sum(starts), 3) if starts else None,
+            round(self.command + other.command, 3),
+        )
 
 
 class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
@@ -55,22 +72,20 @@ class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     started: str
     finished: str | UnsetType = UNSET
     seconds: float | UnsetType = UNSET
+    timings: Timings | UnsetType = UNSET
     findings: list[Finding] = []
     warnings: list[str] = []
     evaluations: "dict[str, Outcome] | UnsetType" = UNSET  # in the table: the named ones that this row is joined from
 
-    # What a later sweep needs. Four of these keep the keys that releases have stored them under.
-    cache_entry: str | None = field(default=None, name="unfreed")  # one that a sweep built, and has yet to free
-    verified: str | None = None  # the digest of the logit check that it passed
-    model_id: str | UnsetType = field(default=UNSET, name="identity")  # of the merge and vLLM's flags
-    options_id: str | UnsetType = field(default=UNSET, name="setup")  # of the base, the first stages and the options
-    base_id: str | UnsetType = field(default=UNSET, name="origin")  # the same without the scale, as the base's row has
+    # The sweep's own notes.
+    attempt: str | UnsetType = UNSET  # the id of the attempt that made this folder
+    model_id: str | UnsetType = UNSET  # of the checkpoint's files, the base and the options
+    options_id: str | UnsetType = UNSET  # of the base, the first stages and the options
+    base_id: str | UnsetType = UNSET  # the same without the scale, which the base's row shares with the others
     weights_id: str | UnsetType = UNSET  # equal for rows whose weights may be equal
-    inputs: dict[str, str] = {}  # the digest of each file or folder that the scores depend on
-    some_inputs: bool | UnsetType = UNSET  # an older release noted its scripts alone
+    inputs: dict[str, str] = {}  # digests of the files that the scores depend on
     parts: list[str] | UnsetType = UNSET  # the subfolders that hold a race's rounds
     refused: bool | UnsetType = UNSET  # the command succeeded, and a finding failed the row
-    resumed: bool | UnsetType = UNSET
 
     @property
     def path(self) -> Place:
@@ -97,7 +112,9 @@ class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
         return self.status == "ok" or bool(self.refused)
 
     def with_findings(self, new: Iterable[Finding], replacing: Container[str] = ()) -> Self:
-        findings = list(dict.fromkeys([*(one for one in self.findings if one.code not in replacing), *new]))
+        """Return it with the `new` findings added, and without those whose codes are in `replacing`."""
+        kept = [finding for finding in self.findings if finding.code not in replacing]
+        findings = list(dict.fromkeys([*kept, *new]))
         return replace(self, findings=findings, warnings=warnings_in(findings))
 
     def judged(self, policy: Policy) -> Self:
@@ -105,7 +122,7 @@ class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
         judged = replace(self, findings=policy.judge(self.findings))
         if not (self.is_evaluated or self.status in ("partial", "dropped")):
             return judged
-        if causes := [f"{one.message} [{one.code}]" for one in judged.findings if policy.refuses(one)]:
+        if causes := [f"{found.message} [{found.code}]" for found in judged.findings if policy.refuses(found)]:
             return replace(judged, status="failed", refused=self.is_evaluated or UNSET, error="; ".join(causes))
         return replace(judged, status="ok", refused=UNSET, error=None) if self.is_evaluated else judged
 
@@ -122,11 +139,12 @@ def read_outcome(folder: Path) -> Outcome | None:
     if stored.get("schema") != SCHEMA:
         return None
     with library_errors(f"{folder / OUTCOME} is damaged", hint):
-        if is_older(stored):
-            manifest = read_manifest(folder)
-            stored = upgraded(stored, stored_findings(manifest, in_sweep=True) if manifest else [])
         return msgspec.convert(stored, Outcome)
 
 
 def write_outcome(folder: Path, outcome: Outcome) -> None:
-    replace_file(folder / OUTCOME, json_bytes(msgspec.to_builtins(outcome)))
+    """Write outcome.json, unless it already says the same."""
+    content = json_bytes(msgspec.to_builtins(outcome))
+    path = folder / OUTCOME
+    if not path.is_file() or path.read_bytes() != content:
+        replace_file(path, content)

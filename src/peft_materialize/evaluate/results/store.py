@@ -176,7 +176,7 @@ def _raced_scores(folder: Path, outcome: Outcome) -> Scores:
 def scores_of(folder: Path, outcome: Outcome) -> Scores:
     """Return an evaluation's scores, under their full names."""
     scores = _raced_scores(folder, outcome) if outcome.parts else read_scores(folder)
-    if outcome.some_inputs or not (outcome.parts or (folder / _SCORES).exists() or _score_files(folder)):
+    if not outcome.parts:
         scores = _with_noted(scores, outcome)
     return scores.named(outcome.evaluation) if outcome.evaluation else scores
 

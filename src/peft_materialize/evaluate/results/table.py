@@ -12,14 +12,14 @@ import msgspec
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.files.disk import replace_file
 from peft_materialize.common.files.text import json_bytes, read_object
-from peft_materialize.common.findings import Policy
 from peft_materialize.common.progress import Progress
 
 from .digits import distinct_format
-from .outcome import SCHEMA
-from .rows import read_rows, stored_evaluations
+from .outcome import SCHEMA, Outcome
+from .rows import stored_evaluations
 
-_CSV, _JSON = "sweep.csv", "sweep.json"
+_CSV = "sweep.csv"
+_JSON = "sweep.json"
 _COLUMNS = ("step", "name", "status", "delta_kept")
 Plain = list[dict[str, Any]]
 
@@ -74,9 +74,9 @@ def refuse_foreign_table(results: Path) -> None:
         raise MaterializeError(f"{results / found[0]} is not a sweep's table", "move it, or choose other --results")
 
 
-def save_table(results: Path, progress: Progress) -> None:
-    """A file that is not as a sweep left it is kept under another name."""
-    rows, as_left = [row.joined() for row in read_rows(results, Policy(), samples=False)], _as_left(results)
+def save_table(results: Path, rows: list[Outcome], progress: Progress) -> None:
+    """Write sweep.csv and sweep.json. A file that is not as a sweep left it is kept under another name."""
+    as_left = _as_left(results)
     for name, content in _files(msgspec.to_builtins(rows)).items():
         path = results / name
         if path.exists() and path.read_bytes() not in (as_left.get(name), content):

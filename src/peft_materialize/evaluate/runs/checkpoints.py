@@ -126,6 +126,10 @@ def find_checkpoints(run: Place, progress: Progress | None = None) -> list[Check
     return sorted(_by_glob(run, root, patterns) if patterns else _by_name(run, root))
 
 
+def run_folder(run: Place) -> Place:
+    return run
+
+
 def parse_steps(value: Any, flag: str) -> tuple[range, ...]:
     if isinstance(value, range):
         return (value,)

@@ -1,20 +1,14 @@
 """What a checkpoint holds, and so how it is merged."""
 
 import dataclasses
-from collections.abc import Sequence
 from contextlib import suppress
 
 from peft_materialize.common.errors import MaterializeError
-from peft_materialize.common.files.digests import digest_of
 from peft_materialize.common.locations.bucket import BucketFolder
 from peft_materialize.common.options.places import Place, Url
 from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.common.progress import Progress
-from peft_materialize.merge import identity
-from peft_materialize.merge.inputs.scan.files_read import files_read as files_read
 from peft_materialize.merge.inputs.scan.files_read import is_full_model
-from peft_materialize.merge.pipeline import Merge
-from peft_materialize.merge.planning.full_model import FullFineTune
 
 
 def is_deleted(checkpoint: Place) -> bool:
@@ -36,18 +30,3 @@ def recipe_for(checkpoint: Place, recipe: Recipe, scale: float) -> Recipe:
         return dataclasses.replace(recipe, model=str(checkpoint), scale=(scale,))
     adapters = (*recipe.adapter, str(checkpoint))
     return dataclasses.replace(recipe, adapter=adapters, scale=(*(1.0 for _ in recipe.adapter), scale))
-
-
-def base_identity(merge: Merge) -> str:
-    return digest_of(identity.identity_of(merge, as_base=True))
-
-
-def setup_of(merge: Merge, ignoring_scale: bool) -> str:
-    return digest_of(identity.setup_of(merge.contents, ignoring_scale))
-
-
-def origin_of(merge: Merge, vllm_args: Sequence[str]) -> str | None:
-    if isinstance(merge, FullFineTune):
-        return None
-    options = merge.contents["options"] | {"scale": None}
-    return digest_of([merge.contents["base"], merge.contents["adapters"][:-1], options, vllm_args])

@@ -37,7 +37,7 @@ NO_ROOM = "the disk is too full"
 class Secured:
     checkpoint: Checkpoint
     path: Path | None = None  # None: the checkpoint itself is all there is
-    obstacle: str | None = None  # why so
+    failure_reason: str | None = None  # why so
     is_copy: bool = False
     place: Path | None = None  # its numbered folder in the store
 
@@ -68,7 +68,7 @@ class Store:
     def secure(self, checkpoint: Checkpoint, read: Collection[InputFile]) -> Secured:
         secured, own = Secured(checkpoint), checkpoint.folder
         if not isinstance(own, Path):
-            return Secured(checkpoint, obstacle="it lay in a bucket")
+            return Secured(checkpoint, failure_reason="it lay in a bucket")
         run, place = own.parent, None
         try:
             place = self._new_place()
@@ -92,7 +92,7 @@ class Store:
         except OSError as error:
             if place:
                 shutil.rmtree(place, ignore_errors=True)
-            secured.obstacle = NO_ROOM if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+            secured.failure_reason = NO_ROOM if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
             return secured
         return self._hold(secured, place)
 
@@ -141,7 +141,7 @@ class Store:
                 if secured.is_copy or is_deleted(secured.checkpoint.path):
                     self._waiting.remove(secured)
                     _remove(secured)
-                    secured.obstacle = NO_ROOM
+                    secured.failure_reason = NO_ROOM
 
     def use(self, secured: Secured) -> Place:
         """Where to read it. From now on it stays until it is freed."""

@@ -21,10 +21,11 @@ from peft_materialize.common.options.places import Place, Url
 from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.common.progress import Progress
 from peft_materialize.merge.inputs.adapters.record import record_is_coming
+from peft_materialize.merge.inputs.scan.files_read import files_read
 from peft_materialize.merge.inputs.trainers import TRAINERS
 
 from .checkpoints import TRAINER_STATE, Checkpoint, Selection, checkpoint_at, find_checkpoints, split_glob
-from .contents import files_read, is_deleted
+from .contents import is_deleted
 from .secured import Secured, Store
 
 _POLL_SECONDS = 0.1

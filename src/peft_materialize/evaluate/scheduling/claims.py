@@ -33,7 +33,8 @@ class Claims:
         self._held: dict[str, tuple[Path, Callable[[], None]]] = {}
 
     def take(self, name: str) -> bool:
-        place, owner = self._folder / name, new_owner()
+        place = self._folder / name
+        owner = new_owner()
         for theirs in place.glob("*"):
             if (
                 not re.fullmatch(OWNER, theirs.name)
@@ -81,21 +82,21 @@ class Claims:
         def freed() -> Iterator[Job]:
             busy = set()  # a checkpoint that was saved again stays behind its first version
             for job in list(put_off):
-                if job.name not in busy and self.take(job.name):
+                if job.row.name not in busy and self.take(job.row.name):
                     put_off.remove(job)
                     yield job
-                busy.add(job.name)
+                busy.add(job.row.name)
 
         for job in jobs:
             if job is None:
                 yield from freed()
                 yield None
-            elif all(other.name != job.name for other in put_off) and self.take(job.name):
+            elif all(other.row.name != job.row.name for other in put_off) and self.take(job.row.name):
                 yield job
             else:
-                put_off.append(dataclasses.replace(job, was_claimed=True))
-                if job.name not in self._held:
-                    progress.on_note(f"{job.name}: another sweep is evaluating it")
+                put_off.append(dataclasses.replace(job, waited_since=time.time()))
+                if job.row.name not in self._held:
+                    progress.on_note(f"{job.row.name}: another sweep is evaluating it")
         while put_off:
             progress.advance()
             yield from freed()

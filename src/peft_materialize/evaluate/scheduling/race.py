@@ -1,142 +1,260 @@
 """`--race`: the base in full, then rounds of more items for fewer checkpoints, and the finalists in full.
 
-It keeps no state of its own. After a kill it runs the same rounds again, and the store answers for what was scored.
+`next_step` keeps no state. It plays the race from its start on the scores so far, and stops at the first round that
+lacks some. Each round looks only at its own items, so the pick is the same after a kill, and with any --jobs.
 """
 
-import dataclasses
 import itertools
-import time
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from msgspec.structs import replace
+import numpy as np
 
 from peft_materialize.common.errors import CheckFailed, MaterializeError
-from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.job import Job
-from peft_materialize.evaluate.decide.compare import WhatToCompare, columns_of, compare
-from peft_materialize.evaluate.decide.goals import resolve, split_guard, target_of
-from peft_materialize.evaluate.decide.race import ItemOrder, plan_rounds, survivors
-from peft_materialize.evaluate.results.memory import RaceRound
+from peft_materialize.evaluate.attempts.job import Request
+from peft_materialize.evaluate.decide.columns import Column, Columns
+from peft_materialize.evaluate.decide.goals import WhatToPick, resolve_guards, target_of
+from peft_materialize.evaluate.decide.guards import check_guard, margin_of
+from peft_materialize.evaluate.decide.race import DRAWS, ItemOrder, Passes, RacedGuard, possible_scores, survivors
+from peft_materialize.evaluate.decide.significance import LEVEL
+from peft_materialize.evaluate.results.directions import Directions
+from peft_materialize.evaluate.results.memory import RaceRound, Round
 from peft_materialize.evaluate.results.names import listed
-from peft_materialize.evaluate.results.outcome import BASE, Outcome, read_outcome, write_outcome
-from peft_materialize.evaluate.results.rows import Row, read_rows
-from peft_materialize.evaluate.results.scores import Items
-from peft_materialize.evaluate.settings import Sweep
+from peft_materialize.evaluate.results.outcome import BASE
+from peft_materialize.evaluate.results.scores import Items, Score, Scores, sorted_ids
+from peft_materialize.evaluate.results.store import without
+
+from .plain import RequestKey
+
+ItemsByEvaluation = dict[str | None, Items]
+_FEWEST_GUARD_ITEMS = 50
+_CLEAR_VIOLATOR = 0.002  # a row that is less likely than this to pass the guards is out
+_WORTH_A_TURN = 0.15  # a dropped row is scored in full if it is this likely to pass, and to beat the best that has
 
 
-class Race:
+@dataclass(frozen=True)
+class Scored:
+    """What a sweep has of one evaluation of one row."""
+
+    scores: Scores
+    attempted: Items | None = None  # the items that it was asked. None: all
+    is_final: bool = False  # all its items were requested
+    has_failed: bool = False
+
+
+ScoredRows = Mapping[RequestKey, Scored]
+
+
+@dataclass
+class Step:
+    """Where a race stands. It is over when there are no `requests`."""
+
+    requests: list[Request] = field(default_factory=list)
+    rounds: list[RaceRound] = field(default_factory=list)  # those that have ended
+    notes: list[str] = field(default_factory=list)  # all that there has been to say, from the start
+
+
+def base_requests(evaluations: Sequence[str | None], scored: ScoredRows) -> list[Request]:
+    return [Request(BASE, name, needs_samples=True) for name in evaluations if (BASE, name) not in scored]
+
+
+class Course:
+    """What follows from the base's scores: the items, their order, and the guards."""
+
     def __init__(
-        self, sweep: Sweep, jobs: Sequence[Job], log: Callable[[list[RaceRound]], None], progress: Progress
+        self, evaluations: Sequence[str | None], scored: ScoredRows, goals: WhatToPick, *directions: Directions
     ) -> None:
-        self._sweep, self._log, self._progress = sweep, log, progress
-        self._jobs = {job.name: job for job in jobs}
-        self._running: set[str] = set()
-        self._asked: set[tuple[str, str | None]] = set()
-        self._everything: dict[str | None, Items] = {}  # by evaluation
-        self._work_left = 0.0
-
-    def report(self, job: Job, outcomes: list[Outcome]) -> None:
-        self._work_left -= job.work
-        self._running.discard(job.name)
-
-    def work_left(self, after: Job) -> float:
-        return self._work_left - after.work
-
-    def _round(self, names: Sequence[str], items: dict[str | None, Items] | None, work: float) -> Iterator[Job | None]:
-        """Without `items`, every evaluation runs on all of its own."""
-        for name in names:
-            evaluations = [
-                dataclasses.replace(
-                    one,
-                    in_race=True,
-                    redo=one.redo and (name, one.name) not in self._asked,
-                    items=items[one.name] if items else None,
-                    everything=self._everything.get(one.name),
-                )
-                for one in self._jobs[name].evaluations
-                if items is None or one.name in items
-            ]
-            self._asked |= {(name, one.name) for one in evaluations}
-            self._running.add(name)
-            yield dataclasses.replace(self._jobs[name], evaluations=tuple(evaluations), work=work)
-        while self._running:
-            self._progress.advance()
-            time.sleep(0.02)
-            yield None
-
-    def _rows(self) -> dict[str, Row]:
-        return {row.name: row for row in read_rows(self._sweep.results, self._sweep.recipe.policy)}
-
-    def _drop(self, names: Sequence[str]) -> None:
-        for job in (self._jobs[name] for name in names):
-            for folder in (job.folder_of(evaluation).path for evaluation in job.evaluations):
-                if (outcome := read_outcome(folder)) and outcome.status == "partial":
-                    write_outcome(folder, replace(outcome, status="dropped"))
-
-    def _has_pick(self, finalists: Sequence[str]) -> bool:
-        """Whether one of them passes the guards. A row that an earlier sweep scored in full does not end the race."""
-        sweep = self._sweep
-        wanted = WhatToCompare(sweep.target, sweep.guard)
-        decision = compare([sweep.results], sweep.directions, wanted, sweep.recipe.policy).decision
-        results = decision.guards if decision else {}
-        return any(all(one.passed for one in results[name]) for name in finalists if name in results)
-
-    def jobs(self) -> Iterator[Job | None]:
-        sweep, field = self._sweep, [name for name in self._jobs if name != BASE]
-        yield from self._round([BASE] if BASE in self._jobs else [], None, work=0)
-        base, ours = self._rows().get(BASE), {one.name for one in sweep.to_run}
-        statuses = {one.outcome.evaluation or None: one.outcome.status for one in base.current} if base else {}
-        if not base or not base.scores() or any(statuses.get(name) != "ok" for name in ours):
+        """`evaluations` are those that the sweep runs. `scored` may also have others, from earlier sweeps."""
+        base = {name: entry for (row, name), entry in scored.items() if row == BASE}
+        if any(base[name].has_failed or not base[name].scores.metrics for name in evaluations):
             raise CheckFailed(
                 "the base lacks scores, and a race takes its items from them", "mend that, and sweep again"
             )
-        columns = columns_of([base], sweep.directions)
-        for guard in sweep.guard:
-            resolve(split_guard(guard).name, columns)  # a mistyped one is refused now
-        goal = target_of(sweep.target, columns).over_tasks(columns)
-        evaluation_of: dict[str, str | None] = {}
-        for evaluated in base.current:
-            self._everything[evaluated.outcome.evaluation or None] = evaluated.scores.items
-            evaluation_of |= dict.fromkeys(
-                goal.weights.keys() & evaluated.scores.metrics.keys(), evaluated.outcome.evaluation or None
-            )
-        if foreign := set(evaluation_of.values()) - ours:
+        self.evaluations = evaluations
+        self.everything = {name: base[name].scores.items for name in evaluations}
+        self._directions = directions
+        self._all_evaluations = list(base)
+        self.base = self.metrics(BASE, scored)
+        self.columns = Columns({BASE: self.base}, [BASE], *directions)
+        evaluation_of = {metric: name for name, entry in base.items() for metric in entry.scores.metrics}
+
+        self.guards = resolve_guards(goals.guard, self.columns)
+        target = target_of(goals.target, self.columns).over_tasks(self.columns)
+        if foreign := {evaluation_of[metric] for metric in target.weights} - set(evaluations):
             raise MaterializeError(
                 f"--target is of the evaluation {foreign.pop() or 'with no name'}, which this sweep does not run",
                 "race on a metric of this command",
             )
-        order = ItemOrder(goal, base.scores(), evaluation_of)
-        plan = plan_rounds(len(field), len(order), sweep.race or 1)
-        before = [0, *(one.items for one in plan)]
-        self._work_left = sum(one.rows * (one.items - done) for one, done in zip(plan, before, strict=False))
+        self.order = ItemOrder(target, self.base, evaluation_of)
+        self.raced_guards = []
+        for guard in self.guards:
+            for task in guard.tasks:
+                goal = task.over_tasks(self.columns)
+                if all(self.base[metric].samples and evaluation_of[metric] in evaluations for metric in goal.weights):
+                    margin = margin_of(guard, task.name, self.columns, BASE)
+                    level = LEVEL / len(guard.tasks) if guard.margin is None else None
+                    self.raced_guards.append(RacedGuard(ItemOrder(goal, self.base, evaluation_of), margin, level))
 
-        history: list[RaceRound] = []
-        dropped: list[str] = []  # the next in line first
-        for number, (one, following) in enumerate(itertools.pairwise(plan)):
-            self._progress.on_note(f"race, round {number + 1} of {len(plan)}: {len(field)} rows on {one.items} items")
-            yield from self._round(field, order.first(one.items), one.items - before[number])
-            rows = self._rows()
-            scores = {name: rows[name].scores(partial=True) for name in field if name in rows}
-            standings = order.standings(scores, one.items, columns)
-            history.append(RaceRound(one.items, {name: row.adjusted for name, row in standings.rows.items()}))
-            ranked = standings.ranked([name for name in reversed(self._jobs) if name in field])  # ties: the later
-            field = survivors(standings, ranked, following.rows, one.items / len(order))
-            self._drop(losers := [name for name in ranked if name not in field])
-            dropped = [*losers, *dropped]
-            self._log(history)
-            if losers:
-                self._progress.on_note(f"race: dropped {listed(losers)}")
+    def metrics(self, row: str, scored: ScoredRows) -> dict[str, Score]:
+        entries = (scored.get((row, name)) for name in self._all_evaluations)
+        return {metric: score for entry in entries if entry for metric, score in entry.scores.metrics.items()}
 
-        finalists: list[str] = []
-        while field or dropped:
-            field = field or [dropped.pop(0) for _ in dropped[: sweep.jobs or 1]]
-            self._progress.on_note(f"race: {listed(field)} on all items")
-            yield from self._round(field, None, len(order) - before[-2])
-            finalists, field = [*finalists, *field], []
-            rows = self._rows()
-            final = order.standings(
-                {name: rows[name].scores() for name in finalists if name in rows}, len(order), columns
+    def guard_count(self, guard: RacedGuard, count: int) -> int:
+        """Return how many of a guard's items go with `count` of the target's."""
+        in_proportion = math.ceil(len(guard.order) * count / len(self.order))
+        return min(len(guard.order), max(in_proportion, _FEWEST_GUARD_ITEMS))
+
+    def items(self, count: int, guards_in_full: bool = False) -> ItemsByEvaluation:
+        """Return the first `count` of the target's items, and the guards' items that go with them."""
+        joined = self.order.first(count)
+        for guard in self.raced_guards:
+            own = guard.order.first(len(guard.order) if guards_in_full else self.guard_count(guard, count))
+            for name, items in own.items():
+                for task, ids in items.items():
+                    tasks = joined.setdefault(name, {})
+                    tasks[task] = sorted_ids([*tasks.get(task, ()), *ids])
+        return joined
+
+    def requests(self, rows: Sequence[str], items: ItemsByEvaluation | None, scored: ScoredRows) -> list[Request]:
+        """Return what these rows lack of these items, or with None of all evaluations in full."""
+        requests = []
+        for row, name in itertools.product(rows, self.evaluations):
+            entry = scored.get((row, name))
+            if self.has_failed(row, scored) or (items is not None and name not in items):
+                continue
+            if items is None:
+                is_due = not (entry and entry.is_final)
+            else:
+                is_due = not entry or (entry.attempted is not None and bool(without(items[name], entry.attempted)))
+            if is_due:
+                requests.append(
+                    Request(
+                        row, name, None if items is None else items[name], self.everything[name], needs_samples=True
+                    )
+                )
+        return requests
+
+    def has_failed(self, row: str, scored: ScoredRows) -> bool:
+        return any(scored[row, name].has_failed for name in self.evaluations if (row, name) in scored)
+
+    def standings(self, rows: Sequence[str], count: int, scored: ScoredRows) -> Column:
+        metrics = {row: self.metrics(row, scored) for row in rows if not self.has_failed(row, scored)}
+        return self.order.standings(metrics, count, self.columns)
+
+    def possible_passes(self, rows: Sequence[str], count: int, scored: ScoredRows) -> dict[str, Passes]:
+        """Draw whether each row passes the guards, from their items that go with `count` of the target's."""
+        metrics = {BASE: self.base} | {row: self.metrics(row, scored) for row in rows}
+        passes = {row: np.ones(DRAWS, bool) for row in rows}
+        for seed, guard in enumerate(self.raced_guards, 1):
+            own = guard.possible_passes(metrics, BASE, self.guard_count(guard, count), self.columns, seed)
+            for row, draws in own.items():
+                passes[row] &= draws
+        return passes
+
+    def passes_guards(self, row: str, scored: ScoredRows) -> bool:
+        """Whether a row that is scored in full passes, by the verdict's own rule."""
+        columns = Columns({BASE: self.base, row: self.metrics(row, scored)}, [BASE], *self._directions)
+        return all(result.passed for guard in self.guards for result in check_guard(guard, columns, row, BASE))
+
+
+@dataclass(frozen=True)
+class _Dropped:
+    """A row that left the race, with what its last round showed."""
+
+    name: str
+    count: int  # of the target's items
+    passes: Passes
+
+
+class _Replay:
+    """One pass through the race. Each stage yields the requests that it needs, and goes on if there are none."""
+
+    def __init__(self, course: Course, entrants: Sequence[str], plan: Sequence[Round], scored: ScoredRows) -> None:
+        self._course = course
+        self._entrants = entrants
+        self._plan = plan
+        self._scored = scored
+        self._dropped: list[_Dropped] = []  # the next in line first
+        self.step = Step()
+
+    def play(self) -> Iterator[list[Request]]:
+        field = list(self._entrants)
+        for number, (stage, following) in enumerate(itertools.pairwise(self._plan), 1):
+            self.step.notes.append(
+                f"race, round {number} of {len(self._plan)}: {len(field)} rows on {stage.items} items"
             )
-            self._log([*history, RaceRound(len(order), {name: row.adjusted for name, row in final.rows.items()})])
-            if self._has_pick(finalists):
+            yield self._course.requests(field, self._course.items(stage.items), self._scored)
+            field = self._cut(field, stage.items, following.rows)
+            if not field:
+                break
+        yield from self._final(field)
+
+    def _cut(self, field: Sequence[str], count: int, keep: int) -> list[str]:
+        course = self._course
+        standings = course.standings(field, count, self._scored)
+        ranked = standings.ranked([name for name in reversed(self._entrants) if name in field])  # of ties, the later
+        passes = course.possible_passes(ranked, count, self._scored)
+        violators = [name for name in ranked if passes[name].mean() < _CLEAR_VIOLATOR]
+        hopeful = [name for name in ranked if name not in violators]
+        kept = survivors(standings, hopeful, keep, count / len(course.order), passes if course.raced_guards else None)
+        losers = [name for name in hopeful if name not in kept]
+        self._dropped[:0] = [_Dropped(name, count, passes[name]) for name in losers]
+        scores = {name: row.adjusted for name, row in standings.rows.items()}
+        self.step.rounds.append(RaceRound(count, scores, tuple(kept)))
+        if violators:
+            self.step.notes.append(f"race: dropped {listed(violators)}, which clearly fail a guard")
+        if losers:
+            self.step.notes.append(f"race: dropped {listed(losers)}")
+        return kept
+
+    def _final(self, field: list[str]) -> Iterator[list[Request]]:
+        """Score the finalists in full, and then each dropped row that may well be the best of those that pass."""
+        course, scored = self._course, self._scored
+        total = len(course.order)
+        finalists: list[str] = []
+        rounds = list(self.step.rounds)
+        best = None
+        while True:
+            if field:
+                self.step.notes.append(f"race: {listed(field)} on all items")
+                yield course.requests(field, None, scored)
+                finalists += field
+                standings = course.standings(finalists, total, scored)
+                scores = {name: row.adjusted for name, row in standings.rows.items()}
+                self.step.rounds = [*rounds, RaceRound(total, scores, tuple(finalists))]
+                best = next((name for name in standings.ranked(finalists) if course.passes_guards(name, scored)), None)
+            challenger = self._next_in_line(best)
+            if not challenger:
                 return
+            self._dropped = [row for row in self._dropped if row is not challenger]
+            field = [challenger.name]
+            if challenger.passes.mean() < 1 - _WORTH_A_TURN:  # the guards first, which may spare the target's items
+                self.step.notes.append(f"race: {challenger.name} on all items of the guards")
+                yield course.requests(field, course.items(challenger.count, guards_in_full=True), scored)
+                if not course.possible_passes(field, total, scored)[challenger.name].any():
+                    field = []
+
+    def _next_in_line(self, best: str | None) -> _Dropped | None:
+        """Return the dropped row that deserves a turn, given the best finalist that passes the guards."""
+        if not best:
+            likely = (row for row in self._dropped if row.passes.mean() >= _WORTH_A_TURN)
+            return next(itertools.chain(likely, self._dropped), None)
+        if not self._course.guards:
+            return None
+        chances = [self._chance_to_win(row, best) for row in self._dropped]
+        return self._dropped[int(np.argmax(chances))] if max(chances, default=0) >= _WORTH_A_TURN else None
+
+    def _chance_to_win(self, row: _Dropped, best: str) -> float:
+        standings = self._course.standings([row.name, best], row.count, self._scored)
+        if len(standings.rows) < 2 or standings.rows[row.name].diverged:
+            return 0.0
+        scores = possible_scores(standings, [row.name, best], row.count / len(self._course.order))
+        return float(np.mean(row.passes & (scores[:, 0] > scores[:, 1])))
+
+
+def next_step(course: Course, entrants: Sequence[str], plan: Sequence[Round], scored: ScoredRows) -> Step:
+    """Return the race's next requests, and what has happened up to them."""
+    replay = _Replay(course, entrants, plan, scored)
+    replay.step.requests = next(filter(None, replay.play()), [])
+    return replay.step

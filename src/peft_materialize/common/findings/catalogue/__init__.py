@@ -2,13 +2,14 @@
 
 from peft_materialize.common.findings.types import Finding
 
-from . import checkpoints, merges, scores, serving
+from . import checkpoints, merges, scores, serving, sweeps
 
 SUBJECTS = {
     "A merge": merges.KINDS,
     "A checkpoint's files": checkpoints.KINDS,
     "Serving": serving.KINDS,
     "Scores": scores.KINDS,
+    "A sweep's task": sweeps.KINDS,
 }
 CATALOGUE = {code: kind for kinds in SUBJECTS.values() for code, kind in kinds.items()}
 

@@ -1,7 +1,6 @@
 """Starting the user's command. No shell is involved, so a path stays one argument."""
 
 import os
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.processes.process_tree import ProcessTree
 
-PLACEHOLDER = re.compile(r"\{(model|name|results|url|tokenizer|items)\}")
+from .shell import PLACEHOLDER, fill_script, script_places
 
 
 def check_command(command: Sequence[str], here: bool = True) -> None:
@@ -29,8 +28,21 @@ def unfilled(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
     return sorted({match[0] for word in command for match in PLACEHOLDER.finditer(word) if match[1] not in values})
 
 
+def filled_in(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    """Return the command with each of `values` in the place of its placeholder."""
+    scripts = script_places(command)
+    return [
+        fill_script(word, values)
+        if place in scripts
+        else PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), word)
+        for place, word in enumerate(command)
+    ]
+
+
+def environment(values: Mapping[str, str]) -> dict[str, str]:
+    return {f"MATERIALIZE_{name.upper()}": value for name, value in values.items()}
+
+
 def start(command: Sequence[str], values: Mapping[str, str], env: Mapping[str, str], **options: Any) -> ProcessTree:
     """Each of `values` replaces its placeholder in the command, and is exported as $MATERIALIZE_<NAME>."""
-    arguments = [PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), word) for word in command]
-    exported = {f"MATERIALIZE_{name.upper()}": value for name, value in values.items()}
-    return ProcessTree(arguments, env={**os.environ, **exported, **env}, **options)
+    return ProcessTree(filled_in(command, values), env={**os.environ, **environment(values), **env}, **options)

@@ -3,16 +3,18 @@
 import json
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from peft_materialize.common.errors import MaterializeError, os_errors
 from peft_materialize.common.progress import Progress
+from peft_materialize.evaluate.harnesses.warm.pool import FilesRead, WarmHarnesses
 from peft_materialize.evaluate.results.scores import Items
 
-from .command import start, unfilled
+from .command import environment, filled_in, start, unfilled
 from .function import EvaluationJob, Function, call
 from .items import Selection, with_selection
 
@@ -23,18 +25,47 @@ class Evaluation:
     command: tuple[str, ...]  # for a function, its name
     function: Function | None = None
     timeout: float | None = None
-    redo: bool = False
-    inputs: dict[str, str] = field(default_factory=dict)  # as they were when the sweep started
-    written: frozenset[str] = frozenset()  # inputs whose changes are the evaluation's own doing
-    in_race: bool = False
-    items: Items | None = None  # those that a race wants to have scored. None: all
-    everything: Items | None = None  # all that there are
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What is known of an evaluation that succeeded. Only a warm harness tells the last two."""
+
+    items: Items | None  # those that it was given. None: all
+    harness_start: float | None = None  # the seconds until it was ready for its first item
+    files_read: FilesRead | None = None
 
 
 class CommandFailed(MaterializeError):
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
+
+
+class TimedOut(CommandFailed):
+    pass
+
+
+def _call_function(
+    evaluation: Evaluation,
+    values: Mapping[str, str],
+    selection: Selection,
+    slot: Mapping[str, str],
+    log: IO[bytes],
+    progress: Progress,
+) -> Finished:
+    assert evaluation.function
+    job = EvaluationJob(
+        model=values["model"],
+        name=values["name"],
+        results=Path(values["results"]),
+        url=values.get("url"),
+        items=selection.ids,
+        tokenizer=values.get("tokenizer", values["model"]),
+        gpus=slot.get("CUDA_VISIBLE_DEVICES"),
+    )
+    call(evaluation.function, job, log, evaluation.timeout, progress)
+    return Finished(selection.items)
 
 
 def run_evaluation(
@@ -45,25 +76,39 @@ def run_evaluation(
     directory: Path,
     log: IO[bytes],
     progress: Progress,
-) -> Items | None:
-    """`values` fill the placeholders, and `slot` is added to the environment. Returns the items that it was given."""
+    harnesses: WarmHarnesses | None = None,
+) -> Finished:
+    """Run the command in `directory`, or call the function. Raises `CommandFailed` unless the command exits with 0.
+
+    `values` fill the placeholders, and `slot` is added to the environment. A harness that `harnesses` keeps warm is
+    forked, and any other command is started anew.
+    """
+    began = time.time()
     try:
         if evaluation.function:
-            model, gpus = values["model"], slot.get("CUDA_VISIBLE_DEVICES")
-            places = Path(values["results"]), values.get("url"), selection.ids, values.get("tokenizer", model), gpus
-            call(evaluation.function, EvaluationJob(model, values["name"], *places), log, evaluation.timeout, progress)
-            return selection.items
+            return _call_function(evaluation, values, selection, slot, log, progress)
         with tempfile.TemporaryDirectory() as scratch, os_errors(evaluation.command[0]):
-            (ids := Path(scratch, "items.json")).write_text(json.dumps(selection.ids))
-            command, asked = with_selection(evaluation.command, selection, Path(scratch))
+            ids = Path(scratch, "items.json")
+            ids.write_text(json.dumps(selection.ids))
             values = {**values, "items": str(ids)}
-            options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
-            with start(command, values, slot, cwd=directory, **options) as tree:
-                code = tree.wait(progress, evaluation.timeout)
+            warm = harnesses.ready(evaluation.command, slot, progress) if harnesses else None
+            command, asked = with_selection(evaluation.command, selection, Path(scratch), any_length=bool(warm))
+            if warm:
+                arguments = filled_in(command, values)
+                code, report = warm.run(
+                    arguments, environment(values), log, Path(scratch), evaluation.timeout, progress
+                )
+                start_seconds = report.first_item_at - began if report.first_item_at else None
+                finished = Finished(asked, start_seconds, report.files_read)
+            else:
+                options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
+                with start(command, values, slot, cwd=directory, **options) as tree:
+                    code = tree.wait(progress, evaluation.timeout)
+                finished = Finished(asked)
     except subprocess.TimeoutExpired as error:
-        raise CommandFailed(f"it did not end within the --timeout of {error.timeout:g} s; see {log.name}") from None
+        raise TimedOut(f"it did not end within the --timeout of {error.timeout:g} s; see {log.name}") from None
     if code:
         left = unfilled(evaluation.command, values)
         advice = f". Only --serve and --url fill in {' and '.join(left)}" if left else ""
         raise CommandFailed(f"the command exited with {code}; see {log.name}{advice}", code)
-    return asked
+    return finished

@@ -1,6 +1,5 @@
 """A Python function as the evaluation."""
 
-import functools
 import json
 import subprocess
 import time
@@ -14,6 +13,7 @@ from typing import IO, Any
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.progress import Progress, in_thread
 from peft_materialize.evaluate.harnesses.own import METRICS, SAMPLES
+from peft_materialize.evaluate.inputs.function_inputs import name_of
 from peft_materialize.evaluate.results.scores import Id
 
 
@@ -35,7 +35,7 @@ Function = Callable[[EvaluationJob], Any]
 
 def _as_json(value: Any) -> str:
     """numpy's and torch's numbers become plain ones."""
-    return json.dumps(value, default=lambda one: one.tolist() if hasattr(one, "tolist") else str(one))
+    return json.dumps(value, default=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
 
 
 def _save(returned: Any, folder: Path) -> None:
@@ -66,12 +66,5 @@ def call(function: Function, job: EvaluationJob, log: IO[bytes], timeout: float 
         _save(returned.result(), job.results)
     except (Exception, SystemExit) as error:
         log.write("".join(traceback.format_exception(error)).encode(errors="replace"))
-        raise MaterializeError(
-            f"{name_of(function)} failed: {type(error).__name__}: {error}; see {log.name}"
-        ) from error
-
-
-def name_of(function: Any) -> str:
-    if isinstance(function, functools.partial):
-        return name_of(function.func)
-    return str(getattr(function, "__qualname__", type(function).__qualname__))
+        message = f"{name_of(function)} failed: {type(error).__name__}: {error}; see {log.name}"
+        raise MaterializeError(message) from error

@@ -8,10 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from peft_materialize.common.errors import MaterializeError
+from peft_materialize.evaluate.harnesses.command_lines import LM_EVAL, harness_in
 from peft_materialize.evaluate.results.scores import Id, Items, sorted_ids
 
+from .shell import script_places
+
 _WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\\S|[^\s;|&<>()"'\\])+"""  # of a shell's command line
-_LM_EVAL = re.compile(r"lm[-_]eval")
+_LONGEST_ARGUMENT = 100_000  # Linux allows 128 KiB, which a script for `sh -c` must also fit into
+_WITHOUT_RUN_CONFIG = ("eval-set", "--run-config", "--task-config", "--solver-config", "--generate-config")
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Selection:
 
     @property
     def ids(self) -> list[Id] | None:
-        return None if self.items is None else sorted_ids(one for ids in self.items.values() for one in ids)
+        return None if self.items is None else sorted_ids(item for ids in self.items.values() for item in ids)
 
 
 def _take_flag(words: list[str], names: Sequence[str]) -> list[str]:
@@ -56,51 +60,63 @@ def _for_lm_eval(words: list[str], selection: Selection, scratch: Path) -> tuple
         words += ["--tasks", ",".join(task for task in named if task not in idle)]
     spare = (selection.everything or {}) | (selection.unscored or {})
     items = selection.items | {task: spare[task][:1] for task in idle - set(named)}
-    (path := scratch / "samples.json").write_text(json.dumps(items))
+    path = scratch / "samples.json"
+    path.write_text(json.dumps(items))
     return [*flags, "--samples", str(path)], items
 
 
-def _for_inspect(words: list[str], selection: Selection, _: Path) -> tuple[list[str], Items | None]:
+def _for_inspect(
+    words: list[str], selection: Selection, scratch: Path, any_length: bool
+) -> tuple[list[str], Items | None]:
+    """Ids that do not fit into one argument go into a file, which Inspect takes only as a whole run's config."""
     if selection.items is None:
         return [], None
     _take_flag(words, ("--limit", "--sample-id"))
-    selectors = [f"{task}:{one}" for task, ids in selection.items.items() for one in ids]
-    if odd := next((selector for selector in selectors if "," in selector), None):
-        raise MaterializeError(f"Inspect's --sample-id cannot take {odd}, which has a comma", "sweep without --race")
-    return ["--sample-id", ",".join(selectors)], selection.items
+    selectors = [f"{task}:{item}" for task, ids in selection.items.items() for item in ids]
+    has_comma = any("," in selector for selector in selectors)
+    listed = ",".join(selectors)
+    if not has_comma and (any_length or len(listed.encode()) < _LONGEST_ARGUMENT):
+        return ["--sample-id", listed], selection.items
+    if conflict := next((word for word in words if word.partition("=")[0] in _WITHOUT_RUN_CONFIG), None):
+        cause = "have commas" if has_comma else "are too many for one argument"
+        raise MaterializeError(
+            f"the ids of this round {cause}, and Inspect takes no file of them together with {conflict}",
+            f"drop {conflict}, or sweep without --race",
+        )
+    path = scratch / "run-config.json"
+    path.write_text(json.dumps({"eval_config": {"sample_id": selectors}}))
+    return ["--run-config", str(path)], selection.items
 
 
-Adapter = Callable[[list[str], Selection, Path], tuple[list[str], Items | None]]
+def with_selection(
+    command: Sequence[str], selection: Selection, scratch: Path, any_length: bool = False
+) -> tuple[list[str], Items | None]:
+    """Return the command with its harness's own flags, also inside `sh -c`, and the items that it is then asked for.
 
-
-def _adapter_for(words: Sequence[str]) -> Adapter | None:
-    """The harness may follow a launcher, as in `uv run` or `python -m`."""
-    for place, word in enumerate(words):
-        is_value = place > 0 and words[place - 1].startswith("--") and words[place - 1] != "--"
-        if _LM_EVAL.fullmatch(word.rpartition("/")[2]) and not is_value and not Path(word).is_dir():
-            return _for_lm_eval
-        if word.rpartition("/")[2] == "inspect" and words[place + 1 : place + 2] in (["eval"], ["eval-set"]):
-            return _for_inspect
-    return None
-
-
-def with_selection(command: Sequence[str], selection: Selection, scratch: Path) -> tuple[list[str], Items | None]:
-    """The command with its harness's own flags, also inside `sh -c`, and the items that it is then asked for."""
-    words, asked = list(command), selection.items
+    `any_length` says that the arguments do not pass through the operating system, which limits their size.
+    """
+    words = list(command)
+    asked = selection.items
 
     def adapted(own: list[str], quote: Callable[[str], str]) -> list[str] | None:
         nonlocal asked
-        if not (adapter := _adapter_for(own)) or not (selection.needs_samples or "{items}" in own):
+        harness = harness_in(own)
+        if not harness or not (selection.needs_samples or "{items}" in own):
             return None
-        flags, asked = adapter(own, selection, scratch)
+        if harness == LM_EVAL:
+            flags, asked = _for_lm_eval(own, selection, scratch)
+        else:
+            flags, asked = _for_inspect(own, selection, scratch, any_length)
         return [*(word for word in own if word != "{items}"), *map(quote, flags)]
 
     def in_script(match: re.Match[str]) -> str:
         own = adapted(re.findall(_WORD, match[0]), shlex.quote)
         return " ".join(own) if own else match[0]
 
-    if Path(words[0]).name in ("sh", "bash", "zsh", "dash") and len(words) > 2 and re.fullmatch(r"-\w*c", words[1]):
+    scripts = script_places(words)
+    for place in scripts:
         # One simple command: words up to an operator, or up to the 2 of 2>.
-        words[2] = re.sub(rf"{_WORD}(?:(?:[ \t]|\\\n)+(?!\d[<>]){_WORD})*", in_script, words[2])
-        return words, asked
-    return adapted(words, str) or words, asked
+        words[place] = re.sub(rf"{_WORD}(?:(?:[ \t]|\\\n)+(?!\d[<>]){_WORD})*", in_script, words[place])
+    if not scripts:
+        words = adapted(words, str) or words
+    return words, asked

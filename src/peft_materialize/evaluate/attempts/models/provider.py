@@ -6,10 +6,40 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from peft_materialize.common.files.publish import MANIFEST
+from peft_materialize.common.findings import Finding
+from peft_materialize.common.progress import Progress
+from peft_materialize.evaluate.results.scores import AnswerCounts
 from peft_materialize.merge.cache.entries import entry_path, remove_entry
 from peft_materialize.merge.outputs.cache_entry import leased_entry
 from peft_materialize.merge.pipeline import execute
 from peft_materialize.merge.planning.operation import Operation
+
+
+class RowProgress(Progress):
+    """Keeps what is found about one row's model. All else goes to the sweep's own progress."""
+
+    def __init__(self, parent: Progress) -> None:
+        super().__init__()
+        self._parent = parent
+        self.cancelled = parent.cancelled
+        self.findings: list[Finding] = []
+        self.server_start = 0.0  # the seconds that it waited for a server to start
+        self.answers: AnswerCounts | None = None  # as the server counted them
+
+    def on_stage(self, name: str, total_bytes: int) -> None:
+        self._parent.on_stage(name, total_bytes)
+
+    def on_bytes(self, count: int) -> None:
+        self._parent.on_bytes(count)
+
+    def on_note(self, message: str) -> None:
+        self._parent.on_note(message)
+
+    def on_warning(self, message: str) -> None:
+        self._parent.on_warning(message)
+
+    def on_finding(self, finding: Finding) -> None:
+        self.findings.append(finding)
 
 
 @dataclass(frozen=True)
@@ -50,7 +80,7 @@ class CacheProvider:
     def prepare(self, operation: Operation) -> Iterator[Prepared]:
         with leased_entry(operation, loaded_next=True) as entry:
             if not (result := execute(operation, entry)).cached:
-                self._owned.add(operation.key)
+                self._owned.add(result.manifest["key"])
 
             def in_use(slot: Mapping[str, str]) -> AbstractContextManager[Mapping[str, str]]:
                 # The evaluation before may have edited this folder, or a shard that it shares with its own.

@@ -1,6 +1,7 @@
 """A sweep's checkpoints as swaps into running servers: its own for --serve, or the one of --url."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from peft_materialize.serve.vllm.launcher.dry_run import check_before_start
 from peft_materialize.serve.vllm.launcher.installation import check_vllm
 from peft_materialize.serve.vllm.launcher.server import Launch, Server
 
-from .provider import CacheProvider, Prepared
+from .provider import CacheProvider, Prepared, RowProgress
 
 Slot = Mapping[str, str]
 _FAILED_STARTS = 2  # with no success before them, the fault is not the checkpoints'
@@ -66,7 +67,7 @@ class _Swapping(CacheProvider):
             traffic = after.traffic.since(before.traffic)
             findings += traffic.findings()
             counts = AnswerCounts(traffic.answers, traffic.empty, traffic.cut_off, traffic.token_limit)
-            operation.progress.answers = counts if counts.total else None  # type: ignore[attr-defined]
+            _report_of(operation).answers = counts if counts.total else None
         _pass_gate(findings, operation)
 
 
@@ -125,7 +126,11 @@ class ServerProvider(_Swapping):
     def _in_use(self, operation: Operation, slot: Slot) -> Iterator[Mapping[str, str]]:
         pooled = self._take_free(slot)
         try:
-            status = self._swap_in(pooled, operation) or self._start(pooled, operation)
+            status = self._swap_in(pooled, operation)
+            if not status:
+                began = time.monotonic()
+                status = self._start(pooled, operation)
+                _report_of(operation).server_start = time.monotonic() - began
             assert pooled.server
             with self._confirmed(pooled.server.client, status, operation) as values:
                 yield values
@@ -173,6 +178,11 @@ class ServerProvider(_Swapping):
         for pooled in self._pool:
             _stop(pooled)
         super().close()
+
+
+def _report_of(operation: Operation) -> RowProgress:
+    assert isinstance(operation.progress, RowProgress)
+    return operation.progress
 
 
 def _stop(pooled: _PooledServer) -> None:

@@ -6,18 +6,18 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from peft_materialize.common.processes.process_tree import hurry_all
 from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.job import Job
-from peft_materialize.evaluate.results.outcome import Outcome
+from peft_materialize.evaluate.attempts.job import Answer, Job
 
 Jobs = Iterable[Job | None]  # None: no job is ready, but more may come
-Done = Callable[[Job, list[Outcome]], None]
+Done = Callable[[Job, list[Answer]], None]
 
 
 class JobThreads:
     """Leaving the block waits for every job. After an error or Ctrl-C, it cancels them first."""
 
     def __init__(self, count: int, progress: Progress) -> None:
-        self._pool, self._progress = ThreadPoolExecutor(count), progress
+        self._pool = ThreadPoolExecutor(count)
+        self._progress = progress
         self._room = threading.Semaphore(count)
         self._running: set[Future[None]] = set()
 
@@ -60,5 +60,6 @@ class JobThreads:
 
     def start(self, work: Callable[[], None]) -> None:
         self._room.acquire()
-        self._running.add(future := self._pool.submit(work))
+        future = self._pool.submit(work)
+        self._running.add(future)
         future.add_done_callback(lambda _: self._room.release())

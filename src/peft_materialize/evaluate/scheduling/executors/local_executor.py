@@ -3,68 +3,99 @@
 import math
 import os
 import queue
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.attempt import Attempt
-from peft_materialize.evaluate.attempts.models.provider import Provider
+from peft_materialize.evaluate.attempts.row_run import RowRun
+from peft_materialize.evaluate.inputs.reader import InputReader
 
 from .job_threads import Done, Jobs, JobThreads
+from .machines import MachinePlan, open_machine
+
+Slot = dict[str, str]  # the environment of one of the evaluations that may run at once
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus(ask_torch: bool) -> list[str]:
-    if ask_torch and "CUDA_VISIBLE_DEVICES" not in os.environ:
+    if ask_torch and _VISIBLE not in os.environ:
         import torch
 
         return list(map(str, range(torch.cuda.device_count())))
-    return [gpu.strip() for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.strip()]
+    return [gpu.strip() for gpu in os.environ.get(_VISIBLE, "").split(",") if gpu.strip()]
 
 
-def gpu_slots(jobs: int, for_servers: bool = False, each: float | None = None) -> list[dict[str, str]]:
-    """The environment of each evaluation that may run at once. Without `each`, a lone one keeps all the GPUs."""
+def gpu_slots(jobs: int, each: float | None = None) -> list[Slot]:
+    """Give each job `each` GPUs. By default a lone job keeps them all, and several jobs get one each."""
     if each == 0:
-        return [{"CUDA_VISIBLE_DEVICES": ""}] * jobs
-    gpus = visible_gpus(ask_torch=bool(each) or (for_servers and jobs > 1))  # each vLLM would fill the first
+        return [{_VISIBLE: ""}] * jobs
+    gpus = visible_gpus(ask_torch=bool(each) or jobs > 1)
     if each is None and (jobs == 1 or not gpus):
         return [{}] * jobs
-    if (each := each or 1) > 1 and each != int(each):
+    if each is None and _VISIBLE not in os.environ:  # the user has set no limit, so more jobs than GPUs share them
+        return [{_VISIBLE: gpus[job % len(gpus)]} for job in range(jobs)]
+    each = each or 1
+    if each > 1 and each != int(each):
         raise MaterializeError(f"--num-gpus: {each:g} is not valid", "give a whole number, or a share of one GPU")
-    size, sharing = max(1, int(each)), max(1, int(1 / each))
-    if (needed := math.ceil(jobs / sharing) * size) > len(gpus):
+    gpus_per_job = max(1, int(each))
+    jobs_per_gpu = max(1, int(1 / each))
+    needed = math.ceil(jobs / jobs_per_gpu) * gpus_per_job
+    if needed > len(gpus):
+        source = f"{_VISIBLE} lists" if _VISIBLE in os.environ else "this machine has"
         raise MaterializeError(
-            f"--jobs {jobs} with {each:g} GPU each needs {needed}, and CUDA_VISIBLE_DEVICES lists {len(gpus)}",
+            f"--jobs {jobs} with {each:g} GPU each needs {needed}, and {source} {len(gpus)}",
             "lower --jobs or --num-gpus",
         )
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[job // sharing * size :][:size])} for job in range(jobs)]
+    firsts = [job // jobs_per_gpu * gpus_per_job for job in range(jobs)]
+    return [{_VISIBLE: ",".join(gpus[first : first + gpus_per_job])} for first in firsts]
 
 
-def run_locally(jobs: Jobs, slots: list[dict[str, str]], provider: Provider, done: Done, progress: Progress) -> None:
-    free: queue.Queue[dict[str, str]] = queue.Queue()
+def gpu_share(slots: Sequence[Slot], each: float | None = None) -> float:
+    """Return the part of a GPU that a job may fill."""
+    if not slots[0].get(_VISIBLE):
+        return 1.0
+    return min(each or 1, 1 / max(map(slots.count, slots)))
+
+
+def run_locally(
+    jobs: Jobs,
+    at_once: int,
+    gpus: float | None,
+    plan: MachinePlan,
+    readers: dict[str | None, InputReader],
+    done: Done,
+    progress: Progress,
+) -> None:
+    """`readers` have read the inputs before, and so need not hash them again."""
+    slots = gpu_slots(at_once, gpus)
+    machine = open_machine(plan, slots, gpu_share(slots, gpus))
+    machine.readers.update(readers)
+    free: queue.Queue[Slot] = queue.Queue()
     for slot in slots:
         free.put(slot)
 
-    def finish(attempt: Attempt) -> None:
-        attempt.finish()
-        done(attempt.job, attempt.outcomes)
+    def finish(run: RowRun) -> None:
+        run.finish()
+        done(run.job, run.answers)
 
-    def evaluate(attempt: Attempt, slot: dict[str, str]) -> None:
+    def evaluate(run: RowRun, slot: Slot) -> None:
         try:
-            attempt.evaluate(slot)
+            run.evaluate(slot)
         finally:
             free.put(slot)
-            finish(attempt)
+            finish(run)
 
-    with closing(provider), JobThreads(len(slots) + 1, progress) as threads:
+    with closing(machine), JobThreads(len(slots) + 1, progress) as threads:
         for job in threads.when_there_is_room(jobs):
-            attempt = Attempt(job, provider, progress)
+            run = RowRun(job, machine, progress)
             try:
-                turn = free.get() if attempt.prepare() else None
+                turn = free.get() if run.prepare() else None
             except BaseException:
-                attempt.finish()
+                run.finish()
                 raise
             if turn is None:
-                finish(attempt)
+                finish(run)
             else:
-                threads.start(partial(evaluate, attempt, turn))
+                threads.start(partial(evaluate, run, turn))

@@ -1,4 +1,4 @@
-"""The actors that evaluate on Ray. Each keeps its GPUs, and with --serve its server, from one job to the next."""
+"""The actors that evaluate on Ray. Each keeps its GPUs, its warm harness and its server from one job to the next."""
 
 import threading
 import time
@@ -7,57 +7,68 @@ from contextlib import contextmanager
 from typing import Any
 
 from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.attempt import Attempt
-from peft_materialize.evaluate.attempts.job import Job
-from peft_materialize.evaluate.attempts.models.provider import CacheProvider
-from peft_materialize.evaluate.attempts.models.served import ServerPlan, ServerProvider
-from peft_materialize.evaluate.results.outcome import Outcome
+from peft_materialize.evaluate.attempts.job import Answer, Job
+from peft_materialize.evaluate.attempts.row_run import RowRun
+
+from .machines import MachinePlan, open_machine
 
 _CLOSING_SECONDS = 60
 _IDLE_SECONDS = 60
 Pending = tuple[Any, Callable[[], object]]  # a remote call, and how to cancel it
 
 
-class _KeptWarnings(Progress):
+class _KeptMessages(Progress):
+    """What an actor has to say, for the driver to show."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.messages: list[str] = []
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+
+    def on_note(self, message: str) -> None:
+        self.notes.append(message)
 
     def on_warning(self, message: str) -> None:
-        self.messages.append(message)
+        self.warnings.append(message)
 
 
 class EvaluationActor:
-    def __init__(self, plan: ServerPlan | None, number: int) -> None:
-        self._provider, self._progress = ServerProvider(plan, number) if plan else CacheProvider(), _KeptWarnings()
+    def __init__(self, plan: MachinePlan, gpus: float, number: int) -> None:
+        self._machine = open_machine(plan, [{}], gpus, number)  # Ray has set CUDA_VISIBLE_DEVICES
+        self._progress = _KeptMessages()
 
-    def evaluate(self, job: Job) -> tuple[list[Outcome], list[str]]:
-        self._progress.messages = []
-        attempt = Attempt(job, self._provider, self._progress)
+    def evaluate(self, job: Job) -> tuple[list[Answer], list[str], list[str]]:
+        """Return the job's answers, its notes and its warnings."""
+        self._progress.notes = []
+        self._progress.warnings = []
+        run = RowRun(job, self._machine, self._progress)
         try:
-            if attempt.prepare():
-                attempt.evaluate({})  # Ray has set CUDA_VISIBLE_DEVICES
+            if run.prepare():
+                run.evaluate({})
         finally:
-            attempt.finish()
-        return attempt.outcomes, self._progress.messages
+            run.finish()
+        return run.answers, self._progress.notes, self._progress.warnings
 
     def cancel(self) -> None:
         self._progress.cancelled.set()
 
     def close(self) -> None:
-        self._provider.close()
+        self._machine.close()
 
 
 class Actors:
     """They are created as jobs need them. A job takes the first that is free, as the cluster may hold no more."""
 
-    def __init__(self, ray: Any, plan: ServerPlan | None, gpus: float) -> None:
-        self._ray, self._plan = ray, plan
+    def __init__(self, ray: Any, plan: MachinePlan, gpus: float) -> None:
+        self._ray = ray
+        self._plan = plan
+        self._gpus = gpus
         options = dict(num_cpus=1, num_gpus=gpus, max_concurrency=2, scheduling_strategy="SPREAD")
         self._class = ray.remote(**options)(EvaluationActor)
         self._all: dict[int, Any] = {}
         self._free: dict[Any, int] = {}  # a call that ends when the actor is ready -> its number
-        self._wanted, self._last_used = 0, time.monotonic()
+        self._wanted = 0
+        self._last_used = time.monotonic()
         self._lock = threading.Lock()
 
     def _release(self, number: int) -> None:
@@ -69,7 +80,7 @@ class Actors:
             with self._lock:
                 if len(self._all) < self._wanted:
                     number = min(set(range(1, self._wanted + 1)) - self._all.keys())
-                    self._all[number] = self._class.remote(self._plan, number)
+                    self._all[number] = self._class.remote(self._plan, self._gpus, number)
                     self._release(number)
                 if self._free and (ready := self._ray.wait(list(self._free), timeout=0)[0]):
                     return self._free.pop(ready[0])
@@ -81,7 +92,8 @@ class Actors:
         with self._lock:
             self._wanted += 1
         try:
-            actor = self._all[number := self._take(progress)]
+            number = self._take(progress)
+            actor = self._all[number]
             try:
                 yield actor.evaluate.remote(job), actor.cancel.remote
             except self._ray.exceptions.RayError:
@@ -93,12 +105,13 @@ class Actors:
                 self._release(number)
         finally:
             with self._lock:
-                self._wanted, self._last_used = self._wanted - 1, time.monotonic()
+                self._wanted -= 1
+                self._last_used = time.monotonic()
 
     def close_if_idle(self) -> None:
         """While --watch waits for a checkpoint, the GPUs go back to the cluster. A server is worth keeping."""
         with self._lock:
-            if not self._plan and not self._wanted and time.monotonic() - self._last_used > _IDLE_SECONDS:
+            if not self._plan.servers and not self._wanted and time.monotonic() - self._last_used > _IDLE_SECONDS:
                 self.close()
 
     def close(self) -> None:

@@ -1,21 +1,20 @@
 """Evaluating on a Ray cluster. Each actor merges into its own node's cache, so merged weights stay off the network."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from peft_materialize.common.errors import Cancelled, EnvironmentFailure, MaterializeError, library_errors, require
 from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.job import Job
-from peft_materialize.evaluate.attempts.models.served import ServerPlan
-from peft_materialize.evaluate.results.outcome import Outcome, read_outcome, write_outcome
+from peft_materialize.evaluate.attempts.job import Answer, Job
+from peft_materialize.evaluate.attempts.row_run import RowRun
 
 from .job_threads import Done, Jobs, JobThreads
+from .machines import MachinePlan, open_machine
 from .ray_actors import Actors
 
 _TRIES = 4
@@ -71,7 +70,7 @@ def run_on_ray(
     at_once: int | None,
     address: str | None,
     gpus: float | None,
-    servers: ServerPlan | None,
+    plan: MachinePlan,
     done: Done,
     progress: Progress,
 ) -> None:
@@ -79,9 +78,10 @@ def run_on_ray(
     with ExitStack() as stack:
         _connect(ray, address, stack)
         gpus, fitting = _resources(ray, gpus, progress)
-        actors = stack.enter_context(closing(Actors(ray, servers, gpus)))
+        actors = stack.enter_context(closing(Actors(ray, plan, gpus)))
+        said: set[str] = set()  # each actor would repeat a note about the command
 
-        def outcomes_of(job: Job) -> list[Outcome]:
+        def answers_to(job: Job) -> list[Answer]:
             progress.advance()
             with actors.running(job, progress) as (pending, cancel):
                 while not ray.wait([pending], timeout=0.2)[0]:
@@ -89,23 +89,27 @@ def run_on_ray(
                         cancel()
                         ray.wait([pending], timeout=30)  # it ends its command and frees its model
                         raise Cancelled
-                outcomes, warnings = ray.get(pending)
+                answers, notes, warnings = ray.get(pending)
+            for note in notes:
+                if note not in said:
+                    said.add(note)
+                    progress.on_note(note)
             for warning in warnings:
                 progress.on_warning(warning)
-            return list(outcomes)
+            return list(answers)
 
         def follow(job: Job) -> None:
             # The tries are counted here, since Ray would repeat for ever a job that runs out of memory.
             for tries in range(1, _TRIES + 1):
                 try:
-                    outcomes = outcomes_of(job)
+                    answers = answers_to(job)
                 except Cancelled:
                     return
                 except ray.exceptions.RayError as error:
                     if tries < _TRIES and not isinstance(error, ray.exceptions.RayTaskError):
                         continue
-                    outcomes = _given_up(job, ray, error, tries)
-                done(job, outcomes)
+                    answers = _given_up(job, plan, _cause(ray, error), tries, progress)
+                done(job, answers)
                 return
 
         def tended() -> Iterator[Job | None]:
@@ -118,16 +122,16 @@ def run_on_ray(
                 threads.start(partial(follow, job))
 
 
-def _given_up(job: Job, ray: Any, error: Exception, tries: int) -> list[Outcome]:
-    """What had finished before stays as it is on disk."""
-    out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
-    cause = "its node ran out of memory" if out_of_memory else str(error).strip().splitlines()[-1]
-    failure, outcomes = {"status": "failed", "error": f"Ray gave up on it after try {tries}: {cause}"}, []
-    for evaluation in job.evaluations:
-        outcomes.append(replace(job.new_outcome(evaluation), **failure))
-        with suppress(OSError, MaterializeError):
-            stored = read_outcome(folder := job.folder_of(evaluation).path)
-            if not stored or stored.status == "running":
-                folder.mkdir(parents=True, exist_ok=True)
-                write_outcome(folder, replace(stored or outcomes[-1], **failure))
-    return outcomes
+def _cause(ray: Any, error: Exception) -> str:
+    if isinstance(error, ray.exceptions.OutOfMemoryError):
+        return "its node ran out of memory"
+    return str(error).strip().splitlines()[-1]
+
+
+def _given_up(job: Job, plan: MachinePlan, cause: str, tries: int, progress: Progress) -> list[Answer]:
+    """Record the failure from the driver, since no worker is left to do it."""
+    here = dataclasses.replace(plan, servers=None, keeps_warm=False)
+    run = RowRun(job, open_machine(here, [{}], 1), progress)
+    run.give_up(MaterializeError(f"Ray gave up on it after try {tries}: {cause}"))
+    run.finish()
+    return run.answers
