@@ -77,7 +77,8 @@ def test_a_script_that_is_edited_during_every_row_is_no_output(project):
      'mkdir -p "$2/runs/$(date +%N)/a" && date > "$(ls -d "$2"/runs/*/a | tail -1)/$(date +%N).csv"'],
 )  # fmt: skip
 def test_the_commands_own_logs_redo_nothing_and_hide_no_edit(project, logging):
-    (project.tasks / "history").write_text("of other sweeps")
+    if "history" in logging:
+        (project.tasks / "history").write_text("of other sweeps")
     project.meanwhile(logging)
     assert project.sweep("--strict") == (0, [1, 2, 3])
     assert project.sweep("--strict") == (0, [])

@@ -13,7 +13,7 @@ from support.cases import edit_tensors, read_json
 
 from peft_materialize import MaterializeError, compare
 from peft_materialize.common.options.places import Url
-from peft_materialize.evaluate.runs.checkpoints import Selection, choose, find_checkpoints
+from peft_materialize.evaluate.runs.checkpoints import Selection, choose, find_checkpoints, run_folder
 
 KEEP = ["sh", "-c", """cp -RL "$0" "$1/model"; echo '{"acc": 1}' > "$1/metrics.json" """, "{model}", "{results}"]
 
@@ -38,11 +38,32 @@ def found_in(run):
         (["weights/step_5", "checkpoints/step_5", "rollouts/step_6"], [(5, "step_5")]),  # prime-rl
         (["global_step_5/policy", "global_step_5_evals"], [(5, "global_step_5")]),  # SkyRL
         (["sampler_weights/000020"], [(20, "000020")]),  # Tinker
+        (["ckpt_20", "ckpt_3", "tmp_ckpt_40", "best"], [(3, "ckpt_3"), (20, "ckpt_20")]),
+        (["iter_0000010", "iter_0000002"], [(2, "iter_0000002"), (10, "iter_0000010")]),
+        (["50000", "100000"], [(50000, "50000"), (100000, "100000")]),
+        (["step9-loss0.52", "e10-loss0.31"], [(9, "step9-loss0.52"), (10, "e10-loss0.31")]),
     ],
 )
 def test_the_step_comes_from_the_name(tmp_path, folders, expected):
     lay_out(tmp_path, *folders)
     assert found_in(tmp_path) == expected
+
+
+def test_a_numbered_folder_without_weights_is_no_checkpoint_and_deepspeeds_state_makes_no_run(tmp_path):
+    lay_out(tmp_path, "save5")
+    (tmp_path / "save5" / "global_step5").mkdir(), (tmp_path / "logs2").mkdir()
+    assert found_in(tmp_path) == [(5, "save5")]
+
+
+@pytest.mark.parametrize("holder", ["", "Qwen3-8B/"])
+def test_a_folder_that_holds_runs_stands_for_its_only_one_or_lists_them(tmp_path, holder):
+    lay_out(tmp_path, f"{holder}v0-20260101-120000/checkpoint-5")
+    (tmp_path / holder / "v0-20260101-120000" / "adapter_model.safetensors").touch()  # the final save
+    (tmp_path / "results" / "checkpoint-5").mkdir(parents=True)
+    assert run_folder(tmp_path) == tmp_path / holder / "v0-20260101-120000"
+    lay_out(tmp_path, f"{holder}v1-20260102-120000/checkpoint-5")
+    with pytest.raises(MaterializeError, match=r"2 runs: .*v0-.* and .*v1-"):
+        run_folder(tmp_path)
 
 
 def test_tinkers_list_names_its_downloads(tmp_path):
@@ -67,6 +88,7 @@ def test_a_folder_with_brackets_in_its_name_is_no_glob(tmp_path):
 
 def test_a_run_of_megatrons_is_refused_with_its_converter(tmp_path):
     (tmp_path / "iter_0000100").mkdir()
+    (tmp_path / "iter_0000100" / "common.pt").touch()
     with pytest.raises(MaterializeError, match="Megatron Bridge"):
         choose(tmp_path, Selection(()))
 

@@ -2,10 +2,12 @@
 
 import json
 import sys
+import time
 from collections import Counter
 
 import pytest
-from support.runs import codes
+from support.cases import read_json
+from support.runs import codes, write_scores
 
 from peft_materialize import MaterializeError, compare, sweep
 
@@ -47,9 +49,6 @@ class Harness:
         }
         return sweep(self.run.case.base, self.run.folder, self.run.results, evaluations, target="new", **flags)
 
-    def rows_scored_on(self, task):
-        return {name for name, scored, _ in self.scored if scored == task}
-
 
 @pytest.mark.parametrize("jobs", [1, 3])
 def test_a_race_finds_the_best_on_few_items_and_a_later_sweep_completes_the_rest(run, jobs):
@@ -64,11 +63,50 @@ def test_a_race_finds_the_best_on_few_items_and_a_later_sweep_completes_the_rest
     assert set(harness.scored.values()) == {1}
 
 
-def test_guards_are_for_finalists_and_the_next_in_line_gets_its_turn(run):
-    harness = Harness(run, harmful=7)
-    pick = harness.sweep(race=True, guard="old").pick
-    assert (pick.name, [one.name for one in pick.excluded]) == ("checkpoint-6", ["checkpoint-7", "checkpoint-8"])
-    assert harness.rows_scored_on("old") == {"base", "checkpoint-6", "checkpoint-7", "checkpoint-8"}
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_clear_violators_are_dropped_in_the_first_round(run, jobs):
+    harness = Harness(run, harmful=5)
+    assert harness.sweep(race=True, guard="old", jobs=jobs).pick.name == "checkpoint-4"
+    assert sum(name == "checkpoint-8" for name, _, _ in harness.scored) < 0.4 * COUNT
+    assert set(harness.scored.values()) == {1}
+
+
+def test_a_guard_that_is_no_mean_of_samples_is_scored_whole_for_the_finalists(run):
+    def translate(job):
+        step, items = int(job.name.partition("-")[2] or 0), job.items or range(COUNT)
+        samples = [{"id": item, "acc": item < 50 + 15 * step} for item in items]
+        write_scores(job.results, {"samples.jsonl": samples, "metrics.json": {"bleu": 10 if step == 4 else 30}})
+
+    result = sweep(
+        run.case.base, run.save(1, 2, 3, 4).folder, run.results, translate, race=True, target="acc", guard="bleu=1"
+    )
+    assert (result.pick.name, [guard.name for guard in result.pick.excluded]) == ("checkpoint-3", ["checkpoint-4"])
+
+
+def slow(start, item):
+    def evaluate(job):
+        step, items = int(job.name.partition("-")[2] or 0), job.items or range(COUNT)
+        time.sleep(start + item * len(items))
+        return [{"id": item, "acc": item < 50 + 15 * step} for item in items]
+
+    return evaluate
+
+
+@pytest.mark.parametrize("start, item, races", [(0.3, 0, False), (0, 0.02, True)])
+def test_race_auto_races_only_if_that_saves_time(run, caplog, start, item, races):
+    caplog.set_level("INFO", "peft_materialize")
+    result = sweep(
+        run.case.base, run.save(*range(1, 9)).folder, run.results, slow(start, item), race="auto", target="acc"
+    )
+    assert result.pick.name == "checkpoint-8"
+    assert any(row.status == "dropped" for row in result.rows) == races
+    assert ("scores every row in full" in caplog.text) != races
+    assert len(read_json(run.results / ".memory.json")["race_plans"]) == 1
+
+
+def test_race_auto_scores_everything_if_there_are_no_samples(run):
+    result = sweep(run.case.base, run.save(1, 2).folder, run.results, lambda job: {"acc": 1}, race="auto", target="acc")
+    assert [row.status for row in result.rows] == ["ok"] * 3
 
 
 def test_a_race_resumes_and_scores_no_item_twice(run):

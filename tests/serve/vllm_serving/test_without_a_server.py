@@ -159,7 +159,7 @@ def test_a_cache_of_lm_eval_must_be_the_rows_own(tmp_path, monkeypatch, command,
 def test_servers_get_a_gpu_each_without_a_list_of_them(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    assert gpu_slots(2, for_servers=True) == [{"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1"}]
+    assert gpu_slots(2) == [{"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1"}]
 
 
 @pytest.mark.parametrize(

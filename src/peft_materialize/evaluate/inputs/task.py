@@ -16,6 +16,7 @@ from peft_materialize.common.files.digests import LocalFile, sha256_of
 from .named_paths import with_real_paths
 
 _LONGEST_QUOTE = 60
+_HEADER_BYTES = 64  # a compiled program has a zero among them
 
 
 class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,7 +43,7 @@ def command_task(command: Sequence[str]) -> Task:
     with suppress(OSError, MaterializeError):  # it may be executable, and not readable
         if program:
             file = LocalFile(Path(program))
-            if file.read(0, min(2, file.size)) == b"#!":
+            if b"\0" not in file.read(0, min(_HEADER_BYTES, file.size)):
                 script = os.path.realpath(program)
             else:
                 file.recall_digest()

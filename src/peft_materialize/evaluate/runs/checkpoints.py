@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,21 @@ from peft_materialize.common.locations.locate import folder_at
 from peft_materialize.common.locations.location import Subfolder, natural_order
 from peft_materialize.common.options.places import Place
 from peft_materialize.common.progress import Progress
+from peft_materialize.evaluate.results.names import listed as listed_names
 from peft_materialize.evaluate.results.names import short_names
 from peft_materialize.merge.inputs.inventory import kind_of
 from peft_materialize.merge.inputs.sharded import refuse_megatron
-from peft_materialize.merge.inputs.trainers import STEP_NAMES, TRAINERS, listed_steps, step_of
+from peft_materialize.merge.inputs.trainers import RUN_FOLDERS, STEP_NAMES, listed_steps, step_of
 
 TRAINER_STATE = "trainer_state.json"
-_RUN_FOLDERS = ("", *(name for trainer in TRAINERS for name in trainer.run_folders))
+_RUN_FOLDERS = ("", *RUN_FOLDERS)
 _WILDCARD = re.compile(r"[*?\[]")
 _WEIGHTS_FILE = ".safetensors"
+_NAMED_STEP = re.compile(r"(?i:step|iter(?:ation)?|ckpt|checkpoint)s?[-_=]?([0-9]{1,18})")
+_WHOLE_NUMBER = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]{1,18}(?!\.?[0-9])")  # and so no part of a loss such as 0.52
+_UNFINISHED = re.compile(r"^\.|(?<![a-z])te?mp(?![a-z])")
+_DEEPSPEED_STATE = re.compile(r"global_step\d+")
+_RUN_DEPTH = 2  # ms-swift's default is output/MODEL/vN-DATE
 
 
 @dataclass(frozen=True, order=True)
@@ -66,26 +72,67 @@ def _holds_weights(folder: Subfolder) -> bool:
         return True
 
 
+def _number_in(name: str) -> int | None:
+    """Return the step in a name that no trainer is known to give: the number after a word for it, or else the last."""
+    numbers = _NAMED_STEP.findall(name) or _WHOLE_NUMBER.findall(name)
+    return int(numbers[-1]) if numbers else None
+
+
 def checkpoint_at(run: Place, relative: str, step: int | None = None) -> Checkpoint:
     """`relative` is its path below the run's folder. `step` is for one whose name has no number."""
     top, patterns = split_glob(run)
     parts = relative.split("/")
-    chosen = [at for at, pattern in enumerate(patterns) if _WILDCARD.search(pattern)] or [len(parts) - 1]
-    own = [parts[at] for at in chosen]
-    steps = [found for part in own if (found := step_of(part)) is not None]
-    steps = steps or [int(digits) for part in own for digits in re.findall(r"[0-9]{1,18}", part)] or [step or 0]
+    places = [place for place, pattern in enumerate(patterns) if _WILDCARD.search(pattern)] or [len(parts) - 1]
+    own = [parts[place] for place in places]
+    steps = [found for found in map(step_of, own) if found is not None]
+    steps = steps or [found for found in map(_number_in, own) if found is not None] or [step or 0]
     name = "--".join(own).removesuffix(_WEIGHTS_FILE)
-    return Checkpoint(steps[-1], name, top / relative, run, "/".join(parts[chosen[-1] + 1 :]))
+    return Checkpoint(steps[-1], name, top / relative, run, "/".join(parts[places[-1] + 1 :]))
 
 
-def _by_name(run: Place, root: Subfolder) -> list[Checkpoint]:
-    """Those of the first pattern that the run has, since an epoch is no step."""
-    listed = listed_steps(root)
+def _shape(name: str) -> str:
+    return re.sub("[0-9]+", "0", name)
+
+
+def _names_of_trainers(root: Subfolder, listed: Collection[str] = ()) -> list[str]:
+    """Return the checkpoints that a known trainer has named. The first pattern counts, since an epoch is no step."""
     for holder in _RUN_FOLDERS:
         entries = _entries(root / holder)
         matches = ([name for name in entries if pattern.fullmatch(name)] for pattern in STEP_NAMES)
-        if names := [name for name in entries if name in listed] or next(filter(None, matches), []):
-            return [checkpoint_at(run, f"{holder}/{name}".lstrip("/"), listed.get(name)) for name in names]
+        names = [name for name in entries if name in listed] or next(filter(None, matches), [])
+        if names:
+            # A pattern may ask for a number of digits that only some of the steps have.
+            shapes = set(map(_shape, names))
+            alike = [name for name in set(entries) - set(names) if _shape(name) in shapes]
+            names += [name for name in alike if _holds_weights(root / holder / name)]
+            return [f"{holder}/{name}".lstrip("/") for name in names]
+    return []
+
+
+def _is_checkpoint(folder: Subfolder) -> bool:
+    """Whether a numbered folder holds weights, and is no run. DeepSpeed keeps a global_stepN inside a checkpoint."""
+    if any(not _DEEPSPEED_STATE.fullmatch(name) for name in _names_of_trainers(folder)):
+        return False
+    try:
+        refuse_megatron(folder)
+    except MaterializeError:
+        return False
+    return _holds_weights(folder)
+
+
+def _by_name(run: Place, root: Subfolder) -> list[Checkpoint]:
+    """Return those that a known trainer has named, or else every numbered folder that holds weights."""
+    listed = listed_steps(root)
+    if names := _names_of_trainers(root, listed):
+        return [checkpoint_at(run, name, listed.get(name.rpartition("/")[2])) for name in names]
+    for holder in _RUN_FOLDERS:
+        numbered = [name for name in _entries(root / holder) if _number_in(name) is not None]
+        names = [name for name in numbered if not _UNFINISHED.search(name) and not name.endswith(_WEIGHTS_FILE)]
+        found = [
+            checkpoint_at(run, f"{holder}/{name}".lstrip("/")) for name in names if _is_checkpoint(root / holder / name)
+        ]
+        if found:
+            return _without_links(found)
     return []
 
 
@@ -99,24 +146,30 @@ def _matches(folder: Subfolder, patterns: list[str]) -> Iterator[Subfolder]:
 
 
 def _without_links(found: list[Checkpoint]) -> list[Checkpoint]:
-    """Such as LATEST, which stands for another of them."""
+    """Leave out a link, such as LATEST, that stands for another of them."""
+
+    def is_second_name(checkpoint: Checkpoint) -> tuple[bool, bool]:
+        return isinstance(checkpoint.folder, Path) and checkpoint.folder.is_symlink(), checkpoint.step < 0
+
     distinct: dict[str, Checkpoint] = {}
-    for one in sorted(found, key=lambda one: (isinstance(one.folder, Path) and one.folder.is_symlink(), one.step < 0)):
-        distinct.setdefault(os.path.realpath(one.path) if isinstance(one.path, Path) else str(one.path), one)
+    for checkpoint in sorted(found, key=is_second_name):
+        path = checkpoint.path
+        distinct.setdefault(os.path.realpath(path) if isinstance(path, Path) else str(path), checkpoint)
     return list(distinct.values())
 
 
 def _by_glob(run: Place, root: Subfolder, patterns: list[str]) -> list[Checkpoint]:
-    """One with no number, such as `final`, comes after the last step."""
+    """Return the glob's matches. One with no number, such as `final`, comes after the last step."""
     found = []
     for match in _matches(root, patterns):
-        one = checkpoint_at(run, match.name, -1)
-        if step_of(one.folder.name) is not None or _holds_weights(match):
-            found.append(one)
+        checkpoint = checkpoint_at(run, match.name, -1)
+        if step_of(checkpoint.folder.name) is not None or _holds_weights(match):
+            found.append(checkpoint)
     found = _without_links(found)
-    after = max((one.step for one in found), default=-1) + 1
-    unnumbered = enumerate((one for one in found if one.step < 0), after)
-    return [one for one in found if one.step >= 0] + [replace(one, step=step) for step, one in unnumbered]
+    numbered = [checkpoint for checkpoint in found if checkpoint.step >= 0]
+    unnumbered = [checkpoint for checkpoint in found if checkpoint.step < 0]
+    after = max((checkpoint.step for checkpoint in numbered), default=-1) + 1
+    return numbered + [replace(checkpoint, step=step) for step, checkpoint in enumerate(unnumbered, after)]
 
 
 def find_checkpoints(run: Place, progress: Progress | None = None) -> list[Checkpoint]:
@@ -126,8 +179,36 @@ def find_checkpoints(run: Place, progress: Progress | None = None) -> list[Check
     return sorted(_by_glob(run, root, patterns) if patterns else _by_name(run, root))
 
 
-def run_folder(run: Place) -> Place:
-    return run
+def _runs_below(folder: Place, depth: int) -> list[Place]:
+    runs = []
+    for name in sorted(_entries(Subfolder(folder_at(folder, Progress()))), key=natural_order):
+        if (
+            name.startswith(".")
+            or name.endswith(_WEIGHTS_FILE)
+            or (_WILDCARD.search(name) and not isinstance(folder, Path))
+        ):
+            continue
+        if any(
+            _holds_weights(Subfolder(folder_at(found.path, Progress()))) for found in find_checkpoints(folder / name)
+        ):
+            runs.append(folder / name)
+        elif depth > 1:
+            runs += _runs_below(folder / name, depth - 1)
+    return runs
+
+
+def run_folder(given: Place) -> Place:
+    """Return the run that --checkpoints names. For a folder of runs, such as ms-swift's, that is the only one."""
+    if split_glob(given)[1] or find_checkpoints(given):
+        return given
+    runs = _runs_below(given, _RUN_DEPTH)
+    if len(runs) > 1:
+        names = listed_names([str(run).removeprefix(f"{given}/") for run in runs], 12)
+        raise MaterializeError(
+            f"{given} holds {len(runs)} runs: {names}",
+            f"pass one, as in --checkpoints {runs[-1]}, or repeat that for each",
+        )
+    return runs[0] if runs else given
 
 
 def parse_steps(value: Any, flag: str) -> tuple[range, ...]:
@@ -149,13 +230,16 @@ class Selection:
     every: int = 1
     last: int | None = None
 
+    def has_step(self, step: int) -> bool:
+        return not self.steps or any(step in steps for steps in self.steps)
+
     def pick(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-        chosen = [one for one in checkpoints if not self.steps or any(one.step in steps for steps in self.steps)]
+        chosen = [checkpoint for checkpoint in checkpoints if self.has_step(checkpoint.step)]
         return chosen[self.every - 1 :: self.every][-(self.last or 0) :]
 
     def absent_from(self, checkpoints: Iterable[Checkpoint]) -> list[int]:
         """The steps that were named one by one, and that none of them has."""
-        steps = {one.step for one in checkpoints}
+        steps = {checkpoint.step for checkpoint in checkpoints}
         return [wanted.start for wanted in self.steps if len(wanted) == 1 and wanted.start not in steps]
 
 
@@ -167,20 +251,26 @@ def _none_found(run: Place) -> MaterializeError:
     if patterns:
         return MaterializeError(f"{run} matches no checkpoint", "check the pattern, and put it in quotes")
     refuse_megatron(root)
+    if (inner := run_folder(run)) != run:  # it has appeared since --watch began
+        return MaterializeError(f"{run} holds no checkpoint of its own", f"pass the run inside it, {inner}")
     if listed := list(listed_steps(root)):
         hint = f"download each into a folder of its name there, as {run}/{listed[-1]}, with tinker checkpoint download"
         return MaterializeError(f"{run} only lists checkpoints that lie with Tinker", hint)
     return MaterializeError(
-        f"{run} holds no checkpoint-N, global_step_N, step_N, epoch_N or the like",
+        f"{run} holds no checkpoint-N, or other numbered folder with weights",
         f"pass the folder that holds them, or name them with a glob, such as '{run}/*/policy'",
     )
 
 
 def choose(run: Place, selection: Selection) -> list[Checkpoint]:
-    if not (found := find_checkpoints(run)):
+    """Return the selected checkpoints. It is an error if there are none, or if a named step is absent."""
+    found = find_checkpoints(run)
+    if not found:
         raise _none_found(run)
-    steps, absent = [one.step for one in found], selection.absent_from(found)
-    if absent or not (chosen := selection.pick(found)):
+    steps = [checkpoint.step for checkpoint in found]
+    absent = selection.absent_from(found)
+    chosen = selection.pick(found)
+    if absent or not chosen:
         raise MaterializeError(
             f"{run} has no step {absent[0]}" if absent else f"no checkpoint of {run} is selected",
             f"its steps are {', '.join(map(str, steps))}",

@@ -48,7 +48,8 @@ class Store:
     def __init__(self, results: Path, progress: Progress) -> None:
         self._progress = progress
         self._folder = results / _SECURED / new_owner()
-        self._numbers, self._reserve = itertools.count(), 0
+        self._numbers = itertools.count()
+        self._reserve = 0  # the bytes to leave free
         self._waiting: list[Secured] = []
         self._lock = threading.Lock()
         self._stop_heartbeat = start_heartbeat(lambda: self._folder)
@@ -66,26 +67,31 @@ class Store:
         return not usage.total or usage.free - size >= self._reserve  # some FUSE mounts report no size at all
 
     def secure(self, checkpoint: Checkpoint, read: Collection[InputFile]) -> Secured:
-        secured, own = Secured(checkpoint), checkpoint.folder
+        """Link or copy a checkpoint into the store. `read` are the files that its merge reads."""
+        secured = Secured(checkpoint)
+        own = checkpoint.folder
         if not isinstance(own, Path):
             return Secured(checkpoint, failure_reason="it lay in a bucket")
-        run, place = own.parent, None
+        run = own.parent
+        place = None
         try:
             place = self._new_place()
-            (mirror := place / run.name).mkdir(parents=True)
+            mirror = place / run.name
+            mirror.mkdir(parents=True)
             inside = [own / name for name in list_files(own)] or [own]
             sizes = {path: path.stat().st_size for path in inside if path.is_file()}
             self._reserve = max(self._reserve, 2 * sum(sizes.values()))
             wanted = {file.path.resolve() for file in read if isinstance(file, LocalFile)}
             for path in inside:
-                (target := mirror / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+                target = mirror / path.relative_to(run)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 if path not in sizes:
                     target.symlink_to(path.resolve())
                 elif path.resolve() in wanted or sizes[path] < _SMALL or _is_setting(path):
                     secured.is_copy |= self._link_or_copy(path.resolve(), target)
                 else:
                     target.touch()
-            checkpoints = {own, *(one.folder for one in find_checkpoints(checkpoint.run))}
+            checkpoints = {own, *(other.folder for other in find_checkpoints(checkpoint.run))}
             for path in set(run.iterdir()) - checkpoints:
                 (mirror / path.name).symlink_to(path)
             (place / _ORIGIN).symlink_to(own / checkpoint.inside)
@@ -146,7 +152,7 @@ class Store:
     def use(self, secured: Secured) -> Place:
         """Where to read it. From now on it stays until it is freed."""
         with self._lock:
-            self._waiting = [one for one in self._waiting if one is not secured]
+            self._waiting = [other for other in self._waiting if other is not secured]
             return secured.path or secured.checkpoint.path
 
     def free(self, secured: Secured) -> None:

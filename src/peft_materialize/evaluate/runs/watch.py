@@ -22,7 +22,7 @@ from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.common.progress import Progress
 from peft_materialize.merge.inputs.adapters.record import record_is_coming
 from peft_materialize.merge.inputs.scan.files_read import files_read
-from peft_materialize.merge.inputs.trainers import TRAINERS
+from peft_materialize.merge.inputs.trainers import END_MARKS, LAST_STEP_FILES
 
 from .checkpoints import TRAINER_STATE, Checkpoint, Selection, checkpoint_at, find_checkpoints, split_glob
 from .contents import is_deleted
@@ -34,9 +34,6 @@ _BUCKET_POLL_SECONDS, _BUCKET_RECHECK_SECONDS = 2.0, 60.0  # each request is pai
 # How long a checkpoint must stay unchanged: with its trainer's word that it is complete, and without.
 _QUIET_SECONDS, _QUIET_UNMARKED_SECONDS = 1.0, 15.0
 
-_END_MARKS = {name for trainer in TRAINERS for name in trainer.end_marks}
-_LAST_STEP_FILES = {trainer.last_step_file for trainer in TRAINERS}
-
 _Files = frozenset[tuple[str, object]]  # each one's name, and what tells its versions apart
 
 
@@ -44,9 +41,9 @@ def _files(checkpoint: Checkpoint, progress: Progress) -> _Files:
     """Empty once it is gone, or going."""
     if isinstance(folder := checkpoint.folder, Url):
         bucket = Bucket(folder, progress)
-        entries = bucket.files_below(folder) or {
-            n: one for n, one in bucket.entries(folder.parent).items() if n == folder.name
-        }
+        entries = bucket.files_below(folder)
+        if not entries:  # it may be a single file
+            entries = {name: entry for name, entry in bucket.entries(folder.parent).items() if name == folder.name}
         return frozenset((name, version_of(entry)) for name, entry in entries.items())
     paths = [folder / name for name in list_files(folder)] or [folder]
     try:
@@ -69,9 +66,9 @@ def _is_marked(checkpoint: Checkpoint, progress: Progress) -> bool:
     """Trainer writes trainer_state.json last, prime-rl a mark, and verl then names the step in a file of the run."""
     with suppress(OSError, ValueError, MaterializeError):
         run = folder_at(checkpoint.folder.parent, progress)
-        for file in (run.open(name) for name in run.names() if name in _LAST_STEP_FILES):
+        for file in (run.open(name) for name in run.names() if name in LAST_STEP_FILES):
             return int(file.read(0, file.size)) >= checkpoint.step
-        if _END_MARKS & {*run.child(checkpoint.folder.name).names()}:
+        if set(END_MARKS) & {*run.child(checkpoint.folder.name).names()}:
             return True
     return _trainer_state(checkpoint, progress) is not None
 
@@ -97,9 +94,15 @@ class _RunWatcher:
         take: Callable[[Secured], None],
         progress: Progress,
     ) -> None:
-        self._run, self._selection, self._recipe, self._store, self._take = run, selection, recipe, store, take
-        self._progress, self._is_remote = progress, isinstance(run, Url)
-        self._polled_at, self._is_waiting = -math.inf, True
+        self._run = run
+        self._selection = selection
+        self._recipe = recipe
+        self._store = store
+        self._take = take
+        self._progress = progress
+        self._is_remote = isinstance(run, Url)
+        self._polled_at = -math.inf
+        self._is_waiting = True
         self._seen: set[Checkpoint] = set()
         self._followed: dict[Checkpoint, _Followed] = {}
         self._marks = False  # whether this trainer marks complete checkpoints
@@ -124,7 +127,7 @@ class _RunWatcher:
         present = find_checkpoints(self._run, self._progress)
         self._seen |= set(present)
         if present:
-            self._marks = self._marks or any(_is_marked(one, self._progress) for one in present)
+            self._marks = self._marks or any(_is_marked(checkpoint, self._progress) for checkpoint in present)
             self._first_step = present[-1].step if self._first_step is None else self._first_step
             if self._state.get("step") != present[-1].step and (state := _trainer_state(present[-1], self._progress)):
                 self._state = {name: state.get(name) for name in ("max_steps", "save_steps")}
@@ -132,11 +135,13 @@ class _RunWatcher:
                 self._seen |= self._missed(present[-1])
         newest = max(self._seen, default=None)
         chosen = self._selection.pick(sorted(self._seen))
-        return any([self._follow(one, one != newest, timed_out) for one in chosen])  # noqa: C419 (each is looked at)
+        waiting = [self._follow(checkpoint, checkpoint != newest, timed_out) for checkpoint in chosen]
+        return any(waiting)
 
     def _missed(self, latest: Checkpoint) -> set[Checkpoint]:
         """Those that came and went unseen, as while the sweep was suspended."""
-        stride, steps = self._state["save_steps"], sorted(one.step for one in self._seen)
+        stride = self._state["save_steps"]
+        steps = sorted(checkpoint.step for checkpoint in self._seen)
         # Trainer states save_steps even when it saves by the epoch, so the run must show that stride too.
         if type(stride) is not int or stride not in (
             after - before for before, after in itertools.pairwise([0, *steps])
@@ -165,7 +170,9 @@ class _RunWatcher:
         ]
 
     def _follow(self, checkpoint: Checkpoint, has_successor: bool, timed_out: bool) -> bool:
-        now, followed = time.monotonic(), self._followed.get(checkpoint)
+        """Look at one checkpoint, and take it if it is complete. Return whether it is still to be taken."""
+        now = time.monotonic()
+        followed = self._followed.get(checkpoint)
         recheck = _BUCKET_RECHECK_SECONDS if self._is_remote else _RECHECK_SECONDS
         if followed and followed.taken_at and now - followed.taken_at < recheck:
             return False
@@ -187,7 +194,9 @@ class _RunWatcher:
         is_due = may_be_complete and not followed.secured and files == followed.files
         if is_due and (read := files_read(checkpoint.path, self._recipe)):
             followed.secured = self._store.secure(checkpoint, read)
-        quiet, readable, is_gone = now - followed.since, bool(followed.secured), is_deleted(checkpoint.path)
+        quiet = now - followed.since
+        readable = bool(followed.secured)
+        is_gone = is_deleted(checkpoint.path)
         if is_gone or (readable and (marked or (not self._marks and (has_successor or timed_out)))):
             ready = quiet >= _QUIET_SECONDS
         else:  # a broken one that nobody is writing any more is taken too, and fails with its cause
@@ -214,8 +223,8 @@ def watching(
     of_polling = Progress()  # cancelling it also ends a request that hangs
     stop = of_polling.cancelled
     watchers = [_RunWatcher(run, selection, recipe, store, taken.put, of_polling) for run in runs]
-    for secured in sorted(store.adopt(runs), key=lambda one: one.checkpoint):
-        if not selection.steps or any(secured.checkpoint.step in steps for steps in selection.steps):
+    for secured in sorted(store.adopt(runs), key=lambda secured: secured.checkpoint):
+        if selection.has_step(secured.checkpoint.step):
             taken.put(secured)
 
     def poll() -> None:
@@ -225,7 +234,8 @@ def watching(
             waiting = [watcher.poll(timed_out) for watcher in watchers]
             store.make_room()
             if not any(waiting) and (timed_out or all(watcher.has_ended for watcher in watchers)):
-                progress.report(finding("checkpoint-missed", one) for watcher in watchers for one in watcher.left_out())
+                messages = [message for watcher in watchers for message in watcher.left_out()]
+                progress.report(finding("checkpoint-missed", message) for message in messages)
                 return
             stop.wait(_POLL_SECONDS)
 
