@@ -24,6 +24,8 @@ if TYPE_CHECKING:  # they import numpy, which a merge that is already there does
 
     Evaluator = Function | Sequence[PathLike]
 
+Names = str | Sequence[str]
+
 
 def materialize(
     base: PathLike | None,
@@ -95,19 +97,61 @@ def sweep(
     checkpoints: PathLike | Sequence[PathLike],
     results: PathLike,
     evaluate: "Evaluator | Mapping[str, Evaluator] | None" = None,
+    *,
+    target: Names | None = None,
+    guard: Names | None = None,
+    include_base: bool = False,
+    steps: int | str | range | Sequence[int] | None = None,
+    race: bool | float | str | None = None,
+    watch: bool = False,
+    serve: bool = False,
+    vllm_args: str | Sequence[str] | None = None,
+    jobs: int | None = None,
+    timeout: float | str | None = None,
     **flags: Any,
 ) -> "SweepResult":
     """Evaluate each checkpoint of a run, and compare them.
 
-    `evaluate` is a command as a list, or a function of one `EvaluationJob` that returns a dict of metrics, a list of
-    samples, or None if it wrote files. A dict of these names several evaluations. If a row fails, the rest are still
-    evaluated, and the `MaterializeError` that follows has their comparison as its `result`.
+    If a row fails, the rest are still evaluated, and the `MaterializeError` that follows has their comparison as its
+    `result`.
+
+    Args:
+        base: The base model. None takes the one that the checkpoints name.
+        checkpoints: A run's folder, a glob of its checkpoints, or several of those.
+        results: The folder that gets each row's files and the table. A second call does only what is not done.
+        evaluate: A command as a list, or a function of one `EvaluationJob` that returns a dict of metrics, a list of
+            samples, or None if it wrote files. A dict of these names several evaluations.
+        target: The metric to pick by. Several stand for their mean.
+        guard: Metrics on which the pick may not fall behind the base, each as `"NAME"` or `"NAME=MARGIN"`.
+        include_base: Evaluate the base too. `guard` and `race` imply it.
+        steps: Only these steps, such as `[100, 200]` or `"500-900"`.
+        race: True or a share of the items to find the best on, or `"auto"` to race only if that saves time.
+        watch: Follow a run that is still training.
+        serve: Start one vLLM with `vllm_args`, and swap each checkpoint into it.
+        jobs: The number of evaluations at once.
+        timeout: For each evaluation, in seconds or as in `"2h"`.
+        **flags: Any other flag of `materialize sweep`, with underscores.
     """
     from .evaluate.settings import make_sweep
     from .evaluate.sweep import run_sweep
 
+    named = {
+        "base": base,
+        "checkpoints": checkpoints,
+        "results": results,
+        "target": target,
+        "guard": guard,
+        "include_base": include_base,
+        "steps": steps,
+        "race": race,
+        "watch": watch,
+        "serve": serve,
+        "vllm_args": vllm_args,
+        "jobs": jobs,
+        "timeout": timeout,
+    }
     with os_errors():
-        settings = make_sweep({"base": base, "checkpoints": checkpoints, "results": results, **flags}, evaluate)
+        settings = make_sweep(named | flags, evaluate)
     result = run_sweep(settings, Progress())
     result.check(settings.recipe.policy)
     return result
@@ -121,16 +165,38 @@ def _comparing(folders: Any, flags: Mapping[str, Any]) -> tuple[list[Path], "Dir
     groups = [declared(Directions), declared(WhatToCompare), of_gate]
     parsed = parse_options(groups[0] | groups[1] | groups[2], flags)
     directions, wanted, policy = ({name: parsed[name] for name in group if name in parsed} for group in groups)
-    if not (paths := list(Several(parse_path)(folders, "results"))):
+    paths = list(Several(parse_path)(folders, "results"))
+    if not paths:
         raise MaterializeError("no results folder was given", "pass a sweep's results")
     return paths, Directions(**directions), WhatToCompare(**wanted), Policy(**policy)
 
 
-def compare(results: PathLike | Sequence[PathLike], *, pick: bool = False, **flags: Any) -> "Comparison":
-    """Judge the rows of one or more results folders. With `pick`, it raises unless there is one to ship."""
+def compare(
+    results: PathLike | Sequence[PathLike],
+    *,
+    pick: bool = False,
+    target: Names | None = None,
+    guard: Names | None = None,
+    metric: Names | None = None,
+    lower_is_better: Names | None = None,
+    higher_is_better: Names | None = None,
+    **flags: Any,
+) -> "Comparison":
+    """Judge the rows of one or more results folders.
+
+    Args:
+        pick: Raise unless there is a checkpoint to ship.
+        target: The metric to pick by. By default it is the one that the sweep was given, as are the guards.
+        guard: Metrics on which the pick may not fall behind the base, each as `"NAME"` or `"NAME=MARGIN"`.
+        metric: Judge only these metrics.
+        lower_is_better, higher_is_better: Metrics whose names do not tell their direction.
+        **flags: `strict` and `accept`, as for a merge.
+    """
     from .evaluate.decide.compare import compare_folders
 
-    folders, directions, wanted, policy = _comparing(results, flags)
+    goals = {"target": target, "guard": guard, "metric": metric}
+    stated = {"lower_is_better": lower_is_better, "higher_is_better": higher_is_better}
+    folders, directions, wanted, policy = _comparing(results, goals | stated | flags)
     comparison = compare_folders(folders, directions, wanted, policy, pick)
     Progress().report(comparison.findings)
     comparison.require_scores(policy)
@@ -140,11 +206,24 @@ def compare(results: PathLike | Sequence[PathLike], *, pick: bool = False, **fla
     return comparison
 
 
-def report(results: PathLike | Sequence[PathLike], output: PathLike, **flags: Any) -> Path:
+def report(
+    results: PathLike | Sequence[PathLike],
+    output: PathLike,
+    *,
+    target: Names | None = None,
+    guard: Names | None = None,
+    metric: Names | None = None,
+    lower_is_better: Names | None = None,
+    higher_is_better: Names | None = None,
+    **flags: Any,
+) -> Path:
     """Write the HTML page of a merge, or of sweeps' results. It takes the keywords of `compare`."""
     from .evaluate.reports.pages import write_report
 
-    folders, directions, wanted, policy = _comparing(results, flags)
+    goals = {"target": target, "guard": guard, "metric": metric}
+    stated = {"lower_is_better": lower_is_better, "higher_is_better": higher_is_better}
+    folders, directions, wanted, policy = _comparing(results, goals | stated | flags)
     with os_errors():
-        policy.enforce(write_report(folders, page := parse_path(output, "output"), directions, wanted, policy))
+        page = parse_path(output, "output")
+        policy.enforce(write_report(folders, page, directions, wanted, policy))
     return page

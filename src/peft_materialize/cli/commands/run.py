@@ -31,9 +31,9 @@ def declare(parser: CommandParser) -> None:
 
 
 def run(options: Options, terminal: Terminal) -> int:
-
     began = time.monotonic()
-    command, remove = options.pop("command"), Afterwards(**take(Afterwards, options)).rm
+    command = options.pop("command")
+    remove = Afterwards(**take(Afterwards, options)).rm
     check_command(command)
     refuse_destination(options, "run")
     if options.get("dry_run"):
