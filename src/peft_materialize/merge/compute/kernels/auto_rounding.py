@@ -49,11 +49,12 @@ def write_auto(
     def nearest_will_do(estimate: Measure) -> bool:
         return estimate.survives or (estimate.change_is_below(FP32_NOISE) and nearest.is_only_arithmetic_error())
 
-    is_small = tensor.size <= _SMALL_BYTES
+    size = tensor.size
+    is_small = size <= _SMALL_BYTES
     if is_small:
-        estimate = nearest.write(MemorySink(sink.reserve(tensor.size)))
+        estimate = nearest.write(MemorySink(sink.reserve(size)))
         if nearest_will_do(estimate):
-            sink.commit(tensor.size)
+            sink.commit(size)
             return estimate
     else:
         estimate = nearest.probe()

@@ -134,7 +134,7 @@ class PlainLora:
         self._lora = CompiledLora(edit, self._rows, self._columns)
         self._tile_rows = rows_of_a_tile(self._rows, self._columns, self._lora.rank)
         self._read_into = fastest_reader(tensor.source)
-        self._tiny_base: bytes | None = None
+        self._tiny_base: memoryview | None = None
         self._column_sums = numpy.zeros((3, self._columns), numpy.float32)
 
     def write(self, sink: Sink, gains: Array | None = None) -> Measure:
@@ -170,6 +170,10 @@ class PlainLora:
         return False  # an untrained LoRA adds exactly zero
 
     def try_gains(self, gains: Array) -> Trial:
+        # The search makes many trials, and reading a tiny tensor again for each would cost more than merging it.
+        if self._tiny_base is None and self._tensor.size <= _TINY_BYTES:
+            self._tiny_base = memoryview(bytearray(self._tensor.size))
+            self._read_into(0, self._tiny_base)
         sums = numpy.zeros((3, *gains.shape))
         scratch = DiscardSink()
         for matrix in range(self._matrices):
@@ -207,20 +211,15 @@ class PlainLora:
         """Merge up to `count` rows into the sink's buffer, and return that buffer without committing it."""
         count = min(count, self._rows - row)
         buffer = sink.reserve(2 * count * self._columns)
-        self._read_base((matrix * self._rows + row) * self._columns, buffer)
+        start = (matrix * self._rows + row) * self._columns
+        if self._tiny_base is None:
+            self._read_into(start, buffer)
+        else:
+            buffer[:] = self._tiny_base[2 * start : 2 * start + len(buffer)]
         sums_address = address_of(self._column_sums) if measures else None
         gains_address = None if gains is None else address_of(gains)
         self._lora.add_to(address_of(buffer), self._tensor.dtype, row, count, sums_address, gains_address)
         return buffer
-
-    def _read_base(self, start: int, buffer: memoryview) -> None:
-        """Read the base's weights. A tiny tensor is read only once, though the search for gains makes many passes."""
-        if self._tiny_base is not None and len(buffer) == len(self._tiny_base):
-            buffer[:] = self._tiny_base
-            return
-        self._read_into(start, buffer)
-        if len(buffer) == self._tensor.size <= _TINY_BYTES:
-            self._tiny_base = bytes(buffer)
 
     def _move_sums_to(self, measure: Measure, sample_weight: float, elements: int) -> None:
         kept, delta, base = numpy.add.reduce(self._column_sums, 1, numpy.float64).tolist()
