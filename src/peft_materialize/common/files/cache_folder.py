@@ -13,7 +13,9 @@ from .text import read_object
 
 
 def cache_root() -> Path:
-    if configured := os.environ.get("MATERIALIZE_CACHE"):
+    """Return the cache's folder: $MATERIALIZE_CACHE, or else ours in the user's cache. It may not exist yet."""
+    configured = os.environ.get("MATERIALIZE_CACHE")
+    if configured:
         return Path(configured).expanduser().resolve()
     import platformdirs
 
@@ -21,9 +23,10 @@ def cache_root() -> Path:
 
 
 def cache_folder(name: str) -> Path:
-    """A subfolder of the cache, created on demand."""
+    """Return a subfolder of the cache, which is created if need be."""
     root = cache_root()
-    if not (folder := root / name).is_dir():
+    folder = root / name
+    if not folder.is_dir():
         root.mkdir(parents=True, exist_ok=True)
         # The tag makes backups skip the folder, so a folder that holds anything else does not get one.
         if not any(root.iterdir()):

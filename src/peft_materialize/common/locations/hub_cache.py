@@ -19,15 +19,17 @@ class _NoBar(tqdm):  # type: ignore[misc]
 
 
 def download(repo: str, name: str, commit: str, token: Token, progress: Progress) -> Path:
+    """Download one file of a commit into the Hub cache, and return its path there."""
+
     class Reporting(_NoBar):
         def update(self, count: int = 1) -> None:
             progress.advance(count)
 
         def update_transfer(self, count: int) -> None:
-            """Xet also counts compressed bytes, and would make a second bar for them without this method."""
+            """Ignore Xet's count of compressed bytes. Without this method it would make a second bar for them."""
 
         def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
-            """That second bar's speed."""
+            """Ignore that second bar's speed."""
 
     def fetch() -> str:
         return hf_hub_download(repo, name, revision=commit, token=token, tqdm_class=Reporting)
@@ -36,25 +38,30 @@ def download(repo: str, name: str, commit: str, token: Token, progress: Progress
 
 
 def cached_file(repo: str, name: str, revision: str) -> Path | None:
+    """Return a file's path in the Hub cache, or None if it was never downloaded."""
     found = try_to_load_from_cache(repo, name, revision=revision)
     return Path(found) if isinstance(found, str) else None
 
 
 def cached_snapshot(repo: str, revision: str) -> Path | None:
+    """Return the revision's folder in the Hub cache, or None if nothing of it was downloaded."""
     with suppress(errors.LocalEntryNotFoundError):
         return Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
     return None
 
 
 def cached_names(repo: str, commit: str) -> list[str] | None:
-    """Every file of the commit, downloaded or not. None if the client never noted them."""
+    """Return every file of the commit, downloaded or not, or None if the client never noted them."""
     with suppress(errors.CachedRepoTreeNotFoundError):
         return [entry.path for entry in get_cached_repo_tree(repo, revision=commit)]
     return None
 
 
 def note_for_offline(repo: str, revision: str, commit: str, downloaded: str, token: Token) -> None:
-    """The client notes a branch's commit and its list of files only for a snapshot, so ask for one of a single file."""
+    """Make the client note a branch's commit and its list of files, which an offline run needs.
+
+    It does that only for a snapshot, so we ask for a snapshot of one file that is `downloaded` already.
+    """
     snapshot = cached_snapshot(repo, revision)
     if not snapshot or snapshot.name != commit or cached_names(repo, commit) is None:
         with suppress(Exception):  # the merge does not need it, and an offline run says when it is missing

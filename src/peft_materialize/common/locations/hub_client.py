@@ -17,32 +17,44 @@ def _causes(error: BaseException | None) -> Iterator[Any]:
         error = error.__cause__
 
 
+def _response_of(error: BaseException | None) -> Any:
+    for cause in _causes(error):
+        if getattr(cause, "response", None) is not None:
+            return cause.response
+    return None
+
+
 def status_of(error: BaseException) -> int | None:
-    responses = (getattr(cause, "response", None) for cause in _causes(error))
-    return next((int(response.status_code) for response in responses if response is not None), None)
+    """Return the HTTP status behind an error, or None if no answer came."""
+    response = _response_of(error)
+    return None if response is None else int(response.status_code)
 
 
 def is_outage(error: BaseException) -> bool:
-    """No answer, a rate limit or a server error, as opposed to a refusal."""
-    if (status := status_of(error)) is None:
+    """Return whether an error is a missing answer, a rate limit or a server's error, and not a refusal."""
+    status = status_of(error)
+    if status is None:
         return not isinstance(error, MaterializeError)
     return status in (408, 429) or status >= 500
 
 
 def _seconds_to_wait(error: BaseException | None, attempt: int) -> float:
-    """As long as the Hub asks, or else twice as long each time."""
+    """Return the wait before the next attempt: as long as the Hub asks, or else twice as long each time."""
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-    responses = (getattr(cause, "response", None) for cause in _causes(error))
-    headers: Any = next((response.headers for response in responses if response is not None), {})
-    if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+    response = _response_of(error)
+    headers: Any = {} if response is None else response.headers
+    limit = parse_ratelimit_headers(headers)
+    if limit and not limit.remaining:
         return limit.reset_in_seconds + 1.0
     asked = headers.get("retry-after", "")
-    return float(asked) if asked.isdigit() else min(2.0 ** (attempt - 1), 8.0)
+    if asked.isdigit():
+        return float(asked)
+    return min(2.0 ** (attempt - 1), 8.0)
 
 
 def retried(call: Callable[[], Value], max_retries: int = 5, if_unreachable: bool = True) -> Value:
-    """For calls that the client does not retry. `if_unreachable` also retries a request that got no answer at all."""
+    """Repeat a call during an outage. With `if_unreachable`, a request that got no answer at all is repeated too."""
     from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
     def may_pass(error: BaseException) -> bool:
@@ -60,7 +72,7 @@ def retried(call: Callable[[], Value], max_retries: int = 5, if_unreachable: boo
 
 
 def list_repo(repo: str, revision: str, token: Token, **backoff: Any) -> tuple[str, dict[str, Any]]:
-    """The commit, and the client's entry for each of its files."""
+    """Return the revision's commit, and the client's entry for each of its files."""
     from huggingface_hub import HfApi, RepoFile
 
     api = HfApi(token=token)
@@ -79,25 +91,28 @@ def hub_errors(repo: str, writing: bool = False) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise  # this machine's disk
-        raise _failure(error, repo, writing) from None
+        raise _translate_error(error, repo, writing) from None
 
 
 def _reason(error: Exception) -> str:
-    """What the Hub itself said, on one line and without the token."""
+    """Return ": " and what the Hub itself said, on one line and without the token. It is empty if it said nothing."""
     for cause in _causes(error):
-        if said := getattr(cause, "server_message", None):
-            token = cause.response.request.headers.get("authorization", "").removeprefix("Bearer ")
-            return (
-                ": "
-                + " ".join((re.sub(rf"(?<!\w){re.escape(token)}(?!\w)", "***", said) if token else said).split())[:400]
-            )
+        said = getattr(cause, "server_message", None)
+        if not said:
+            continue
+        token = cause.response.request.headers.get("authorization", "").removeprefix("Bearer ")
+        if token:
+            said = re.sub(rf"(?<!\w){re.escape(token)}(?!\w)", "***", said)
+        return ": " + " ".join(said.split())[:400]
     return ""
 
 
-def _failure(error: Exception, repo: str, writing: bool) -> MaterializeError:
+def _translate_error(error: Exception, repo: str, writing: bool) -> MaterializeError:
+    """Return our error for one of the client's."""
     from huggingface_hub import errors
 
-    status, reason = status_of(error), _reason(error)
+    status = status_of(error)
+    reason = _reason(error)
     if any(isinstance(cause, errors.GatedRepoError) for cause in _causes(error)):
         return MaterializeError(f"{repo} is gated", "accept its terms on the Hub, and set HF_TOKEN")
     if isinstance(error, errors.RevisionNotFoundError):
@@ -125,4 +140,5 @@ def _failure(error: Exception, repo: str, writing: bool) -> MaterializeError:
 
 
 def no_write_access(repo: str, why: str) -> MaterializeError:
+    """Return the error for a token that cannot write to the repo."""
     return MaterializeError(f"no write access to {repo} ({why})", "use a token with write access to it (HF_TOKEN)")

@@ -13,11 +13,15 @@ from .ranged import RangedFile
 
 
 class RemoteFile(RangedFile):
-    """Its sha256 is the one that the Hub states."""
+    """A file that is read by range. Its sha256 is the one that the Hub lists. A Xet V2 repo lists none."""
 
     def __init__(self, repo: str, commit: str | None, entry: Any, token: Token, progress: Progress) -> None:
-        self.label, self.size, self.sha256 = f"{repo}/{entry.path}", entry.size, entry.lfs and entry.lfs.sha256
-        self._url, self._token, self._progress = hf_hub_url(repo, entry.path, revision=commit), token, progress
+        self.label = f"{repo}/{entry.path}"
+        self.size = entry.size
+        self.sha256 = entry.lfs.sha256 if entry.lfs else None
+        self._url = hf_hub_url(repo, entry.path, revision=commit)
+        self._token = token
+        self._progress = progress
 
     def fetch(self, offset: int, count: int) -> bytes:
         headers = build_hf_headers(token=self._token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
