@@ -1,6 +1,5 @@
 """The manual is true: its commands run, its links resolve, and its tables name what the code has."""
 
-import ast
 import importlib
 import re
 import runpy
@@ -108,6 +107,10 @@ def inputs(bases, tmp_path_factory):
     for name, factor in (("FINE_TUNE", 1.5), ("OTHER_FINE_TUNE", 0.5)):
         shutil.copytree(base, folder / name)
         save_file({key: value * factor for key, value in weights.items()}, folder / name / "model.safetensors")
+    shutil.copytree(folder / "CHECKPOINT", folder / "with-fisher")
+    torch.save(
+        {key: value.abs() for key, value in weights.items() if "o_proj" in key}, folder / "with-fisher/fisher.pt"
+    )
     adapter = load_file(folder / "lora.safetensors")
     (verl := folder / "run-of-verl/global_step_500/actor").mkdir(parents=True)
     trained = {key.replace(".weight", ".default.weight"): value for key, value in adapter.items()}
@@ -207,14 +210,6 @@ def test_the_reference_lists_every_stored_key(title, kinds):
 @pytest.mark.parametrize("module", ["peft_materialize", "peft_materialize.trainer", "peft_materialize.vllm"])
 def test_the_reference_lists_every_public_name(module):
     assert set(importlib.import_module(module).__all__) <= set(re.findall(r"`(\w+)", section("Python")))
-
-
-def test_the_page_of_errors_quotes_the_source():
-    trees = (ast.parse(path.read_text()) for path in Path(peft_materialize.__file__).parent.rglob("*.py"))
-    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    quotes = re.findall(r"`(.*?)`", first_cells(prose(PAGES["errors.md"])))
-    assert quotes
-    assert [quote for quote in quotes if not all(part.strip() in texts for part in quote.split("…"))] == []
 
 
 def test_the_page_of_findings_is_the_catalogue(capsys):

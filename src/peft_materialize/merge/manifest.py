@@ -22,22 +22,30 @@ _LAST = ("files", "tensors")
 
 
 class FileRecord(Struct, frozen=True):
+    """One file of the output."""
+
     sha256: str
     size: int
 
 
 class TensorRecord(Struct, frozen=True):
+    """How much one tensor changed, and how much of that change survived rounding."""
+
     delta_kept: float | None
     relative_change: float | None
     rounding: str | UnsetType = UNSET  # how `auto` kept a faint change: by a "gain", or "stochastic"
 
 
 class AdapterRecord(Struct, frozen=True):
+    """Where one adapter was, and its commit if that was the Hub."""
+
     path: str
     commit: str | None
 
 
 class LogitReport(Struct, frozen=True):
+    """The figures of the logit check. docs/verifying.md explains them."""
+
     kl: float
     base_kl: float
     kl_ratio: float | None
@@ -50,6 +58,8 @@ class LogitReport(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
+    """What the manifests of merges and blends have in common."""
+
     dtype: str = ""
     delta_kept: float | None = None
     rounding_noise: float | UnsetType = UNSET  # for FP8: ‖written − exact‖ / ‖change‖ over the changed tensors
@@ -73,22 +83,29 @@ class Manifest(Struct, frozen=True, kw_only=True, tag_field="schema"):
     tensors: dict[str, TensorRecord] = {}
 
     def with_findings(self, findings: list[Finding]) -> Self:
+        """Return the manifest with these findings, and with their messages as its warnings."""
         return msgspec.structs.replace(self, findings=findings, warnings=warnings_in(findings))
 
     def as_dict(self) -> dict[str, Any]:
-        """As the file has it, with the long tables last."""
+        """Return the fields as the file has them, with the long tables last."""
         values = msgspec.to_builtins(self)
         tables = {name: values.pop(name) for name in _LAST}
         return {name: values[name] for name in (*_FIRST, *values) if name in values} | tables
 
     def as_bytes(self) -> bytes:
-        """The table of tensors is nearly all of it. Only the rest can hold a path that is no valid Unicode."""
+        """Return the file's content.
+
+        The table of tensors is nearly all of it, and takes the fast encoder. The rest may hold a path that is no valid
+        Unicode, which that one cannot write.
+        """
         values = self.as_dict()
         tensors = large_json_bytes({"tensors": values.pop("tensors")})
         return json_bytes(values).removesuffix(b"\n}\n") + b"," + tensors.removeprefix(b"{")
 
 
 class MergeManifest(Manifest, frozen=True, kw_only=True, tag=MERGE_SCHEMA):
+    """The manifest of a merge of adapters, or of a full fine-tune."""
+
     base_model: str = ""
     adapter: str = ""
     adapter_sha256: str | None = None
@@ -108,6 +125,8 @@ class MergeManifest(Manifest, frozen=True, kw_only=True, tag=MERGE_SCHEMA):
 
 
 class BlendManifest(Manifest, frozen=True, kw_only=True, tag=BLEND_SCHEMA):
+    """The manifest of `materialize blend`."""
+
     a: str = ""
     b: str = ""
     alpha: float = 0.5
@@ -119,17 +138,19 @@ class BlendManifest(Manifest, frozen=True, kw_only=True, tag=BLEND_SCHEMA):
 
 
 def key_of(contents: dict[str, Any]) -> str:
+    """Return the key of a merge, from the JSON form of its spec."""
     return digest_of([contents, MERGE_REVISION])
 
 
 def parse_manifest(data: bytes) -> Manifest | None:
-    """None if it is someone else's file. One of ours that cannot be trusted comes back with no `files`."""
+    """Return None if it is someone else's file. One of ours that cannot be trusted comes back with no `files`."""
     try:
         stored = parse_object(data, MANIFEST)
     except MaterializeError:
         return None
     kinds: dict[str, type[Manifest]] = {MERGE_SCHEMA: MergeManifest, BLEND_SCHEMA: BlendManifest}
-    if not (kind := kinds.get(str(stored.get("schema")))):
+    kind = kinds.get(str(stored.get("schema")))
+    if kind is None:
         return None
     try:
         manifest = msgspec.convert(stored, kind)
@@ -139,7 +160,7 @@ def parse_manifest(data: bytes) -> Manifest | None:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None if the folder has none of ours. A file that is there and cannot be read is an error."""
+    """Return None if the folder has no manifest of ours. A file that is there and cannot be read is an error."""
     try:
         return parse_manifest(read_bytes(folder / MANIFEST, INDEX_LIMIT))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):

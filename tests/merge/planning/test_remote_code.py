@@ -69,11 +69,11 @@ def test_a_square_layer_that_may_be_transposed_is_not_guessed(case, flag):
     edit_json(one.base / "config.json", model_type="homemade")
     edit_json(one.adapter_config, fan_in_fan_out=flag)
     (one.base / "own.py").write_text("" if flag else "from transformers.pytorch_utils import Conv1D")
-    one.refused("c_proj.weight, which is square", "--trust-remote-code")
+    one.refused("c_proj.weight, which is square", "transformers does not know")
 
 
 @pytest.mark.parametrize("size", [{"n_vocab": 96}, {"llm_config": {"vocab_size": 96}}, {"vocab_size": 90}, {}])
 def test_a_tied_embedding_is_not_guessed_however_its_size_is_stated(case, size):
     one = case("llama_tied").train(lora(target_modules=["embed_tokens"]))
     edit_json(one.base / "config.json", **{"model_type": "homemade", "vocab_size": None} | size)
-    one.refused("looks tied", "--trust-remote-code")
+    one.refused("looks tied", "transformers does not know")

@@ -155,6 +155,7 @@ def test_a_head_that_vllm_would_ignore_is_named(case):
     one = case("gemma2").train()
     one.merge(strict=True)
     one.train(lora(modules_to_save=["lm_head"])).found("head-tied", "vLLM", "gemma2", "lm_head")
+    assert one.merge(accept="head-ignored").findings[0].accepted  # a released code for the same cause
 
 
 def test_a_stage_that_already_holds_the_one_before(trained):

@@ -85,7 +85,7 @@ def test_vllm_serves_the_live_model_unless_we_warn(tmp_path):
             options |= dict(language_model_only=True)
         config = lora(target_modules=["down_proj", "embed_tokens"], modules_to_save=["lm_head"])
         plain, live = scores_of(load(base)), scores_of(save_adapter(load(base), config, adapter, 0.03))
-        result = materialize(base, adapter)
+        result = materialize(base, adapter, accept="head-tied")
         expected[family] = plain, live, any(one.code == "head-tied" for one in result.findings)
         jobs.append(dict(model=str(result.path), tokens=TOKENS, options=options))
     script = [python, ROOT / "tests/support/in_vllm.py", json.dumps(jobs), tmp_path / "scores.json"]

@@ -309,7 +309,7 @@ def test_vllm_is_told_a_dtype_that_it_would_not_choose(trained, stored, vllm_arg
     assert Launch(vllm_args).dtype_flag(plan, "auto") == flag
 
 
-@pytest.mark.parametrize(("target", "codes"), [("lm_head", ["head-ignored"]), ("down_proj", [])])
+@pytest.mark.parametrize(("target", "codes"), [("lm_head", ["head-tied"]), ("down_proj", [])])
 def test_a_head_that_vllm_ignores_is_refused(tmp_path, target, codes):
     base = save_base("llama", tmp_path / "base")
     tf.CohereForCausalLM(tf.CohereConfig(**TEXT, tie_word_embeddings=True)).save_pretrained(base)  # the tokenizer stays

@@ -32,8 +32,9 @@ def declare(parser: CommandParser) -> None:
 
 def run(options: Options, terminal: Terminal) -> int:
     a, b, out = (parse_path(options.pop(name), name.upper()) for name in ("a", "b", "out"))
-    how, recipe = HowToBlend(**take(HowToBlend, options)), Recipe(**take(Recipe, options))
-    target = (Folder if a.is_dir() else SingleFile)(out, recipe.overwrite)
+    how = HowToBlend(**take(HowToBlend, options))
+    recipe = Recipe(**take(Recipe, options))
+    target = Folder(out, recipe.overwrite) if a.is_dir() else SingleFile(out, recipe.overwrite)
     result = execute(Blend(a, b, how, recipe, terminal), target)
     data = {"path": str(out), "cached": result.cached, "manifest": result.manifest if a.is_dir() else None}
     terminal.result(

@@ -31,46 +31,55 @@ def _total(entries: list[Entry]) -> str:
 
 
 def run(options: Options, terminal: Terminal) -> int:
-    action, keys = options["action"], options["keys"]
-    if bool(keys) != (action == "remove") or (action != "prune" and options.keys() & {"max_size", "older_than"}):
+    action = options["action"]
+    keys = options["keys"]
+    has_limits = "max_size" in options or "older_than" in options
+    if bool(keys) != (action == "remove") or (has_limits and action != "prune"):
         raise MaterializeError(f"wrong arguments for cache {action}", "remove takes keys, and only prune takes limits")
     if action == "dir":
         terminal.result(str(cache_root()), {"path": str(cache_root())})
     elif action == "list":
-        entries = list_entries()[::-1]
-        users = Counter(place for entry in entries for place in entry.stored)
-        own = {e.key: sum(size for place, size in e.stored.items() if users[place] == 1) for e in entries}
-        listed = [row | {"own_size": own[row["key"]]} for row in _as_json(entries)]
-        rows = [
-            [
-                e.key[:16],
-                format_size(e.size),
-                format_size(own[e.key]),
-                f"{datetime.fromtimestamp(e.last_use):%Y-%m-%d %H:%M}",
-                "in use" if e.in_use else None,
-                e.base,
-                e.adapter,
-            ]
-            for e in entries
-        ]
-        text = columns([["key", "size", "not shared", "last use", "state", "base", "adapter"], *rows]) if rows else None
-        terminal.result(
-            text, {"path": str(cache_root()), "size": disk_usage(entries), "entries": listed}, _total(entries)
-        )
+        _list(terminal)
     elif action == "remove":
-        entries = find_entries(keys)
-        gone = remove_entries(entry.key for entry in entries)
-        if busy := [entry for entry in entries if entry.key not in gone]:
-            raise MaterializeError(
-                f"{busy[0].key[:16]} is in use, and was not removed", "wait for the command using it"
-            )
-        terminal.result("\n".join(e.key for e in entries), {"removed": _as_json(entries)}, f"removed {_total(entries)}")
+        _remove(keys, terminal)
     else:
-        age = parse_duration(options["older_than"], "--older-than") if "older_than" in options else None
-        size = parse_size(options["max_size"], "--max-size") if "max_size" in options else budget()
-        removed, spared = prune(size, age)
-        remove_leftovers(age)
-        lines = [f"removed {e.key}" for e in removed] + [f"spared {e.key} (in use)" for e in spared]
-        note = f"removed {_total(removed)}" + ("; give --max-size or --older-than" if size is age is None else "")
-        terminal.result("\n".join(lines), {"removed": _as_json(removed), "spared": _as_json(spared)}, note)
+        _prune(options, terminal)
     return 0
+
+
+def _list(terminal: Terminal) -> None:
+    entries = list_entries()[::-1]
+    users = Counter(file for entry in entries for file in entry.stored)  # merges share their unchanged shards
+    rows: list[list[Any]] = [["key", "size", "not shared", "last use", "state", "base", "adapter"]]
+    listed = []
+    for entry, fields in zip(entries, _as_json(entries), strict=True):
+        own_size = sum(size for file, size in entry.stored.items() if users[file] == 1)
+        last_use = f"{datetime.fromtimestamp(entry.last_use):%Y-%m-%d %H:%M}"
+        state = "in use" if entry.in_use else None
+        sizes = [format_size(entry.size), format_size(own_size)]
+        rows.append([entry.key[:16], *sizes, last_use, state, entry.base, entry.adapter])
+        listed.append(fields | {"own_size": own_size})
+    data = {"path": str(cache_root()), "size": disk_usage(entries), "entries": listed}
+    terminal.result(columns(rows) if entries else None, data, _total(entries))
+
+
+def _remove(keys: list[str], terminal: Terminal) -> None:
+    entries = find_entries(keys)
+    removed = remove_entries(entry.key for entry in entries)
+    busy = [entry for entry in entries if entry.key not in removed]
+    if busy:
+        raise MaterializeError(f"{busy[0].key[:16]} is in use, and was not removed", "wait for the command using it")
+    text = "\n".join(entry.key for entry in entries)
+    terminal.result(text, {"removed": _as_json(entries)}, f"removed {_total(entries)}")
+
+
+def _prune(options: Options, terminal: Terminal) -> None:
+    age = parse_duration(options["older_than"], "--older-than") if "older_than" in options else None
+    size = parse_size(options["max_size"], "--max-size") if "max_size" in options else budget()
+    removed, spared = prune(size, age)
+    remove_leftovers(age)
+    lines = [f"removed {entry.key}" for entry in removed] + [f"spared {entry.key} (in use)" for entry in spared]
+    note = f"removed {_total(removed)}"
+    if size is None and age is None:
+        note += "; give --max-size or --older-than"
+    terminal.result("\n".join(lines), {"removed": _as_json(removed), "spared": _as_json(spared)}, note)

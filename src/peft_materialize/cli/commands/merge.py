@@ -1,4 +1,4 @@
-"""The main job."""
+"""The main command: merge adapters into a base."""
 
 import itertools
 import time
@@ -21,9 +21,16 @@ def declare(parser: CommandParser) -> None:
 
 
 def result_as_json(result: Result) -> dict[str, Any]:
-    data = {"path": result.path and str(result.path), "cached": result.cached, "base": result.base}
+    """Return what --json prints for a merge."""
+    data = {
+        "path": str(result.path) if result.path else None,
+        "cached": result.cached,
+        "base": result.base,
+        "adapters": result.adapters,
+        "manifest": result.manifest,
+    }
     optional = {"url": result.url, "visibility": result.visibility, "plan": result.plan}
-    return data | {"adapters": result.adapters, "manifest": result.manifest} | {k: v for k, v in optional.items() if v}
+    return data | {name: value for name, value in optional.items() if value}
 
 
 def run(options: Options, terminal: Terminal) -> int:
@@ -49,5 +56,7 @@ def _plan_as_text(plan: dict[str, Any]) -> str:
 
 
 def refuse_destination(options: Options, command: str) -> None:
-    if found := [name for name in ("output", "push_to") if options.get(name)]:
-        raise MaterializeError(f"{command} merges into the cache, and the recipe sets {found[0]}", "remove that line")
+    """Refuse a recipe that names an output, for a command that merges into the cache."""
+    for name in ("output", "push_to"):
+        if options.get(name):
+            raise MaterializeError(f"{command} merges into the cache, and the recipe sets {name}", "remove that line")

@@ -20,7 +20,8 @@ def declare(parser: CommandParser) -> None:
 
 
 def run(options: Options, terminal: Terminal) -> int:
-    folder, logits = parse_path(options.pop("folder"), "DIR"), options.pop("logits", False)
+    folder = parse_path(options.pop("folder"), "DIR")
+    logits = options.pop("logits", False)
     if "url" in options:
         from peft_materialize.serve.verification import verify_server  # it imports torch
 
@@ -34,5 +35,7 @@ def run(options: Options, terminal: Terminal) -> int:
             report = LogitReport(**figures)
             text += f"\n{'ok' if report.conclusive else 'inconclusive'}: {subject}{describe_logits(report)}"
     data = {"ok": True, "path": str(folder), "files": files, "logits": found.logits}
-    terminal.result(text, data | ({"server": found.server} if found.server else {}))
+    if found.server:
+        data["server"] = found.server
+    terminal.result(text, data)
     return 0

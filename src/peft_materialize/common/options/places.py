@@ -14,7 +14,7 @@ _SECRET = re.compile(r"://[^/@]*:.*@|\?.*=")  # a password before the host, or a
 
 @dataclass(frozen=True, order=True)
 class Url:
-    """Such as s3://bucket/run. It has the few parts of a Path that name a place, and opens nothing."""
+    """A URL such as s3://bucket/run. It has the few parts of a Path that name a place, and opens nothing."""
 
     text: str  # with no slash at the end
 
@@ -45,23 +45,24 @@ Place = Path | Url
 
 
 def is_url(text: str) -> bool:
-    """A file:// URL is a path."""
+    """Return whether a text is a bucket's URL. A file:// URL counts as a path."""
     return bool(_URL.fullmatch(text.strip())) and not text.startswith("file://")
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether a host name or address stands for this machine."""
     with suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     return host == "localhost"
 
 
 def as_place(text: str) -> Place:
-    """For a name that we stored, which is a whole path or a URL."""
+    """Return the place for a name that we stored, which is a whole path or a URL."""
     return Url(text) if is_url(text) else Path(text)
 
 
 def as_url(text: str) -> Url:
-    """Names go into manifests, tables and logs, so one with a secret is refused, and never repeated."""
+    """Return a user's URL in its normal form. One that holds a secret is refused, since URLs go into manifests."""
     protocol, _, rest = text.strip().partition("://")
     if _SECRET.search(text):
         raise MaterializeError(

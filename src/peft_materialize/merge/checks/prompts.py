@@ -20,14 +20,17 @@ PROMPTS = (
 
 
 def read_prompts(path: Path | None) -> list[str]:
-    """One prompt a line. A .jsonl line, or an item of a .json list, is a string or an object with a `prompt`."""
+    """Read one prompt a line. A .jsonl line, or an item of a .json list, is a string or an object with a `prompt`."""
     if path is None:
         return list(PROMPTS)
-    text, suffix = decode(read_bytes(path), path), path.suffix.lower()
+    text = decode(read_bytes(path), path)
+    suffix = path.suffix.lower()
     items: Any = [line for line in re.split(r"\r\n?|\n", text) if line.strip()]
     if suffix == ".jsonl":
         items = [_parse(line, f"{path}: prompt {number}") for number, line in enumerate(items, 1)]
-    elif suffix == ".json" and not isinstance(items := _parse(text, str(path)), list):
+    elif suffix == ".json":
+        items = _parse(text, str(path))
+    if not isinstance(items, list):
         raise MaterializeError(f"{path} does not hold a list", 'write ["a prompt", "another"]')
     prompts: list[Any] = [item.get("prompt", item.get("text")) if isinstance(item, dict) else item for item in items]
     for number, prompt in enumerate(prompts, 1):

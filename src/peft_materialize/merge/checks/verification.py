@@ -25,11 +25,13 @@ class Verification:
 
 
 def describe_logits(report: LogitReport) -> str:
-    ratio = report.kl_ratio
-    share = f"{ratio:.3g} of the base's" if ratio is not None else f"{report.kl:.3g}, with no base that is further off"
-    reference, limit = (
-        ("the trainer's record", "") if report.reference == "trainer" else ("the live model", _BLIND_SPOTS)
-    )
+    """Put the figures of a logit check into a sentence."""
+    share = f"{report.kl:.3g}, with no base that is further off"
+    if report.kl_ratio is not None:
+        share = f"{report.kl_ratio:.3g} of the base's"
+    has_record = report.reference == "trainer"
+    reference = "the trainer's record" if has_record else "the live model"
+    limit = "" if has_record else _BLIND_SPOTS
     return (
         f"KL to {reference} is {share} (tolerance {report.tolerance:g}); top-1 agreement "
         f"{report.top1_agreement:.1%} (base {report.base_top1_agreement:.1%}) "

@@ -25,7 +25,7 @@ class BaseLayouts:
         return any(b"Conv1D" in file.read(0, file.size) for file in code)
 
     def of(self, config: dict[str, Any], task: str | None = None) -> Layout:
-        """`task` asks for another head than the config's own."""
+        """Return the layout under this config. `task` asks for another head than the config's own."""
         layout = declared_layout(config, task, self.base.tensors, self._remote_code)
         groups = [self._really_tied(layout, group) for group in layout.ties if not self.untied & set(group)]
         layout.ties = [group for group in groups if len(group) > 1]

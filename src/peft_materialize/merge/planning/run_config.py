@@ -1,4 +1,4 @@
-"""The run's config beside the base's. Each difference is carried over, known to change nothing, or named."""
+"""Compares a run's config with the base's. Each difference is carried over, known to change nothing, or named."""
 
 import re
 from collections.abc import Callable
@@ -27,14 +27,16 @@ SILENT = re.compile(
 
 @dataclass
 class Differences:
+    """The fields in which a run's config differs from the base's, by what becomes of each."""
+
     carried: Config = field(default_factory=dict)  # nested as the base's config is
     unproven: Config = field(default_factory=dict)  # carried too, unless they turn out to change a shape
-    expected: Config = field(default_factory=dict)  # of the language model, if the adapter's tensors bear it out
-    named: list[str] = field(default_factory=list)
+    expected: Config = field(default_factory=dict)  # of the language model, which the adapter's tensors must match
+    named: list[str] = field(default_factory=list)  # the others, in words
 
 
 def compare_configs(base: Config, run: Config) -> Differences:
-    """Fields that the run's config lacks count as the base's."""
+    """Return how the run's config differs. Fields that it lacks count as the base's."""
     if _compare(base, _nested_like(base, run), {}) == Differences():
         return Differences()
     # An older transformers spells some fields otherwise, and leaves out those that have their defaults.
@@ -59,13 +61,15 @@ def config_from_arguments(base: Config, config_changes: Callable[[Config], Confi
 
 
 def _nested_like(base: Config, run: Config) -> Config:
-    if (part := text_part(base)) and not text_part(run):  # only the container's language model was loaded
+    """Return the run's config with its language model where the base's config has it."""
+    part = text_part(base)
+    if part and not text_part(run):  # only the container's language model was loaded
         return {part: {key: value for key, value in run.items() if key != "model_type"}}
     return run if text_part(base) else text_settings(run)
 
 
 def _known_fields(config: Config) -> Config:
-    """The defaults of the config's class, and of its parts' classes. Empty for a class that has none of its own."""
+    """Return the defaults of the config's class and of its parts' classes, if transformers has such classes."""
 
     def types_only(part: Config) -> Config:
         inner = {key: types_only(value) for key, value in part.items() if _is_part(key, value)}
@@ -80,7 +84,7 @@ def _known_fields(config: Config) -> Config:
 
 
 def _shared_fields(known: Config, run: Config) -> Config:
-    """The known fields that the run states itself. None, if it was a model of another type."""
+    """Return the known fields that the run states itself. A model of another type has none."""
     if run.get("model_type", known.get("model_type")) != known.get("model_type"):
         return {}
     return {
@@ -101,12 +105,15 @@ def _compare(base: Config, run: Config, carriable: Config, path: str = "") -> Di
             continue
         if _is_part(key, value) and isinstance(base.get(key), dict):
             inner = _compare(base[key], value, carriable.get(key) or {}, f"{path}{key}.")
-            found.carried |= {key: inner.carried} if inner.carried else {}
-            found.unproven |= {key: inner.unproven} if inner.unproven else {}
+            if inner.carried:
+                found.carried[key] = inner.carried
+            if inner.unproven:
+                found.unproven[key] = inner.unproven
             found.expected |= inner.expected
             found.named += inner.named
         elif key in _CARRIED:
-            found.carried |= {} if value is None and key.endswith("token_id") else {key: value}
+            if value is not None or not key.endswith("token_id"):
+                found.carried[key] = value
         elif key in FOLLOW_THE_TENSORS:
             found.expected[key] = value
         elif key in carriable and not key.endswith("_config"):

@@ -23,11 +23,10 @@ class ServingFacts:
 
 
 def graver_in_vllm(found: Iterable[Finding], facts: ServingFacts) -> list[Finding]:
-    """Return a refusal for each finding that is only a doubt for a folder, which transformers may be loading."""
-    codes = {"head-tied": "head-ignored"}
-    if facts.needs_tokenizer:
-        codes["no-tokenizer"] = "cannot-tokenize"
-    return [finding(codes[doubt.code], doubt.message) for doubt in found if doubt.code in codes]
+    """Return a refusal for a missing tokenizer, which is only a doubt for a folder that transformers may be loading."""
+    if not facts.needs_tokenizer:
+        return []
+    return [finding("cannot-tokenize", doubt.message) for doubt in found if doubt.code == "no-tokenizer"]
 
 
 def cast_findings(measures: Sequence[Measure], facts: ServingFacts, merges_dtype: str) -> list[Finding]:

@@ -12,6 +12,8 @@ SUBJECTS = {
     "A sweep's task": sweeps.KINDS,
 }
 CATALOGUE = {code: kind for kinds in SUBJECTS.values() for code, kind in kinds.items()}
+# A released code that was joined with another -> that other. `--accept` takes both.
+JOINED = {"head-ignored": "head-tied"}
 
 
 def finding(code: str, message: str, hint: str | None = None) -> Finding:

@@ -64,7 +64,7 @@ KINDS: dict[str, Kind] = {
         "give the evaluation that prompt, or put the run's chat_template.jinja into the checkpoint",
     ),
     "weights-not-saved": Kind(
-        "doubt",
+        "wrong",
         "the run saved weights beside its last adapter, and none in this checkpoint",
         "merge the run's own folder, or save those weights in each checkpoint",
     ),
@@ -89,7 +89,7 @@ KINDS: dict[str, Kind] = {
         "copy them into the output if the model needs them",
     ),
     "unreadable-settings": Kind(
-        "doubt",
+        "wrong",
         "the run's config or record could not be read",
         "restore the file, or pass --ignore-file",
     ),
@@ -104,8 +104,8 @@ KINDS: dict[str, Kind] = {
         "train with that head in modules_to_save, or pass the model that has it as --base",
     ),
     "head-ambiguous": Kind(
-        "doubt",
-        "the saved head fits several tasks, and the first was taken",
+        "wrong",
+        "the adapter names no task, and its head fits several",
         "give adapter_config.json a task_type, such as SEQ_CLS",
     ),
     "value-head": Kind(

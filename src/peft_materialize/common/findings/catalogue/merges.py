@@ -99,7 +99,7 @@ KINDS: dict[str, Kind] = {
         "install what it needs, or add --trust-remote-code",
     ),
     "head-tied": Kind(
-        "doubt",
+        "wrong",
         "vLLM always ties this head to the embedding, and ignores the trained one",
         "evaluate it with transformers, or train with ensure_weight_tying=True",
     ),

@@ -6,11 +6,6 @@ KINDS: dict[str, Kind] = {
     "serving-cast": Kind(
         "wrong", "vLLM serves a narrower dtype, which loses the change", "start vLLM with the dtype of the merge"
     ),
-    "head-ignored": Kind(
-        "wrong",
-        "vLLM would serve the embedding in place of the trained head",
-        "evaluate the merged folder with transformers, or train with ensure_weight_tying=True",
-    ),
     "vllm-cannot-load": Kind(
         "doubt", "vLLM does not load this kind of quantized output", "drop --quantize, or load it with transformers"
     ),

@@ -12,6 +12,8 @@ from .reading import Adapter
 
 
 class Rows(NamedTuple):
+    """The trained rows of an embedding or a head, and their token ids."""
+
     indices: list[int]
     values: Source
 
@@ -41,12 +43,13 @@ class Binding:
 
     @property
     def touched(self) -> set[str]:
+        """The parameters that the adapter changes."""
         biases = {name.removesuffix("weight") + "bias" for name, lora in self.loras.items() if lora.bias}
         others = {f"{module}.weight" for module in self.peft_modules} & self.layout.shapes.keys()
         return {*self.loras, *self.saved, *self.rows, *self.resized, *biases, *others}
 
     @property
     def adapted_modules(self) -> set[str]:
-        """A module that is only tied to an adapted one counts, as its weights change too."""
+        """The modules that the adapter changes. One that is only tied to an adapted one counts too."""
         names = {*self.loras, *self.saved, *self.rows}
         return {name.rpartition(".")[0] for name in names} | set(self.peft_modules)

@@ -1,4 +1,4 @@
-"""adapter_config.json, read without importing PEFT."""
+"""Reads adapter_config.json without importing PEFT."""
 
 import functools
 import math
@@ -14,10 +14,16 @@ from peft_materialize.common.errors import MaterializeError
 
 
 def _is_regex(value: Any) -> bool:
+    """Return whether a value is a regular expression, both alone and inside a group, as PEFT uses it."""
+    if not isinstance(value, str):
+        return False
     try:
-        return isinstance(value, str) and bool(re.compile(f"({value})") and re.compile(value.lstrip()))
+        re.compile(f"({value})")
+        re.compile(value.lstrip())
     except (re.error, RecursionError, OverflowError):
-        return isinstance(value, str) and value.startswith("(?") and _is_regex(value.partition(")")[2])  # leading flags
+        has_leading_flags = value.startswith("(?")  # such as (?i), which cannot stand inside a group
+        return has_leading_flags and _is_regex(value.partition(")")[2])
+    return True
 
 
 _EMBEDDING_NAMES = ("embed_tokens", "lm_head")
@@ -49,7 +55,7 @@ _LORA_FIELDS: dict[str, tuple[Any, str]] = {
 
 
 def _regexes_in(name: str, value: Any) -> Iterable[str]:
-    """The parts of a field that PEFT takes as regular expressions."""
+    """Return the parts of a field that PEFT takes as regular expressions."""
     if isinstance(value, str):
         return [value] if name in ("target_modules", "exclude_modules", "layers_pattern") else []
     return value if name in ("layers_pattern", "rank_pattern", "alpha_pattern") else []
@@ -64,6 +70,7 @@ def _is_valid(name: str, value: Any, kind: Any) -> bool:
 
 
 def ends_with(name: str, suffixes: Iterable[str]) -> bool:
+    """Return whether a dotted name ends in one of the suffixes, as whole parts."""
     return any(name == suffix or name.endswith(f".{suffix}") for suffix in suffixes)
 
 
@@ -73,9 +80,9 @@ def _pattern(key: str) -> re.Pattern[str]:
 
 
 def pattern_value(patterns: Mapping[str, Any], names: list[str], default: Any, literal: Container[str] = ()) -> Any:
-    """PEFT's rule: the first key that matches the end of a module's name.
+    """Apply PEFT's rule for `rank_pattern` and `alpha_pattern`: the first key that matches the end of a name wins.
 
-    `names` are its possible spellings. The `literal` keys are tried on the first alone.
+    `names` are the module's possible spellings. The `literal` keys are tried on the first alone.
     """
     for key, value in patterns.items():
         if any(map(_pattern(key).match, names[:1] if key in literal else names)):
@@ -85,24 +92,31 @@ def pattern_value(patterns: Mapping[str, Any], names: list[str], default: Any, l
 
 @dataclass(frozen=True)
 class AdapterConfig:
+    """An adapter's config, whose fields are checked as it is created."""
+
     values: dict[str, Any]
     label: str
 
     def __post_init__(self) -> None:
-        for name, (kind, expected) in (_FIELDS | (_LORA_FIELDS if self.method == "LORA" else {})).items():
-            if (value := self.values.get(name)) is not None and not _is_valid(name, value, kind):
+        fields = _FIELDS | _LORA_FIELDS if self.method == "LORA" else _FIELDS
+        for name, (kind, expected) in fields.items():
+            value = self.values.get(name)
+            if value is not None and not _is_valid(name, value, kind):
                 raise MaterializeError(f"{self.label}: {name} is {value!r:.80}", f"set it to {expected}")
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return a field, or the default if it is absent or null."""
         value = self.values.get(name)
         return default if value is None else value
 
     @property
     def method(self) -> str:
+        """PEFT's name for the method, such as "LORA"."""
         return str(self.get("peft_type", "LORA")).upper()
 
     @property
     def peft_version(self) -> tuple[int, ...] | None:
+        """The release of PEFT that saved it, if the config says."""
         match = re.match(r"([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})", self.get("peft_version", ""))
         return tuple(map(int, match.groups())) if match else None
 
@@ -113,18 +127,22 @@ class AdapterConfig:
 
     @property
     def base_note(self) -> str:
+        """A clause for messages that says which base the adapter names."""
         named = self.get("base_model_name_or_path")
         return f"the adapter names {named} as its base" if named else "the adapter does not name its base"
 
     def patterns_matching(self, names: Collection[str]) -> set[str]:
+        """Return the keys of `rank_pattern` and `alpha_pattern` that match one of these modules."""
         keys = {*self.get("rank_pattern", {}), *self.get("alpha_pattern", {})}
         return {key for key in keys if any(map(_pattern(key).match, names))}
 
     def rank(self, names: list[str], literal: Container[str]) -> int | None:
+        """Return the rank that the config gives a module. The arguments are those of `pattern_value`."""
         rank = pattern_value(self.get("rank_pattern", {}), names, self.get("r"), literal)
         return None if rank is None else int(rank)
 
     def scale(self, names: list[str], literal: Container[str], rank: int) -> float:
+        """Return the factor of a module's B·A: alpha / r, or alpha / √r for rsLoRA."""
         alpha = pattern_value(self.get("alpha_pattern", {}), names, self.get("lora_alpha"), literal)
         if not alpha:
             raise MaterializeError(
@@ -133,7 +151,7 @@ class AdapterConfig:
         return float(alpha / (math.sqrt(rank) if self.get("use_rslora") else rank))
 
     def ensures_tying_of(self) -> str | None:
-        """The field whose embedding `ensure_weight_tying` shares with the head: PEFT knows one by two names alone.
+        """Return the field that names the embedding which `ensure_weight_tying` shares with the head, if any does.
 
         PEFT saves both ends of what it tied, so this only decides for a file that holds one. Releases before 0.19
         tied less than this rule says, and their files speak for themselves.
@@ -150,28 +168,39 @@ class AdapterConfig:
         return None
 
     def saves_whole(self, name: str) -> bool:
-        """Whether a module or parameter lies in one of `modules_to_save`."""
+        """Return whether a module or parameter lies in one of `modules_to_save`."""
         return any(f".{saved}." in f".{name}." for saved in self.get("modules_to_save", []))
 
     def targets_parameter(self, name: str) -> bool:
+        """Return whether `target_parameters` gives this parameter a LoRA."""
         return ends_with(name, self.get("target_parameters", [])) and not self.saves_whole(name)
 
     def targets_module(self, name: str) -> bool:
-        """PEFT's rule for `target_modules` and the fields that narrow it."""
-        targets, excluded = self.get("target_modules", []), self.get("exclude_modules", [])
-        if self.saves_whole(name) or (
-            re.fullmatch(excluded, name) if isinstance(excluded, str) else ends_with(name, excluded)
-        ):
+        """Return whether PEFT adapts a module, by `target_modules` and the fields that narrow it."""
+        if self.saves_whole(name) or self._is_excluded(name):
             return False
+        targets = self.get("target_modules", [])
         if isinstance(targets, str):
             return bool(re.fullmatch(targets, name))
         return name in targets or (ends_with(name, targets) and self._in_chosen_layer(name))
 
+    def _is_excluded(self, name: str) -> bool:
+        excluded = self.get("exclude_modules", [])
+        if isinstance(excluded, str):
+            return bool(re.fullmatch(excluded, name))
+        return ends_with(name, excluded)
+
     def _in_chosen_layer(self, name: str) -> bool:
-        if (layers := self.get("layers_to_transform", [])) == []:
+        layers = self.get("layers_to_transform", [])
+        if layers == []:
             return True
         holders = self.get("layers_pattern") or [r"(?<=\.)[^.]*"]
-        for holder in [holders] if isinstance(holders, str) else holders:
-            if match := re.match(rf"(?:.*?\.)??(?:{holder})\.(?P<layer>[0-9]+)\.", name):
-                return int(match["layer"]) in (layers if isinstance(layers, list) else [layers])
+        for holder in _as_list(holders):
+            match = re.match(rf"(?:.*?\.)??(?:{holder})\.(?P<layer>[0-9]+)\.", name)
+            if match:
+                return int(match["layer"]) in _as_list(layers)
         return False
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,10 +1,10 @@
-"""Tensors saved whole, trained token rows, new sizes, and what weight tying does to each of them."""
+"""Binds the tensors that an adapter saves whole, its trained token rows and its new sizes, under weight tying."""
 
 import dataclasses
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.formats.architecture.layout import Layout
-from peft_materialize.formats.tensors.dtypes import FLOATS
+from peft_materialize.formats.tensors.dtypes import FLOATS, Shape
 from peft_materialize.formats.tensors.sources import Source, same_values, transposed
 from peft_materialize.merge.inputs.roles import ADAPTER_CONFIG, NEW_EMBEDDINGS
 from peft_materialize.merge.inputs.tokenizer import tokenizer_size
@@ -17,6 +17,7 @@ from .lora import shapes_differ
 
 
 def vocabulary_parameters(layout: Layout) -> set[str]:
+    """Return the parameters that have a row for each token: the embedding, the head and their ties."""
     names = (f"{layout.input_embedding}.weight", f"{layout.output_embedding}.weight", f"{layout.output_embedding}.bias")
     return {tied for name in names if name in layout.shapes for tied in layout.tied_with(name)}
 
@@ -40,17 +41,14 @@ def _is_copy(binding: Binding, key: str) -> bool:
 
 
 def bind_saved(binding: Binding, whole: dict[str, str]) -> None:
-    adapter, layout = binding.adapter, binding.layout
-    copies: dict[str, str] = {}
-    in_place: dict[str, str] = {}
-    vocabulary = vocabulary_parameters(layout)
+    """Fill in `binding.saved`. `whole` maps the key of each tensor that was saved whole to its parameter."""
+    adapter = binding.adapter
+    copies: dict[str, str] = {}  # parameter -> the key of its trained copy
+    in_place: dict[str, str] = {}  # parameter -> the key of the model's own tensor
     for key, parameter in whole.items():
-        shape, expected = adapter.tensors[key].shape, layout.shapes[parameter]
-        if shape != expected and not (parameter in vocabulary and shape[1:] == expected[1:] and shape):
-            raise shapes_differ(adapter, key, shape, parameter, expected)
-        if adapter.spelled(key) in adapter.unpacked and layout.modules[parameter.rpartition(".")[0]] == "conv1d":
-            raise _refuse(binding, f"{adapter.spelled(key)} is a quantized Conv1D", "skip it with --ignore-keys")
-        first = (copies if _is_copy(binding, key) else in_place).setdefault(parameter, key)
+        _check_saved(binding, key, parameter)
+        keys = copies if _is_copy(binding, key) else in_place
+        first = keys.setdefault(parameter, key)
         if not same_values(adapter.tensors[first], adapter.tensors[key]):
             both = f"{adapter.spelled(first)} and {adapter.spelled(key)}"
             raise _refuse(binding, f"{both} give {parameter} different values", "skip one of them with --ignore-keys")
@@ -58,19 +56,34 @@ def bind_saved(binding: Binding, whole: dict[str, str]) -> None:
     if adapter.files.config is None:
         _refuse_one_end_of_a_tie(binding, chosen)
     # A tied parameter that was not saved itself has the value saved for the matrix that it shares.
-    shared = in_place | (copies if adapter.config.ensures_tying_of() == "modules_to_save" else {})
+    shared = chosen.copy() if adapter.config.ensures_tying_of() == "modules_to_save" else in_place
     for parameter, key in shared.items():
-        for tied in layout.tied_with(parameter):
+        for tied in binding.layout.tied_with(parameter):
             chosen.setdefault(tied, key)
     binding.saved = {parameter: adapter.tensors[key] for parameter, key in chosen.items()}
+
+
+def _check_saved(binding: Binding, key: str, parameter: str) -> None:
+    """Refuse a tensor that does not fit its parameter. Only the vocabulary may have another number of rows."""
+    adapter = binding.adapter
+    layout = binding.layout
+    shape = adapter.tensors[key].shape
+    expected = layout.shapes[parameter]
+    if shape != expected:
+        is_resized = bool(shape) and shape[1:] == expected[1:] and parameter in vocabulary_parameters(layout)
+        if not is_resized:
+            raise shapes_differ(adapter, key, shape, parameter, expected)
+    if adapter.spelled(key) in adapter.unpacked and layout.modules[parameter.rpartition(".")[0]] == "conv1d":
+        raise _refuse(binding, f"{adapter.spelled(key)} is a quantized Conv1D", "skip it with --ignore-keys")
 
 
 def _refuse_one_end_of_a_tie(binding: Binding, chosen: dict[str, str]) -> None:
     """Only a config says whether such a tensor was trained as a copy, or for all that share it."""
     for parameter, key in chosen.items():
         group = binding.layout.tied_with(parameter)
-        own_copy = ".modules_to_save." in key and parameter != group[0]  # a shared one is listed under its first name
-        if not _is_in_place(key) and not own_copy and (absent := [name for name in group if name not in chosen]):
+        is_own_copy = ".modules_to_save." in key and parameter != group[0]  # a shared one has the group's first name
+        absent = [name for name in group if name not in chosen]
+        if absent and not _is_in_place(key) and not is_own_copy:
             raise _refuse(
                 binding,
                 f"it saves {parameter}, and does not show whether the tied {absent[0]} was trained with it",
@@ -79,19 +92,10 @@ def _refuse_one_end_of_a_tie(binding: Binding, chosen: dict[str, str]) -> None:
 
 
 def bind_rows(binding: Binding, tokens: dict[str, str]) -> None:
-    adapter, layout = binding.adapter, binding.layout
-    stated = adapter.config.get("trainable_token_indices") or adapter.config.get("token_indices")
+    """Fill in `binding.rows`. `tokens` maps the key of each tensor of trainable tokens to its module."""
+    adapter = binding.adapter
     for key, module in tokens.items():
-        indices = stated
-        if isinstance(stated, dict):
-            own = [ids for name, ids in stated.items() if module_name(key).endswith(name) or ends_with(module, [name])]
-            shared = [
-                ids
-                for name, ids in stated.items()
-                for other in layout.tied_with(f"{module}.weight")
-                if ends_with(other, [f"{name}.weight"])
-            ]
-            indices = next(iter(own + shared), None)
+        indices = _token_indices(binding, key, module)
         if not indices:
             raise _refuse(binding, f"its config gives no token ids for {adapter.spelled(key)}", "use that run's config")
         _add_rows(binding, f"{module}.weight", key, indices, adapter.tensors[key])
@@ -99,14 +103,36 @@ def bind_rows(binding: Binding, tokens: dict[str, str]) -> None:
     _bind_new_embeddings(binding)
 
 
+def _token_indices(binding: Binding, key: str, module: str) -> list[int] | None:
+    """The config lists the ids once for all, or for each module. A module without its own has those of its tie."""
+    config = binding.adapter.config
+    stated: list[int] | dict[str, list[int]] | None = config.get("trainable_token_indices") or config.get(
+        "token_indices"
+    )
+    if not isinstance(stated, dict):
+        return stated
+    for name, indices in stated.items():
+        if module_name(key).endswith(name) or ends_with(module, [name]):
+            return indices
+    tied = binding.layout.tied_with(f"{module}.weight")
+    for name, indices in stated.items():
+        if any(ends_with(other, [f"{name}.weight"]) for other in tied):
+            return indices
+    return None
+
+
 def _share_rows(binding: Binding) -> None:
     """PEFT gives the input embedding's rows to all that the config ties to it, unless one has other token ids."""
-    layout, source = binding.layout, f"{binding.layout.input_embedding}.weight"
-    group, rows = layout.tied_with(source), binding.rows.get(source)
-    if rows and layout.states_tying and all(binding.rows.get(tied, rows).indices == rows.indices for tied in group):
-        for tied in group:
-            if not binding.adapter.config.saves_whole(tied):
-                binding.rows.setdefault(tied, rows)
+    embedding = f"{binding.layout.input_embedding}.weight"
+    rows = binding.rows.get(embedding)
+    if not rows or not binding.layout.states_tying:
+        return
+    group = binding.layout.tied_with(embedding)
+    if any(binding.rows.get(tied, rows).indices != rows.indices for tied in group):
+        return
+    for tied in group:
+        if not binding.adapter.config.saves_whole(tied):
+            binding.rows.setdefault(tied, rows)
 
 
 def _add_rows(binding: Binding, parameter: str, key: str, indices: list[int], values: Source) -> None:
@@ -120,14 +146,16 @@ def _add_rows(binding: Binding, parameter: str, key: str, indices: list[int], va
 
 def _bind_new_embeddings(binding: Binding) -> None:
     """The file holds the rows of the added tokens, which follow the base's."""
-    layout, new_rows = binding.layout, binding.adapter.new_rows
+    layout = binding.layout
+    new_rows = binding.adapter.new_rows
     modules = {"input_embeddings": layout.input_embedding, "output_embeddings": layout.output_embedding}
     for key, values in new_rows.items():
         if not modules.get(key) or len(values.shape) != 2:
             raise _refuse(binding, f"{key} in {NEW_EMBEDDINGS} matches nothing in the base", "check the base")
         start = layout.shapes[f"{modules[key]}.weight"][0]
         end = start + values.shape[0]
-        if (tokens := tokenizer_size(binding.adapter.files.side_files)) not in (None, end):
+        tokens = tokenizer_size(binding.adapter.files.side_files)
+        if tokens not in (None, end):
             raise _refuse(
                 binding,
                 f"{NEW_EMBEDDINGS} would make {end} rows, but the tokenizer has {tokens}: their ids are unknown",
@@ -140,61 +168,97 @@ def _bind_new_embeddings(binding: Binding) -> None:
 
 
 def new_vocabulary(binding: Binding) -> int | None:
-    """The size that the adapter gives the vocabulary, if not the model's own."""
-    shapes, parameters = binding.layout.shapes, vocabulary_parameters(binding.layout)
+    """Return the size that the adapter gives the vocabulary, or None if that is the model's own."""
+    shapes = binding.layout.shapes
+    parameters = vocabulary_parameters(binding.layout)
     saved = {name: binding.saved[name].shape[0] for name in parameters & binding.saved.keys()}
     needed = {name: max(shapes[name][0], max(rows.indices) + 1) for name, rows in binding.rows.items()}
     sizes = saved or {name: needed[name] for name in parameters & needed.keys()}
     if all(size == shapes[name][0] for name, size in sizes.items()):  # an embedding may have more rows than its head
         return None
-    if len(distinct := set(saved.values())) > 1:
-        raise _refuse(binding, f"the shapes differ: it saves vocabularies of {sorted(distinct)}", "save it again")
+    distinct = sorted(set(saved.values()))
+    if len(distinct) > 1:
+        raise _refuse(binding, f"the shapes differ: it saves vocabularies of {distinct}", "save it again")
     return max(sizes.values())
 
 
 def bind_sizes(binding: Binding, before: Layout) -> None:
-    """Each value that the base lacks must come from the adapter, since training started it at random."""
+    """Fill in `binding.resized`, and check the adapter's tensors against the new sizes.
+
+    `before` is the model that the adapter was applied to.
+    """
     layout = binding.layout
     if layout is not before:
-        previous = {
-            layout.placements[name].parameter: before.shapes[placed.parameter]
-            for name, placed in before.placements.items()
-            if name in layout.placements
-        }
-        same_class = layout.architecture == before.architecture
-        for parameter, shape in layout.shapes.items():
-            stored = [name for name in layout.tied_with(parameter) if name in layout.stored_as]
-            old = before.shapes.get(parameter) if same_class else previous.get(stored[0], shape) if stored else None
-            if old != shape and parameter not in layout.rearranged_on_load:
-                keeps_rows = old and parameter in vocabulary_parameters(layout)
-                binding.resized[parameter] = min(old[0], shape[0]) if old and keeps_rows else 0
-                if old and ends_with(parameter, ["final_logits_bias"]):  # (1, vocabulary), and padded with zeros
-                    binding.resized[parameter] = 1
-    for parameter, kept in binding.resized.items():
-        given = set(binding.rows[parameter].indices) if parameter in binding.rows else set()
-        total = next(iter(layout.shapes[parameter]), 1)
-        if parameter not in binding.saved and not all(row in given for row in range(kept, total)):
-            what = f"the {total - kept} new rows of {parameter}" if kept else f"{parameter}, which the base lacks,"
-            raise _refuse(
-                binding,
-                f"{what} started at random in training and went unsaved",
-                "add that module to modules_to_save, or pass the resized or prepared model as --base",
-            )
-    for parameter, (indices, _) in binding.rows.items():
-        if max(indices) >= (size := layout.shapes[parameter][0]):
-            raise _refuse(binding, f"token {max(indices)} is past the {size} rows of {parameter}", "check the base")
+        binding.resized = _resized_parameters(layout, before)
+    _refuse_unsaved_values(binding)
+    for parameter, rows in binding.rows.items():
+        last = max(rows.indices)
+        size = layout.shapes[parameter][0]
+        if last >= size:
+            raise _refuse(binding, f"token {last} is past the {size} rows of {parameter}", "check the base")
     for parameter, source in binding.saved.items():
         if source.shape != layout.shapes[parameter]:
             raise shapes_differ(binding.adapter, parameter, source.shape, parameter, layout.shapes[parameter])
 
 
+def _resized_parameters(layout: Layout, before: Layout) -> dict[str, int]:
+    """Return each parameter that is new or has another shape, with the number of rows that it keeps."""
+    old_shapes = _old_shapes(layout, before)
+    vocabulary = vocabulary_parameters(layout)
+    resized = {}
+    for parameter, shape in layout.shapes.items():
+        old = old_shapes.get(parameter)
+        if old == shape or parameter in layout.rearranged_on_load:
+            continue
+        if old and ends_with(parameter, ["final_logits_bias"]):  # (1, vocabulary), and padded with zeros
+            resized[parameter] = 1
+        elif old and parameter in vocabulary:
+            resized[parameter] = min(old[0], shape[0])
+        else:
+            resized[parameter] = 0
+    return resized
+
+
+def _old_shapes(layout: Layout, before: Layout) -> dict[str, Shape]:
+    """Return the shape that each parameter had. Another class has other names, so the files' tensors link the two."""
+    if layout.architecture == before.architecture:
+        return before.shapes
+    of_stored = {
+        layout.placements[name].parameter: before.shapes[placement.parameter]
+        for name, placement in before.placements.items()
+        if name in layout.placements
+    }
+    shapes = {}
+    for parameter, shape in layout.shapes.items():
+        stored = [name for name in layout.tied_with(parameter) if name in layout.stored_as]
+        if stored:
+            shapes[parameter] = of_stored.get(stored[0], shape)
+    return shapes
+
+
+def _refuse_unsaved_values(binding: Binding) -> None:
+    """Each value that the base lacks must come from the adapter, since training started it at random."""
+    for parameter, kept in binding.resized.items():
+        given = set(binding.rows[parameter].indices) if parameter in binding.rows else set()
+        total = next(iter(binding.layout.shapes[parameter]), 1)
+        if parameter in binding.saved or given.issuperset(range(kept, total)):
+            continue
+        what = f"the {total - kept} new rows of {parameter}" if kept else f"{parameter}, which the base lacks,"
+        raise _refuse(
+            binding,
+            f"{what} started at random in training and went unsaved",
+            "add that module to modules_to_save, or pass the resized or prepared model as --base",
+        )
+
+
 def share_tied_lora(binding: Binding) -> None:
-    """Where `ensure_weight_tying` applies, the head has the embedding's LoRA, whether or not it was saved for both."""
-    layout, source = binding.layout, f"{binding.layout.input_embedding}.weight"
-    lora = binding.loras.get(source)
+    """Give the head the embedding's LoRA where `ensure_weight_tying` applies, whether or not it was saved for both."""
+    layout = binding.layout
+    embedding = f"{layout.input_embedding}.weight"
+    lora = binding.loras.get(embedding)
     if binding.adapter.config.ensures_tying_of() != "target_modules" or lora is None or lora.magnitude:
         return
-    for tied in set(layout.tied_with(source)) - binding.loras.keys():
+    as_head = dataclasses.replace(lora, a=transposed(lora.b), b=transposed(lora.a), kind="linear", transposed=False)
+    for tied in set(layout.tied_with(embedding)) - binding.loras.keys():
         is_embedding = layout.modules[tied.removesuffix(".weight")] == "embedding"
-        as_head = dataclasses.replace(lora, a=transposed(lora.b), b=transposed(lora.a), kind="linear", transposed=False)
         binding.loras[tied] = lora if is_embedding else as_head

@@ -1,4 +1,4 @@
-"""Adapter tensors that have no place in the model, and provably change nothing."""
+"""Finds the adapter tensors that have no place in the model, and provably change nothing."""
 
 from collections.abc import Collection
 
@@ -14,7 +14,7 @@ from .reading import Adapter
 
 
 def idle_keys(adapter: Adapter, unmatched: Collection[str], base: Base) -> list[str]:
-    """None of them if nothing else is left: that is an adapter of another model."""
+    """Return those of the unmatched keys that can be dropped. If all could, it is another model's adapter."""
     idle = [
         key for key in unmatched if _is_untrained(adapter, key) or _is_the_bases_own(key, adapter.tensors[key], base)
     ]
@@ -22,8 +22,9 @@ def idle_keys(adapter: Adapter, unmatched: Collection[str], base: Base) -> list[
 
 
 def _is_untrained(adapter: Adapter, key: str) -> bool:
-    """Part of a LoRA whose B is still zero, as on a layer that the model builds and never calls."""
-    if not (match := LORA_KEY.fullmatch(key)) or adapter.config.get("use_dora") or moves_base(adapter.config):
+    """Return whether the key is part of a LoRA whose B is still zero, as on a layer that the model never calls."""
+    match = LORA_KEY.fullmatch(key)
+    if not match or adapter.config.get("use_dora") or moves_base(adapter.config):
         return False
     stem = key.removesuffix(match["part"])
     parts = ("lora_B.weight", "lora_B.bias", "lora_embedding_A")
@@ -32,7 +33,7 @@ def _is_untrained(adapter: Adapter, key: str) -> bool:
 
 
 def _is_the_bases_own(key: str, values: Source, base: Base) -> bool:
-    """A copy of a tensor that the base stores, or of a buffer that the model computes for itself."""
+    """Return whether it is a copy of a tensor that the base stores, or of a buffer that the model computes."""
     import torch
 
     name = parameter_name(key)

@@ -1,4 +1,4 @@
-"""The spelling of adapter keys."""
+"""Takes an adapter's keys apart, such as `base_model.model.model.layers.0.mlp.up_proj.lora_A.weight`."""
 
 import re
 from collections.abc import Iterable
@@ -21,11 +21,13 @@ PEFT_PREFIX = "base_model.model."
 
 
 def adapter_names(keys: Iterable[str]) -> set[str]:
-    return {match[0].rpartition(".")[2] for key in keys if (match := _ADAPTER_NAME.search(key))}
+    """Return the adapter names that the keys still hold, such as `default` in `lora_A.default.weight`."""
+    matches = filter(None, map(_ADAPTER_NAME.search, keys))
+    return {match[0].rpartition(".")[2] for match in matches}
 
 
 def normal_key(key: str, names: Iterable[str] = ()) -> str:
-    """Without training wrappers, PEFT's prefix and the adapter's name. A saved module's key needs `names` for that."""
+    """Drop training wrappers, PEFT's prefix and the adapter's name. A saved module's key needs `names` for that."""
     key = ".".join(part for part in key.split(".") if part not in WRAPPERS)
     for name in names:
         key = key.replace(f".modules_to_save.{name}.", ".modules_to_save.")
@@ -35,21 +37,22 @@ def normal_key(key: str, names: Iterable[str] = ()) -> str:
 
 
 def wrapped_part(keys: Iterable[str]) -> str:
-    """The sub-model that PEFT wrapped, if the keys were saved from a model around it."""
+    """Return the sub-model that PEFT wrapped, if the keys were saved from a model around it."""
     parts = {_LEADING.sub("", key).rpartition(f".{PEFT_PREFIX}")[0] for key in keys if ".lora_" in key}
     return normal_key(parts.pop()) if len(parts) == 1 else ""
 
 
 def parameter_name(key: str) -> str:
-    """The name that a tensor saved whole has in the plain model."""
+    """Return the name that a tensor which was saved whole has in the plain model."""
     return ".".join(part for part in key.split(".") if part not in _HOLDERS)
 
 
 def module_name(key: str) -> str:
+    """Return the name of the module that a key belongs to."""
     match = LORA_KEY.fullmatch(key) or TOKENS_KEY.fullmatch(key)
     return match["module"] if match else parameter_name(key).rpartition(".")[0]
 
 
 def is_shared(key: str) -> bool:
-    """A tensor of the method as a whole, such as VeRA's projections."""
+    """Return whether a tensor belongs to the method as a whole, as VeRA's projections do."""
     return key.startswith("base_model.")

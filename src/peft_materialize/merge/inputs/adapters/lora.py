@@ -1,4 +1,4 @@
-"""LoRA tensors, matched to parameters and brought into the form that PEFT uses today."""
+"""Matches LoRA tensors to parameters, and brings them into the form that PEFT uses today."""
 
 from __future__ import annotations
 
@@ -16,6 +16,14 @@ from .keys import LORA_KEY, PEFT_PREFIX
 from .names import Names
 from .reading import Adapter
 
+_ROLES = {
+    "lora_A.weight": "A",
+    "lora_embedding_A": "A",
+    "lora_B.weight": "B",
+    "lora_embedding_B": "B",
+    "lora_B.bias": "bias",
+    "lora_magnitude_vector": "magnitude",
+}
 _SPLIT_QKV = ("in_proj_q", "in_proj_k", "in_proj_v")
 
 
@@ -59,12 +67,13 @@ class _Group:
 
 
 def is_split_qkv(module: str, names: Names) -> str | None:
-    """The fused module for which Tinker trains three LoRAs."""
+    """Return the fused module, if this is one of the three that Tinker trains a LoRA for in its place."""
     holder, _, leaf = module.rpartition(".")
     return names.module(f"{holder}.in_proj_qkv") if leaf in _SPLIT_QKV else None
 
 
 def shapes_differ(adapter: Adapter, key: str, shape: Shape, parameter: str, base_shape: Shape) -> MaterializeError:
+    """Return the error for a tensor that does not fit its parameter."""
     return MaterializeError(
         f"{adapter.files.label}: the shapes differ\n  {adapter.spelled(key)} is for {list(shape)}\n"
         f"  the base's {parameter} is {list(base_shape)}\n  {adapter.config.base_note}",
@@ -73,8 +82,13 @@ def shapes_differ(adapter: Adapter, key: str, shape: Shape, parameter: str, base
 
 
 class LoraReader:
+    """Collects one adapter's LoRAs, and checks each against the model and the config."""
+
     def __init__(self, adapter: Adapter, layout: Layout, names: Names) -> None:
-        self._adapter, self._config, self._layout, self._names = adapter, adapter.config, layout, names
+        self._adapter = adapter
+        self._config = adapter.config
+        self._layout = layout
+        self._names = names
         self.loras: dict[str, Lora] = {}  # by parameter
         self.ranks: dict[str, int] = {}  # by the key of each A in the file
         self.pieces: dict[Placement, tuple[_Group, float]] = {}
@@ -83,11 +97,13 @@ class LoraReader:
         self.renested = False  # some LoRA belongs to another parameter than its nesting says
 
     def read(self, keys: list[str]) -> None:
+        """Fill in `loras` from these keys of the adapter."""
         groups = self._grouped(keys)
         self._literal = self._config.patterns_matching({module for module, _ in groups})
         fused: list[tuple[_Group, str]] = []
         for group in groups.values():
-            if (module := self._names.module(group.module)) is None:
+            module = self._names.module(group.module)
+            if module is None:
                 self._add_piece(group, groups)
                 continue
             parameter = self._parameter(group, module)
@@ -115,15 +131,16 @@ class LoraReader:
 
     def _grouped(self, keys: list[str]) -> dict[tuple[str, int], _Group]:
         groups: dict[tuple[str, int], _Group] = {}
-        for key, match in ((key, match) for key in keys if (match := LORA_KEY.fullmatch(key))):
+        for match in filter(None, map(LORA_KEY.fullmatch, keys)):
+            key = match[0]
             place = match["module"], match["nesting"].count(".")
             group = groups.setdefault(place, _Group(*place, {}, {}))
-            role = {"lora_B.bias": "bias", "lora_magnitude_vector": "magnitude"}.get(match["part"])
-            role = role or match["part"].removesuffix(".weight")[-1]
+            role = _ROLES[match["part"]]
             source = self._adapter.tensors[key]
             if role in group.parts or source.dtype not in FLOATS:
                 raise self._refuse(f"{self._adapter.spelled(key)} is given twice, or is not a float tensor")
-            group.parts[role], group.keys[role] = source, key
+            group.parts[role] = source
+            group.keys[role] = key
         for group in groups.values():
             self._check_complete(group)
         return groups
@@ -150,8 +167,9 @@ class LoraReader:
             )
 
     def _scale(self, group: _Group, rank: int, now: str, leaf: str = "") -> float:
-        """Patterns are written for the names in training, which damaged keys no longer show.
+        """Check the rank against the config, and return the LoRA's factor.
 
+        Patterns are written for the names in training, which damaged keys no longer show.
         So one that matches no module as the keys spell it is tried on the other spellings.
         """
         saved = self._adapter.spelled(group.keys["A"]).split(PEFT_PREFIX, 1)[-1].partition(".lora_")[0]
@@ -189,11 +207,11 @@ class LoraReader:
 
     @staticmethod
     def _orientations(group: _Group, shape: Shape) -> list[bool]:
-        """For which values of `transposed` the product has this shape."""
+        """Return the values of `transposed` for which the product B·A has this shape."""
         product = (group.b.shape[0], math.prod(group.a.shape[1:]))
         if group.a.shape[0] != math.prod(group.b.shape[1:]) or (len(shape) == 3 and group.a.shape[0] % shape[0]):
             return []
-        return [flip for flip in (False, True) if product[:: -1 if flip else 1] == shape[-2:]]
+        return [flip for flip, oriented in ((False, product), (True, product[::-1])) if oriented == shape[-2:]]
 
     def _misfit(self, group: _Group, parameter: str, shape: Shape, flip: bool = False) -> MaterializeError:
         key = group.keys["A"]
@@ -207,14 +225,17 @@ class LoraReader:
         return MaterializeError(error.message + factors, error.hint)
 
     def _matrix(self, group: _Group, module: str, parameter: str) -> Lora:
-        shape, kind = self._layout.shapes[parameter], self._layout.modules[module]
+        """Return the LoRA of a parameter that is no stack of experts."""
+        shape = self._layout.shapes[parameter]
+        kind = self._layout.modules[module]
         leaf = parameter[len(module) :]
         by_parameter = self._config.targets_parameter(group.module + leaf)
         if by_parameter or kind in ("other", "transposed"):
             kind = "parameter"
-        elif self._layout.architecture is None:
-            is_embedding = "lora_embedding_" in group.keys["A"]
-            kind = "embedding" if is_embedding else "conv1d" if self._config.get("fan_in_fan_out") else kind
+        elif self._layout.architecture is None and "lora_embedding_" in group.keys["A"]:
+            kind = "embedding"
+        elif self._layout.architecture is None and self._config.get("fan_in_fan_out"):
+            kind = "conv1d"
         flip = kind in ("conv1d", "embedding")
         if flip not in self._orientations(group, (shape[0], math.prod(shape[1:]))):
             raise self._misfit(group, parameter, shape, flip)
@@ -230,13 +251,17 @@ class LoraReader:
         return Lora(group.a, group.b, scale, kind, flip, 1, group.parts.get("magnitude"), group.parts.get("bias"))
 
     def _experts(self, group: _Group, parameter: str, fused: list[tuple[_Group, str]]) -> Lora:
+        """Return the LoRA of a stack of experts, in today's orientation and order."""
         shape = self._layout.shapes[parameter]
         module, _, leaf = parameter.rpartition(".")
-        if not (fitting := self._orientations(group, shape)) or len(group.parts) != 2:
+        fitting = self._orientations(group, shape)
+        if not fitting or len(group.parts) != 2:
             raise self._misfit(group, parameter, shape)
         today = self._layout.modules[module] == "transposed"
         saved = fitting[0] if len(fitting) == 1 else self._square_orientation(parameter, today, fused)
-        experts, a, b = shape[0], group.a, group.b
+        experts = shape[0]
+        a = group.a
+        b = group.b
         rank = a.shape[0] // experts
         grouped = self._config.get("grouped_experts", {})
         if grouped.get(leaf, grouped.get("*")):
@@ -251,22 +276,29 @@ class LoraReader:
     def _square_orientation(self, parameter: str, today: bool, fused: list[tuple[_Group, str]]) -> bool:
         """Shapes cannot tell here. PEFT transposed always up to 0.18, and in 0.19.0 exactly where it now does not."""
         for other, name in fused:
-            if len(fitting := self._orientations(other, self._layout.shapes[name])) == 1:
+            fitting = self._orientations(other, self._layout.shapes[name])
+            if len(fitting) == 1:
                 return fitting[0]
-        if (version := self._config.peft_version) is None:
+        version = self._config.peft_version
+        if version is None:
             raise self._refuse(
                 f"{parameter} is square, and PEFT releases differ on whether its LoRA is transposed",
                 'add the release that saved it to adapter_config.json, as "peft_version": "0.17.1"',
             )
-        return True if version < (0, 19, 0) else today != (version == (0, 19, 0))
+        if version < (0, 19, 0):
+            return True
+        return not today if version == (0, 19, 0) else today
 
     def _add_piece(self, group: _Group, groups: dict[tuple[str, int], _Group]) -> None:
-        if piece := self._names.piece(group.module):
+        """Note the LoRA of a module that is now part of a fused parameter."""
+        piece = self._names.piece(group.module)
+        if piece:
             shape = self._names.piece_shape(piece)
         else:
             holder, _, leaf = group.module.rpartition(".")
             parameter = f"{is_split_qkv(group.module, self._names)}.weight"
-            if absent := [name for name in _SPLIT_QKV if (f"{holder}.{name}", 0) not in groups]:
+            absent = [name for name in _SPLIT_QKV if (f"{holder}.{name}", 0) not in groups]
+            if absent:
                 raise self._refuse(f"{holder}.{absent[0]}.lora_A.weight is missing: q, k and v share one matrix")
             heights = [groups[f"{holder}.{name}", 0].b.shape[0] for name in _SPLIT_QKV]
             rows, columns = self._layout.shapes[parameter]
@@ -284,11 +316,13 @@ class LoraReader:
         self.pieces[piece] = group, self._scale(group, group.a.shape[0], group.module)
 
     def _assembled(self, parameter: str, pieces: list[tuple[Placement, _Group, float]]) -> Lora:
-        """One LoRA for a fused parameter: the parts' A stacked, and their B along a diagonal."""
+        """Make one LoRA for a fused parameter: the parts' A stacked, and their B along a diagonal."""
         *stack, rows, columns = self._layout.shapes[parameter]
-        experts, scale = math.prod(stack), pieces[0][2]
+        experts = math.prod(stack)
+        _, _, scale = pieces[0]
         used: dict[int, int] = defaultdict(int)
-        a_blocks, b_blocks = [], []
+        a_blocks = []
+        b_blocks = []
         for placement, group, own_scale in pieces:
             expert = placement.expert or 0
             a_blocks.append(Block(group.a, expert, used[expert], 0))

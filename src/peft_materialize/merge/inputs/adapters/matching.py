@@ -1,10 +1,10 @@
-"""Sorting an adapter's keys by what they are, and matching them to the base."""
+"""Sorts an adapter's keys by what they are, and matches them to the base. Start with `bind`."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.common.findings import Finding, finding
@@ -34,6 +34,8 @@ HEAD_CLASSES = {
 
 @dataclass
 class _Sorted:
+    """An adapter's keys, by the kind of tensor that each holds."""
+
     names: Names
     whole: dict[str, str] = field(default_factory=dict)  # key -> parameter
     tokens: dict[str, str] = field(default_factory=dict)  # key -> module
@@ -42,34 +44,54 @@ class _Sorted:
     unmatched: list[str] = field(default_factory=list)
 
 
+class _Candidate(NamedTuple):
+    """A model that the adapter may have been trained as, and how its keys fit that model."""
+
+    config: dict[str, Any]
+    layout: Layout
+    keys: _Sorted
+
+
 def _sort(adapter: Adapter, layout: Layout) -> _Sorted:
-    plain = is_plain_lora(adapter.config)
-    stems = [module_name(key) for key in adapter.tensors]
-    result = _Sorted(
-        Names(
-            layout,
-            stems + ([] if plain else [stem.rpartition(".")[0] for stem in stems]),
-            wrapped_part(adapter.saved_as.values()),
-        )
-    )
-    names = result.names
+    is_plain = is_plain_lora(adapter.config)
+    modules = [module_name(key) for key in adapter.tensors]
+    if not is_plain:  # other methods' tensors may lie one level below their module
+        modules += [module.rpartition(".")[0] for module in modules]
+    result = _Sorted(Names(layout, modules, wrapped_part(adapter.saved_as.values())))
     for key in adapter.tensors:
-        if parameter := names.parameter(parameter_name(key)):
-            result.whole[key] = parameter
-        elif (match := TOKENS_KEY.fullmatch(key)) and (module := names.module(match["module"])):
-            result.tokens[key] = module
-        elif plain and (match := LORA_KEY.fullmatch(key)):
-            name = match["module"]
-            known = names.module(name) or names.piece(name) or is_split_qkv(name, names)
-            (result.lora if known else result.unmatched).append(key)
-        elif not plain and (is_shared(key) or names.split(key)):
-            result.other[key] = None if is_shared(key) else names.split(key)
-        else:
-            result.unmatched.append(key)
+        _sort_key(key, result, is_plain)
     return result
 
 
+def _sort_key(key: str, result: _Sorted, is_plain: bool) -> None:
+    names = result.names
+    parameter = names.parameter(parameter_name(key))
+    tokens = TOKENS_KEY.fullmatch(key)
+    module_of_tokens = names.module(tokens["module"]) if tokens else None
+    if parameter:
+        result.whole[key] = parameter
+    elif module_of_tokens:
+        result.tokens[key] = module_of_tokens
+    elif is_plain and _is_lora_of_model(key, names):
+        result.lora.append(key)
+    elif not is_plain and is_shared(key):
+        result.other[key] = None
+    elif not is_plain and names.split(key):
+        result.other[key] = names.split(key)
+    else:
+        result.unmatched.append(key)
+
+
+def _is_lora_of_model(key: str, names: Names) -> bool:
+    match = LORA_KEY.fullmatch(key)
+    if not match:
+        return False
+    name = match["module"]
+    return bool(names.module(name) or names.piece(name) or is_split_qkv(name, names))
+
+
 def _misfits(adapter: Adapter, layout: Layout, keys: _Sorted) -> list[str]:
+    """List the keys that match nothing in the model, or a parameter of another shape."""
     vocabulary = embeddings.vocabulary_parameters(layout)
     return keys.unmatched + [
         key
@@ -80,52 +102,59 @@ def _misfits(adapter: Adapter, layout: Layout, keys: _Sorted) -> list[str]:
 
 def _with_head(
     adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], layout: Layout
-) -> tuple[tuple[dict[str, Any], Layout, _Sorted], list[Finding]]:
-    """The base's own model, unless the adapter fits better on another, such as a classifier. With any doubt.
+) -> tuple[_Candidate, list[Finding]]:
+    """Choose the base's own model, unless the adapter fits better on another, such as a classifier.
 
     The task that the adapter states comes first. If that is missing or does not fit, the head's tensors decide.
     """
-    best = config, layout, _sort(adapter, layout)
-    misfits = _misfits(adapter, layout, best[2])
+    best = _Candidate(config, layout, _sort(adapter, layout))
+    misfits = _misfits(adapter, layout, best.keys)
     if not misfits or layout.architecture is None:
         return best, []
-    heads = [adapter.tensors[key].shape for key in misfits if not LORA_KEY.fullmatch(key)]
-    counts = sorted({shape[0] for shape in heads if len(shape) >= 2})[:3]
+    head_shapes = [adapter.tensors[key].shape for key in misfits if not LORA_KEY.fullmatch(key)]
+    sizes = sorted({shape[0] for shape in head_shapes if len(shape) >= 2})[:3]
 
-    def candidates(task: str) -> Iterator[tuple[dict[str, Any], Layout, _Sorted]]:
-        resized = with_vocabulary if task.endswith("ForCTC") else with_labels  # a speech model's head is its alphabet
-        for candidate in [resized(config, count) for count in counts] or [config]:
-            with suppress(MaterializeError):  # that class does not go with this config, so the misfits are the cause
-                if (found := layouts.of(candidate, task)).architecture:
-                    yield candidate | {"architectures": [found.architecture]}, found, _sort(adapter, found)
-
-    for one in candidates(adapter.config.task) if adapter.config.task else ():
-        if len(fewer := _misfits(adapter, *one[1:])) < len(misfits):
-            best, misfits = one, fewer
-    if not misfits or not counts or any(map(LORA_KEY.fullmatch, misfits)):
+    if adapter.config.task:
+        for candidate in _candidates(adapter, layouts, config, adapter.config.task, sizes):
+            remaining = _misfits(adapter, candidate.layout, candidate.keys)
+            if len(remaining) < len(misfits):
+                best = candidate
+                misfits = remaining
+    if not misfits or not sizes or any(map(LORA_KEY.fullmatch, misfits)):
         return best, []
-    fitting = {
-        one[1].architecture: one
-        for task in (
-            layout.architecture,
-            *HEAD_CLASSES,
-            f"{re.sub(r'(For[A-Z].*|Model)$', '', layout.architecture)}ForCTC",
-        )
-        for one in candidates(task)
-        if not _misfits(adapter, *one[1:]) and _fills_head(layout, *one[1:])
-    }
-    names = list(fitting)
-    if len(names) < 2 or names[0] == layout.architecture:
-        return next(iter(fitting.values()), best), []
-    doubt = (
-        f"{adapter.files.label} does not name its task, and its head fits {' and '.join(map(str, names))}. "
-        "The first is taken"
-    )
-    return fitting[names[0]], [finding("head-ambiguous", doubt)]
+
+    family = re.sub(r"(For[A-Z].*|Model)$", "", layout.architecture)
+    fitting = {}
+    for task in (layout.architecture, *HEAD_CLASSES, f"{family}ForCTC"):
+        for candidate in _candidates(adapter, layouts, config, task, sizes):
+            fits = not _misfits(adapter, candidate.layout, candidate.keys)
+            if fits and _fills_head(layout, candidate.layout, candidate.keys):
+                fitting[str(candidate.layout.architecture)] = candidate
+    classes = list(fitting)
+    if not classes:
+        return best, []
+    if len(classes) == 1 or classes[0] == layout.architecture:
+        return fitting[classes[0]], []
+    doubt = f"{adapter.files.label} does not name its task, and its head fits {' and '.join(classes)}"
+    return fitting[classes[0]], [finding("head-ambiguous", doubt)]
+
+
+def _candidates(
+    adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], task: str, sizes: list[int]
+) -> Iterator[_Candidate]:
+    """Yield the task's model with a head of each size."""
+    resized = with_vocabulary if task.endswith("ForCTC") else with_labels  # a speech model's head is its alphabet
+    for sized_config in [resized(config, size) for size in sizes] or [config]:
+        with suppress(MaterializeError):  # that class does not go with this config, so the misfits are the cause
+            layout = layouts.of(sized_config, task)
+            if layout.architecture:
+                yield _Candidate(
+                    sized_config | {"architectures": [layout.architecture]}, layout, _sort(adapter, layout)
+                )
 
 
 def _fills_head(before: Layout, layout: Layout, keys: _Sorted) -> bool:
-    """Whether the adapter has each parameter of this model that the base lacks."""
+    """Return whether the adapter has each parameter of this model that the base lacks."""
     new = (name for name in layout.shapes if not any(tied in layout.stored_as for tied in layout.tied_with(name)))
     return set(new) - {*layout.optional, *layout.rearranged_on_load} <= {*keys.whole.values(), *before.shapes}
 
@@ -148,7 +177,7 @@ def class_with_unsaved_head(binding: Binding, layouts: BaseLayouts, task: str) -
 def bind(
     adapter: Adapter, layouts: BaseLayouts, config: dict[str, Any], before: Layout, target_modules: Sequence[str]
 ) -> Binding:
-    """`config` and `before` describe the model that the adapter is applied to."""
+    """Match each of the adapter's tensors to a parameter. `config` and `before` describe the model it is applied to."""
     (config, layout, keys), doubts = _with_head(adapter, layouts, config, before)
     if keys.unmatched:
         adapter.idle = idle_keys(adapter, keys.unmatched, layouts.base)
@@ -158,9 +187,11 @@ def bind(
     binding = Binding(adapter, config, layout, has_new_head=layout is not before, findings=doubts)
     embeddings.bind_saved(binding, keys.whole)
     embeddings.bind_rows(binding, keys.tokens)
-    if size := embeddings.new_vocabulary(binding):
+    size = embeddings.new_vocabulary(binding)
+    if size:
         binding.config = with_vocabulary(config, size)
-        binding.layout = layout = layouts.of(binding.config)
+        layout = layouts.of(binding.config)
+        binding.layout = layout
     embeddings.bind_sizes(binding, before)
     reader = LoraReader(adapter, layout, keys.names)
     reader.read(keys.lora)
@@ -183,7 +214,8 @@ def bind(
 def _refuse_unmergeable(binding: Binding) -> None:
     on_outputs = [name for name, lora in binding.loras.items() if lora.kind != "parameter"]
     for parameter in [*on_outputs, *binding.rows]:
-        if (module := parameter.removesuffix(".weight")) in binding.layout.unmergeable:
+        module = parameter.removesuffix(".weight")
+        if module in binding.layout.unmergeable:
             raise MaterializeError(
                 f"{binding.adapter.files.label}: {module} does more than apply its weight, and PEFT's change bypassed "
                 "that in training, so no merged weight computes the same",
@@ -192,33 +224,35 @@ def _refuse_unmergeable(binding: Binding) -> None:
 
 
 def _is_as_peft_saved_it(binding: Binding, names: Names) -> bool:
+    """Return whether PEFT, given the adapter's folder, would load the very tensors that are merged."""
     adapter = binding.adapter
-    if (
-        adapter.left_out
-        or adapter.idle
-        or adapter.unpacked
-        or binding.missing
-        or adapter.files.new_embeddings
-        or adapter.files.extra_weights
-        or adapter.files.shards
-        or not adapter.files.config
-    ):
+    files = adapter.files
+    has_other_tensors = adapter.left_out or adapter.idle or adapter.unpacked or binding.missing
+    has_other_files = files.new_embeddings or files.extra_weights or files.shards or not files.config
+    if has_other_tensors or has_other_files:
         return False
     if adapter.config.get("ensure_weight_tying"):  # loading can tie other modules than training did
         return False
-    return all(name == now for now, name in binding.peft_modules.items()) and all(
-        adapter.saved_as.get(key) == (key if is_shared(key) else PEFT_PREFIX + key)
-        and names.module(module_name(key)) in (module_name(key), None)
-        for key in adapter.tensors
-    )
+    if any(module != trained_name for module, trained_name in binding.peft_modules.items()):
+        return False
+    for key in adapter.tensors:
+        as_peft_spells_it = key if is_shared(key) else PEFT_PREFIX + key
+        module = module_name(key)
+        if adapter.saved_as.get(key) != as_peft_spells_it or names.module(module) not in (module, None):
+            return False
+    return True
 
 
 def _bind_other_method(binding: Binding, keys: _Sorted) -> None:
+    """Collect the tensors that only PEFT can interpret, under today's names."""
     adapter = binding.adapter
     for key, split in keys.other.items():
-        if split:
-            binding.peft_modules[split[1]] = split[0]
-        binding.peft_tensors[f"{PEFT_PREFIX}{split[1]}.{split[2]}" if split else key] = adapter.tensors[key]
+        if split is None:
+            binding.peft_tensors[key] = adapter.tensors[key]
+            continue
+        trained_name, module, rest = split
+        binding.peft_modules[module] = trained_name
+        binding.peft_tensors[f"{PEFT_PREFIX}{module}.{rest}"] = adapter.tensors[key]
     if keys.other and not binding.peft_modules:
         if is_multimodal(binding.config):
             raise MaterializeError(

@@ -30,12 +30,12 @@ REFUSED = {
     "SHADOW": "it adds a network of its own",
 }  # fmt: skip
 
-# LoRA config fields, when set.
+# Fields of a LoRA's config -> the variant that each switches on, and why it cannot be merged.
 _REFUSED_FIELDS = {
-    "alora_invocation_tokens": ("aLoRA", "it applies only after its invocation tokens", _SERVE),
-    "arrow_config": ("Arrow", _ROUTED, _SERVE),
-    "layer_replication": ("layer_replication", "it adds layers that the base does not have", _SERVE),
-    "use_qalora": ("QA-LoRA", "it belongs to a GPTQ base", _SERVE),
+    "alora_invocation_tokens": ("aLoRA", "it applies only after its invocation tokens"),
+    "arrow_config": ("Arrow", _ROUTED),
+    "layer_replication": ("layer_replication", "it adds layers that the base does not have"),
+    "use_qalora": ("QA-LoRA", "it belongs to a GPTQ base"),
 }
 VARIANT_FIELDS = ("velora_config", "monteclora_config", "kasa_config", "use_bdlora")
 _PLAIN_FIELDS = ("use_dora", "use_rslora", "megatron_config", "loftq_config", "eva_config", "corda_config",
@@ -48,28 +48,33 @@ _DATA_INITS = {"lora_ga": "LoRA-GA", "corda": "CorDA", "astra": "Astra"}
 
 
 def initialisation(config: AdapterConfig) -> str:
+    """Return `init_lora_weights` as lowercase text, such as "true" or "pissa"."""
     return str(config.get("init_lora_weights", True)).lower()
 
 
 def names_a_variant(field: str) -> bool:
+    """Return whether a config field is named as PEFT names those that switch a variant of LoRA on."""
     return field.startswith("use_") or field.endswith("_config")
 
 
 def is_plain_lora(config: AdapterConfig) -> bool:
-    """Whether its tensors are A, B and their usual companions."""
+    """Return whether the adapter's tensors are A, B and their usual companions."""
     return config.method in STREAMED and not any(config.get(name) for name in VARIANT_FIELDS)
 
 
 def moves_base(config: AdapterConfig) -> bool:
+    """Return whether the adapter's initialisation changed the base's weights, as PiSSA does."""
     return config.method == "LORA" and initialisation(config) in MOVING_INITS
 
 
 def needs_peft(config: AdapterConfig) -> bool:
-    """Whether only PEFT's own code can say what it does to a weight."""
+    """Return whether only PEFT's own code can say what the adapter does to a weight."""
     return moves_base(config) or not is_plain_lora(config)
 
 
 def check_method(config: AdapterConfig) -> None:
+    """Refuse a method or a variant that cannot be merged exactly."""
+
     def refuse(what: str, why: str, hint: str) -> MaterializeError:
         return MaterializeError(f"{config.label}: {what} cannot be merged exactly: {why}", hint)
 
@@ -79,9 +84,9 @@ def check_method(config: AdapterConfig) -> None:
         raise refuse(config.method, REFUSED[config.method], _SERVE)
     if config.method not in STREAMED + THROUGH_PEFT:
         raise refuse(f"the method {config.method}", unchecked, upgrade)
-    for name, reason in _REFUSED_FIELDS.items():
+    for name, (variant, why) in _REFUSED_FIELDS.items():
         if config.get(name):
-            raise refuse(f"{reason[0]} ({name})" if reason[0] != name else name, *reason[1:])
+            raise refuse(name if variant == name else f"{variant} ({name})", why, _SERVE)
     if config.method != "LORA":
         return
     init = initialisation(config)
