@@ -38,6 +38,8 @@ class Names:
         # The spelling that explains most of the adapter's names is tried first.
         spellings = [(old, new, table) for old, new in self._rewrites for table in tables]
         self._spellings = sorted(spellings, key=count_matches, reverse=True)
+        # An adapter with a LoRA for each expert asks for each of 50,000 names several times.
+        self._found_modules: dict[str, str | None] = {}
 
     def _modules_on_disk(self, placements: dict[str, Placement]) -> dict[str, str]:
         """Return today's module for each module name in the files, and note the pieces of fused parameters."""
@@ -55,11 +57,10 @@ class Names:
 
     def module(self, name: str) -> str | None:
         """Return today's name for a module, or None if the model has no such module."""
-        for old, new, table in self._spellings:
-            found = table.get(_rewritten(name, old, new))
-            if found is not None:
-                return found
-        return None
+        if name not in self._found_modules:
+            matches = (table.get(_rewritten(name, old, new)) for old, new, table in self._spellings)
+            self._found_modules[name] = next((match for match in matches if match is not None), None)
+        return self._found_modules[name]
 
     def parameter(self, name: str) -> str | None:
         """Return today's name for a parameter, or None if the model has no such parameter."""
