@@ -105,12 +105,18 @@ def main_suite(bench):
         bench.time([*OURS, *bench.flags("3b", "recorded"), "--dry-run"])
         return [*OURS, *bench.flags("3b", "recorded")]
 
+    def with_its_layout_remembered():
+        """--quantize asks transformers about the output's config, the first time."""
+        bench.time([*OURS, *flags, "--quantize", "fp8", "--dry-run"])
+        return [*OURS, *flags, "--quantize", "fp8"]
+
     commands = {
         "first merge, into the cache": lambda: bench.unseen(flags[:-2]),
         "first merge": lambda: bench.unseen(flags),
         "later merge": [*OURS, *flags],
         "later merge, with a record": with_its_tokens_remembered,
         "later merge, faint change": [*OURS, *flags, "--scale", "0.0005"],
+        "later merge, to FP8": with_its_layout_remembered,
         "later merge, torch kernel": [sys.executable, "-c", WITHOUT_LLVMLITE, *flags],
         DIRECT: peer("copy_floor", "--direct", *flags),
         CACHED: peer("copy_floor", *flags),
