@@ -43,7 +43,7 @@ def large_json_bytes(value: object) -> bytes:
 
 
 def decode(data: bytes, label: object) -> str:
-    """Return the text of a file's bytes."""
+    """Decode a file's bytes as UTF-8, UTF-16 or UTF-32. Refuse any other bytes, and a Git LFS pointer."""
     refuse_lfs_pointer(data, label)
     try:
         return data.decode(json.detect_encoding(data))

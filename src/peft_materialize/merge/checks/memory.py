@@ -21,7 +21,7 @@ def goes_by_layer(operation: Operation) -> bool:
 
     That works for a large decoder: as a full model, or with one plain LoRA inside its layers.
     """
-    base = operation.template
+    base = operation.main_input
     if base is None or not _is_worth_reading_by_layer(operation):
         return False
     if not isinstance(operation, AdapterMerge):

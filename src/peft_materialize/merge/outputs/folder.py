@@ -138,7 +138,7 @@ class Folder(Target):
         lists_nothing = not manifest.files if manifest else (self.kind == "cache" and MANIFEST in names)
         if lists_nothing:
             top = [name for name in names if "/" not in name]
-            of_base = operation.template.location.names() if operation.template else ()
+            of_base = operation.main_input.location.names() if operation.main_input else ()
             unlisted = [MANIFEST, *unlisted_model_files(top, stray_weights(top), of_base)]
         find_changed = functools.partial(self._find_changed, operation)
         listing = Listing(self.kind, str(self.path), names, manifest, find_changed, unlisted)
@@ -177,7 +177,7 @@ class Folder(Target):
         shards = split(plan.tensors.values(), operation.spec.options.max_shard_size, plan.changed)
         identities = {}
         for shard in shards:
-            identity = shard.identity(operation.template)
+            identity = shard.identity(operation.main_input)
             if identity:
                 identities[shard.name] = identity
                 shard.known_digest = None if operation.recipe.rehash else recall_copied(identity)

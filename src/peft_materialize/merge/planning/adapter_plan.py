@@ -16,8 +16,8 @@ from peft_materialize.formats.architecture.configs import Config
 from peft_materialize.formats.tensors.dtypes import FLOATS
 from peft_materialize.merge.compute.edits import Replace
 from peft_materialize.merge.compute.engines.by_module import ModuleMerger
+from peft_materialize.merge.compute.engines.output_model import OutputModel
 from peft_materialize.merge.compute.engines.stream_engine import StreamEngine
-from peft_materialize.merge.compute.engines.template import Template
 from peft_materialize.merge.compute.plan import Change, Plan, PlannedTensor
 from peft_materialize.merge.inputs.adapters.binding import Binding
 from peft_materialize.merge.inputs.adapters.frozen import drop_frozen
@@ -49,8 +49,8 @@ class AdapterPlanner:
         tokenizer_size(spec.adapters[-1].side_files)
 
         self._layouts = BaseLayouts(base, spec.how.trust_remote_code)
-        self._template = Template(base, self._layouts, spec.options.dtype)
-        self._base_layout = self._template.layout
+        self._output = OutputModel(base, self._layouts, spec.options.dtype)
+        self._base_layout = self._output.layout
         self.bindings: list[Binding] = []
         self.why_not_streamed: str | None = None
         misfits = self._misfitting_settings()
@@ -58,13 +58,13 @@ class AdapterPlanner:
         for adapter, strength in zip(adapters, spec.options.scale, strict=True):
             config = self._apply(adapter, strength, config)
 
-        config = final_config(spec, self._template, config)
+        config = final_config(spec, self._output, config)
         if config != base.stored_config:
             side_files[CONFIG] = json_bytes(config)
         side_files, of_tokens = with_usable_special_tokens(side_files, base.side_files, config)
         is_streamed = self.why_not_streamed is None and spec.how.engine != "transformers"
         self.plan = Plan(
-            self._template.tensors,
+            self._output.tensors,
             side_files,
             engine="stream" if is_streamed else "transformers",
             changed=self._changed_tensors(),
@@ -80,12 +80,12 @@ class AdapterPlanner:
             return self._ready
 
     def _apply(self, adapter: Adapter, strength: float, config: Config) -> Config:
-        """Add one adapter's changes to the template, and return the config of the model that it leaves."""
+        """Add one adapter's changes to the output, and return the config of the model that it leaves."""
         binding = self._bind_with_extra_weights(adapter, config)
-        self._template.reshape(binding)
+        self._output.reshape(binding)
         self.bindings.append(binding)
         try:
-            _add_changes(self._template, binding, strength)
+            _add_changes(self._output, binding, strength)
         except NotStreamable as error:
             if self.why_not_streamed is None:
                 self.why_not_streamed = f"{adapter.files.label} cannot be streamed: {error.message}"
@@ -94,7 +94,7 @@ class AdapterPlanner:
     def _bind(self, adapter: Adapter, config: Config) -> Binding:
         if adapter.files.shards or adapter.beside:
             drop_frozen(adapter, self._spec.loaded_base.tensors, self._base_layout, progress=self._progress)
-        return bind(adapter, self._layouts, config, self._template.layout, self._spec.options.target_modules)
+        return bind(adapter, self._layouts, config, self._output.layout, self._spec.options.target_modules)
 
     def _bind_with_extra_weights(self, alone: Adapter, config: Config) -> Binding:
         """If the adapter fits only without the weights that were trained beside it, that is a finding."""
@@ -127,8 +127,8 @@ class AdapterPlanner:
 
     def _changed_tensors(self) -> frozenset[str]:
         touched = {name for binding in self.bindings for name in binding.touched}
-        in_model = touched & self._template.layout.shapes.keys()
-        return frozenset(name for parameter in in_model for name in self._template.places(parameter))
+        in_model = touched & self._output.layout.shapes.keys()
+        return frozenset(name for parameter in in_model for name in self._output.places(parameter))
 
     def _audit(self, config: Config) -> Iterator[Finding]:
         spec = self._spec
@@ -142,7 +142,7 @@ class AdapterPlanner:
             yield from binding.findings
             yield from unknown_fields(binding.adapter.config)
         yield from parameters.parameters_without_weights(spec.base.label, self.bindings)
-        yield from parameters.head_in_vllm(self._template.layout, config)
+        yield from parameters.head_in_vllm(self._output.layout, config)
         yield from vocabulary.lost_tokens(spec.adapters)
 
     def _merged_by_peft(self) -> dict[str, PlannedTensor]:
@@ -150,16 +150,16 @@ class AdapterPlanner:
         from peft_materialize.merge.compute.engines.transformers_engine import merged_values
 
         spec = self._spec
-        template = self._template
-        values = merged_values(spec.loaded_base, template, self.bindings, spec.options.scale, spec.how, self._progress)
+        output = self._output
+        values = merged_values(spec.loaded_base, output, self.bindings, spec.options.scale, spec.how, self._progress)
         strength = spec.options.scale[0] if len(self.bindings) == 1 else 1.0
         old_rows = {
-            name: _old_rows(binding, parameter, template.tensors[name])
+            name: _old_rows(binding, parameter, output.tensors[name])
             for binding in reversed(self.bindings)
             for parameter in binding.resized
-            for name in template.places(parameter)
+            for name in output.places(parameter)
         }
-        tensors = {name: structs.replace(tensor, changes=()) for name, tensor in template.tensors.items()}
+        tensors = {name: structs.replace(tensor, changes=()) for name, tensor in output.tensors.items()}
         for name, merged in values.items():
             if tensors[name].dtype in FLOATS:
                 change = Change((Replace(merged),), strength, old_rows.get(name))
@@ -175,21 +175,21 @@ def _old_rows(binding: Binding, parameter: str, tensor: PlannedTensor) -> int | 
     return None if kept is None else kept * math.prod(tensor.shape[1:-1])
 
 
-def _add_changes(template: Template, binding: Binding, strength: float) -> None:
+def _add_changes(output: OutputModel, binding: Binding, strength: float) -> None:
     """Append to each tensor that the adapter touches the change that the stream engine computes for it."""
-    by_peft = ModuleMerger(binding, template).results() if needs_peft(binding.adapter.config) else {}
+    by_peft = ModuleMerger(binding, output).results() if needs_peft(binding.adapter.config) else {}
     engine = StreamEngine(binding, strength, by_peft)
     for parameter in sorted(binding.touched | by_peft.keys()):
         if parameter in binding.layout.rearranged_on_load:
             raise NotStreamable(f"transformers rearranges {parameter} when it loads the base")
-        owner = template.layout.tied_with(parameter)[0]
-        for name, placement in template.places(parameter).items():
-            tensor = template.tensors[name]
+        owner = output.layout.tied_with(parameter)[0]
+        for name, placement in output.places(parameter).items():
+            tensor = output.tensors[name]
             if tensor.changes and parameter in binding.resized:
                 raise NotStreamable(f"it resizes {parameter}, which an earlier adapter has changed")
             if tensor.dtype not in FLOATS:  # a counter or an index of a module that was saved whole
-                template.tensors[name] = PlannedTensor(name, binding.saved[owner], binding.saved[owner].dtype)
+                output.tensors[name] = PlannedTensor(name, binding.saved[owner], binding.saved[owner].dtype)
                 continue
             change = engine.change(owner, placement, tensor.shape, _old_rows(binding, owner, tensor))
             if change:
-                template.tensors[name] = structs.replace(tensor, changes=(*tensor.changes, change))
+                output.tensors[name] = structs.replace(tensor, changes=(*tensor.changes, change))

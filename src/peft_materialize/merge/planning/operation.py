@@ -43,16 +43,24 @@ class Operation(ABC):
 
     There are two kinds of findings. Those about the inputs are worked out on every run. Those about the plan are
     stored in the manifest, and a hit takes them from there for as long as the `evidence` is the same.
+
+    A plan has two steps, which give four forms. A subclass writes `plan_floats`, and `complete_floats` if needed.
+
+                            names, shapes and findings      with every edit, ready to write
+        before --quantize   `float_plan`                    `ready_float_plan()`
+        after it            `plan`                          `ready_plan()`
+
+    The two columns differ only for the transformers engine, which must merge the whole model to know its edits.
     """
 
     labels: list[str]  # of its inputs, the base first
 
-    def __init__(self, spec: Spec, recipe: Recipe, progress: Progress, template: Base | None) -> None:
-        """`template` is the model whose tensor names the output has."""
+    def __init__(self, spec: Spec, recipe: Recipe, progress: Progress, main_input: Base | None) -> None:
+        """`main_input` is the model whose tensor names the output has."""
         self.spec = spec
         self.recipe = recipe
         self.progress = progress
-        self.template = template
+        self.main_input = main_input
         self.kernel = Kernel(spec.how.device, spec.options.rounding)
         self.files = list(dict.fromkeys(files_in(spec)))
         self._planning = threading.RLock()
@@ -88,7 +96,7 @@ class Operation(ABC):
 
     def card_folders(self) -> list[Subfolder]:
         """List the folders whose card and licence travel with the output. A later one's file wins."""
-        return [Subfolder(self.template.location)] if self.template else []
+        return [Subfolder(self.main_input.location)] if self.main_input else []
 
     def scanned_files(self) -> list[list[ScannedFile]]:
         """Return the files of each checkpoint, with their roles."""
@@ -133,7 +141,7 @@ class Operation(ABC):
     def _quantized(self, floats: Plan) -> Plan:
         from .quantize.step import quantize_plan
 
-        return quantize_plan(floats, self.template, self.spec.options.quantize, self.spec.how.trust_remote_code)
+        return quantize_plan(floats, self.main_input, self.spec.options.quantize, self.spec.how.trust_remote_code)
 
     def audit_plan(self) -> list[Finding]:
         """Plan the output, and return the findings about that plan."""

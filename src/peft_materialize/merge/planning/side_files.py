@@ -1,4 +1,4 @@
-"""Plans the side files of a merge of adapters: its config, tokenizer, template and other settings."""
+"""Plans the side files of a merge of adapters: its config, tokenizer, chat template and other settings."""
 
 import math
 
@@ -6,7 +6,7 @@ from peft_materialize.common.findings import Finding
 from peft_materialize.common.locations.side_files import loadable
 from peft_materialize.formats.architecture import configs
 from peft_materialize.formats.architecture.configs import Config
-from peft_materialize.merge.compute.engines.template import Template
+from peft_materialize.merge.compute.engines.output_model import OutputModel
 from peft_materialize.merge.inputs.model_files import is_sentence_layer_file
 from peft_materialize.merge.inputs.overlay import Files, overlay
 from peft_materialize.merge.inputs.tokenizer import with_added_tokens, without_training_limits
@@ -48,9 +48,9 @@ def starting_config(spec: AdapterSpec, with_unproven: bool) -> Config:
     return configs.with_changes(config, configs.without_token_ids(spec.run.config))
 
 
-def final_config(spec: AdapterSpec, template: Template, config: Config) -> Config:
+def final_config(spec: AdapterSpec, output: OutputModel, config: Config) -> Config:
     """Return the output's config, from the one that the last adapter was bound to."""
-    layout = template.layout
+    layout = output.layout
     labels = config.get("id2label")
     config = configs.with_changes(config, spec.run.config)
     if labels:  # the head's size decides how many there are
@@ -64,11 +64,11 @@ def final_config(spec: AdapterSpec, template: Template, config: Config) -> Confi
         config = configs.with_changes(config, configs.for_text_model(config, {"pad_token_id": pad_of_base}))
         if is_classifier(layout.architecture or ""):
             config = configs.with_changes(config, padding_of_tokenizer(config, spec.base, []))
-    if template.untied_by_config:
+    if output.untied_by_config:
         config = configs.untied(config)
     if spec.options.dtype != "auto":
         states_dtype = config.get("dtype") or config.get("torch_dtype")
-        is_recast = any(tensor.dtype != tensor.source.dtype for tensor in template.tensors.values())
+        is_recast = any(tensor.dtype != tensor.source.dtype for tensor in output.tensors.values())
         if states_dtype or is_recast:
             config = configs.with_dtype(config, spec.options.dtype)
     return config

@@ -19,7 +19,7 @@ from peft_materialize.merge.inputs.adapters.binding import Binding
 from peft_materialize.merge.inputs.adapters.keys import PEFT_PREFIX, is_shared
 from peft_materialize.merge.inputs.adapters.methods import WHOLE_MODEL, moves_base
 
-from .template import Template
+from .output_model import OutputModel
 
 if TYPE_CHECKING:
     import torch
@@ -30,10 +30,10 @@ _MERGEABLE_KINDS = ("linear", "conv1d", "embedding")
 class ModuleMerger:
     """Merges one adapter's modules on demand. Creating it raises NotStreamable if one cannot be merged alone."""
 
-    def __init__(self, binding: Binding, template: Template) -> None:
+    def __init__(self, binding: Binding, output: OutputModel) -> None:
         self._binding = binding
         self._modules = [*binding.peft_modules, *(name.rpartition(".")[0] for name in binding.loras)]
-        self._before = _parameters_before_merge(self._modules, binding, template)
+        self._before = _parameters_before_merge(self._modules, binding, output)
         # The keys of the adapter's tensors for each module. Those that all modules share are under None.
         self._keys: dict[str | None, list[str]] = defaultdict(list)
         for key in binding.peft_tensors:
@@ -91,7 +91,7 @@ class ModuleMerger:
             return merge_alone(module, binding, before)
 
 
-def _parameters_before_merge(modules: list[str], binding: Binding, template: Template) -> dict[str, PlannedTensor]:
+def _parameters_before_merge(modules: list[str], binding: Binding, output: OutputModel) -> dict[str, PlannedTensor]:
     """Return the modules' parameters as earlier adapters left them, or raise if a module cannot be merged alone."""
     layout = binding.layout
     method = binding.adapter.config.method
@@ -106,13 +106,13 @@ def _parameters_before_merge(modules: list[str], binding: Binding, template: Tem
         if layout.modules[module] not in _MERGEABLE_KINDS and method != "LN_TUNING":
             raise NotStreamable(f"it uses {method} on {module}, which is neither linear nor an embedding")
         for parameter in layout.shapes.keys() & {f"{module}.weight", f"{module}.bias"}:
-            places = template.places(parameter)
+            places = output.places(parameter)
             is_whole = len(places) == 1 and all(place.whole for place in places.values())
             if not is_whole or parameter in entangled or module in layout.unmergeable:
                 raise NotStreamable(f"it uses {method} on {parameter}, which is rearranged, tied or replaced")
             [name] = places
             saved = binding.saved.get(parameter)
-            before[parameter] = PlannedTensor(name, saved, "F32") if saved else template.tensors[name]
+            before[parameter] = PlannedTensor(name, saved, "F32") if saved else output.tensors[name]
     return before
 
 

@@ -18,12 +18,12 @@ from peft_materialize.merge.inputs.base import Base
 from peft_materialize.merge.inputs.disk_names import part_of
 from peft_materialize.merge.inputs.loading import load_model
 
+from .output_model import OutputModel
 from .probe import UNMERGED, merge_and_check
-from .template import Template
 
 
 def merged_values(
-    base: Base, template: Template, bindings: list[Binding], scales: Sequence[float], how: HowToRun, progress: Progress
+    base: Base, output: OutputModel, bindings: list[Binding], scales: Sequence[float], how: HowToRun, progress: Progress
 ) -> dict[str, Source]:
     """Merge the adapters in turn, and return the values of each tensor that changes, by its name on disk.
 
@@ -44,7 +44,7 @@ def merged_values(
             _merge(model, binding, strength if len(bindings) > 1 else 1.0)
         checksums = _checksums(model, skipped=touched)
         also_changed = {name for name in checksums if checksums[name] != checksums_before.get(name)}
-        return _by_disk_name(model, template, touched | also_changed)
+        return _by_disk_name(model, output, touched | also_changed)
 
 
 def _checksums(model: Any, skipped: set[str]) -> dict[str, int]:
@@ -66,10 +66,10 @@ def _merge(model: Any, binding: Binding, strength: float) -> None:
             value[old_rows] = original + strength * (value[old_rows] - original)
 
 
-def _by_disk_name(model: Any, template: Template, changed: set[str]) -> dict[str, Source]:
+def _by_disk_name(model: Any, output: OutputModel, changed: set[str]) -> dict[str, Source]:
     """Convert the changed parameters back to the tensors in which the base stores them."""
     state = model.state_dict()
-    layout = template.layout
+    layout = output.layout
     values: dict[str, Source] = {}
     for parameter in sorted(changed - set(layout.rearranged_on_load)):
         if parameter not in layout.shapes:
@@ -77,14 +77,14 @@ def _by_disk_name(model: Any, template: Template, changed: set[str]) -> dict[str
                 raise MaterializeError(f"merging adds {parameter}, which the base's model has no place for", UNMERGED)
             continue
         merged = InMemory(state[layout.tied_with(parameter)[0]])
-        for name, placement in template.places(parameter).items():
-            values[name] = part_of(merged, placement, template.tensors[name].shape)
+        for name, placement in output.places(parameter).items():
+            values[name] = part_of(merged, placement, output.tensors[name].shape)
     rearranged = changed & set(layout.rearranged_on_load)
     if rearranged:  # only transformers can convert those back, and only all of them together
         stored = to_disk_names(model, {name: state[name] for name in layout.rearranged_on_load})
         for name, placement in layout.placements.items():
             if placement.parameter in layout.rearranged_on_load:
-                if name not in stored or tuple(stored[name].shape) != template.tensors[name].shape:
+                if name not in stored or tuple(stored[name].shape) != output.tensors[name].shape:
                     raise MaterializeError(f"cannot write {min(rearranged)} back in the form of {name}", UNMERGED)
                 values[name] = InMemory(stored[name])
     return values

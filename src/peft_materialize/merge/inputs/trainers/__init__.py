@@ -1,6 +1,7 @@
 """One module for each trainer, and the tables that the rest of the code reads in their place.
 
-To add a trainer, write a module with a `TRAINER`, as `trainer.py` describes, and list it below.
+To add a trainer, write a module with a `TRAINER`, as `trainer.py` describes. Then import it below, and list it in
+`_MODULES`. `nemo.py` is a short example.
 """
 
 import re

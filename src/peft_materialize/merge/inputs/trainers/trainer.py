@@ -88,6 +88,8 @@ class Trainer:
     detect: Callable[[Subfolder], bool] = lambda folder: False
     read: Callable[[Subfolder], RunFacts] = lambda folder: RunFacts()
     # Patterns for the names of its files -> their role. A folder's name ends in a slash.
+    # Each file that `read` takes facts from must be RUN_SETTINGS, since only such a file shows that the folder
+    # above a checkpoint is its run's.
     files: Mapping[str, Role] = field(default_factory=dict)
 
     # Where it stores weights. Finding them in a subfolder that is listed here counts as its marker too.

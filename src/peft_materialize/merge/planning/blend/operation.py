@@ -100,9 +100,9 @@ class Blend(Operation):
         return _plan_files(self._pair, self.spec.options)
 
     def input_findings(self) -> list[Finding]:
-        if self.template is None:
+        if self.main_input is None:
             return []
-        return left_behind(Subfolder(self.template.location), self.template.files)
+        return left_behind(Subfolder(self.main_input.location), self.main_input.files)
 
     def evidence(self) -> Any:
         return [folder.side_files.get(TOKENIZER) for folder in self._folders[1:]]

@@ -16,7 +16,10 @@ _ANSWER = "Good day."
 
 
 def with_usable_special_tokens(files: Files, base: SideFiles, config: Config) -> tuple[Files, list[Finding]]:
-    """Return the mended side files, and a note for each change. `config` is the output's."""
+    """Add the token that ends a turn to the stop tokens, and replace a pad token that has no embedding row.
+
+    Return the side files, and a note for each change. `config` is the output's.
+    """
     files = dict(files)
     rows = text_settings(config).get("vocab_size")
     if not isinstance(rows, int):

@@ -16,7 +16,7 @@ from peft_materialize.merge.inputs.base import Base
 from peft_materialize.merge.inputs.ties import BaseLayouts
 
 
-class Template:
+class OutputModel:
     """The output's tensors by their names on disk, and the layout of the model that they make up."""
 
     def __init__(self, base: Base, layouts: BaseLayouts, dtype: str) -> None:
