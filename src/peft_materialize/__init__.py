@@ -10,21 +10,23 @@ from .common.errors import MaterializeError
 from .common.version import __version__
 
 if TYPE_CHECKING:
-    from .api import compare, materialize, merged, report, sweep, verify
+    from .api import compare, materialize, merged, report, ship, sweep, verify
     from .evaluate.attempts.evaluators.function import EvaluationJob
     from .evaluate.decide.comparison import Comparison
+    from .evaluate.ship.flow import Shipped
     from .evaluate.sweep import SweepResult
     from .merge.checks.verification import Verification
     from .merge.merged_model import MergedModel
     from .merge.pipeline import Result
 
 __all__ = [
-    "Comparison", "EvaluationJob", "MaterializeError", "MergedModel", "Result", "SweepResult", "Verification",
-    "__version__", "compare", "materialize", "merged", "report", "sweep", "verify",
+    "Comparison", "EvaluationJob", "MaterializeError", "MergedModel", "Result", "Shipped", "SweepResult",
+    "Verification", "__version__", "compare", "materialize", "merged", "report", "ship", "sweep", "verify",
 ]  # fmt: skip
 _OUTSIDE_API = {
     "Comparison": ".evaluate.decide.comparison",
     "EvaluationJob": ".evaluate.attempts.evaluators.function",
+    "Shipped": ".evaluate.ship.flow",
     "SweepResult": ".evaluate.sweep",
 }
 

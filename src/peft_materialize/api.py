@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # they import numpy, which a merge that is already there does
     from .evaluate.decide.compare import WhatToCompare
     from .evaluate.decide.comparison import Comparison
     from .evaluate.results.directions import Directions
+    from .evaluate.ship.flow import Shipped
     from .evaluate.sweep import SweepResult
 
     Evaluator = Function | Sequence[PathLike]
@@ -227,3 +228,27 @@ def report(
         page = parse_path(output, "output")
         policy.enforce(write_report(folders, page, directions, wanted, policy))
     return page
+
+
+def ship(
+    results: PathLike | Sequence[PathLike],
+    output: PathLike | None = None,
+    *,
+    push_to: str | None = None,
+    checkpoint: str | None = None,
+    quantize: str | None = None,
+    convert: str | Sequence[PathLike] | None = None,
+    evaluate: "Evaluator | Mapping[str, Evaluator] | None" = None,
+    **flags: Any,
+) -> "Shipped":
+    """Merge the pick of these results as it was scored, and publish it with a model card and evaluation.json.
+
+    `quantize="fp8"` or a `convert` command ships a smaller model, once the sweep's own `evaluate` has scored it.
+    Other keywords are the flags of the same names. It raises wherever `compare(pick=True)` would.
+    """
+    from .evaluate.ship.flow import run_ship
+    from .evaluate.ship.settings import make_shipment
+
+    named = {"output": output, "push_to": push_to, "checkpoint": checkpoint, "quantize": quantize, "convert": convert}
+    with os_errors():
+        return run_ship(make_shipment(results, named | flags, evaluate), Progress())

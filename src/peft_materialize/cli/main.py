@@ -25,6 +25,7 @@ COMMANDS = {
     "run": "merge into the cache, and run a command on the result",
     "sweep": "run a command on each checkpoint of a training run",
     "compare": "say which checkpoint of a sweep to take",
+    "ship": "merge that checkpoint, and publish it with its evidence",
     "serve": "start vLLM's server on a merge that is never written",
     "swap": "make that server hold another checkpoint",
     "cache": "list, remove and prune cached merges",

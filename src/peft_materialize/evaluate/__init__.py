@@ -7,4 +7,5 @@ harnesses/    all that we know of each evaluation harness
 results/      the results folder, and the scores in it
 decide/       statistical tests, guards and the pick
 reports/      HTML pages
+ship/         the pick as a model folder, with its evidence
 """

@@ -77,6 +77,10 @@ def _compare_finished(stored: Manifest, model: FinishedModel) -> Match:
         is_users = name not in stored.files and is_card_or_licence(name) and model.extra.keys() & stored.files.keys()
         if not is_users and (name not in stored.files or stored.files[name].sha256 != sha256_of(content)):
             return Match("outdated", f"its {name} differs")
+    own_files = model.describe().files  # empty for a look-up that only asks whether the destination is free
+    unwanted = [name for name in stored.files if own_files and name not in own_files and name not in model.extra]
+    if unwanted:
+        return Match("outdated", f"its {unwanted[0]} is no longer wanted")
     return Match("same")
 
 

@@ -4,11 +4,16 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 from support.runs import codes, store_rows
 
 from peft_materialize import MaterializeError, compare
 from peft_materialize.common.findings import finding, findings_as_json
+from peft_materialize.evaluate.decide.columns import Columns
+from peft_materialize.evaluate.decide.goals import resolve, resolve_guards
+from peft_materialize.evaluate.decide.pick import decide
+from peft_materialize.evaluate.results.scores import Samples, from_samples
 
 
 def right(count, **metrics):
@@ -184,3 +189,19 @@ def test_empty_answers_that_fail_a_guard_are_said(stored):
     stored(right(100, f1=10), right(100, f1=50), right(100, f1=90), evaluation="new")
     results = stored(answered(70, 0), answered(70, 0), answered(40, 50), evaluation="old")
     assert codes(compare(results, target="new", guard="old").findings) == ["answers-lost"]
+
+
+def test_a_row_that_a_race_dropped_for_its_guard_is_named_and_is_no_tie():
+    def scores(count, **metrics):
+        keys = np.arange(count, dtype=np.uint64)
+        answers = {name: 1.0 * (keys % 10 < tenths) for name, tenths in metrics.items()}
+        return {
+            name: from_samples(Samples("", keys.tolist(), keys, keys, keys, own, own * 0 + 1))
+            for name, own in answers.items()
+        }
+
+    whole = {"base": scores(200, f1=2, acc=9), "kept": scores(200, f1=7, acc=9)}
+    columns = Columns(whole, ["base"], partial={"forgot": scores(50, f1=8, acc=4), "close": scores(50, f1=7, acc=9)})
+    rivals = dict.fromkeys(["kept", "forgot", "close"], "base")
+    decision = decide(resolve("f1", columns), resolve_guards(["acc"], columns), columns, rivals)
+    assert ([result.name for result in decision.excluded], decision.verdict.tied_with) == (["forgot"], ["close"])

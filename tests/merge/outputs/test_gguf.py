@@ -16,7 +16,7 @@ from support.smol import load, smol_adapter, smol_folder
 from support.tiny_models import save_adapter
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from peft_materialize import materialize
+from peft_materialize import materialize, ship, sweep
 from peft_materialize.common.errors import EnvironmentFailure, os_errors
 from peft_materialize.common.progress import Progress
 from peft_materialize.merge.outputs.gguf.k_quants import K_QUANTS, quantize_file
@@ -152,6 +152,26 @@ def test_provenance_is_recorded_only_for_what_was_merged(tmp_path, command):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-4] + bytes(4))
     code, _, err = command("gguf", folder, "--output", file, "--overwrite")
     assert code == 1 and "model.safetensors has another sha256" in err
+
+
+def test_a_shipped_model_keeps_its_licence_its_base_and_its_scores(tmp_path, command):
+    def evaluate(job):
+        return [{"id": n, "acc": n < (20 if job.name == "base" else 80)} for n in range(100)]
+
+    base, checkpoint = save_model(tmp_path / "base", "llama"), tmp_path / "run" / "checkpoint-7"
+    (base / "README.md").write_text("---\nlicense: other\nlicense_name: ours\n---\n")
+    save_adapter(load(base), lora(), checkpoint)
+    edit_json(checkpoint / "adapter_config.json", base_model_name_or_path="org/base")
+    sweep(base, checkpoint.parent, tmp_path / "scores", evaluate, include_base=True)
+    shipped, file = ship(tmp_path / "scores", tmp_path / "shipped"), tmp_path / "model.gguf"
+    assert command("gguf", shipped.path, "--output", file)[0] == 0
+    fields = {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items()}
+    assert (fields["general.license"], fields["general.license.name"]) == ("other", "ours")
+    assert fields["general.base_model.0.repo_url"] == "https://huggingface.co/org/base"
+    assert json.loads(fields["materialize.evaluation"]) == shipped.evaluation
+    assert str(tmp_path) not in repr(fields)
+    with llama_cpp(file) as server:
+        assert len(server.greedy(PROMPT, 2)[0]) == 2
 
 
 def test_what_is_not_covered_is_refused_by_name(tmp_path, bases, command):

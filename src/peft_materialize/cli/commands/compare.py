@@ -83,4 +83,6 @@ def run(options: Options, terminal: Terminal) -> int:
     comparison.enforce(policy)
     if only_pick:
         comparison.shippable()
+    if comparison.next_step:
+        terminal.on_note(f"next: {comparison.next_step}")
     return 0

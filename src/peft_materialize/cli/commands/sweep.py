@@ -52,4 +52,6 @@ def run(options: Options, terminal: Terminal) -> int:
         terminal.on_note(sentence)
     result.check(sweep.recipe.policy)
     terminal.on_note(f"results are in {sweep.results}")
+    if result.next_step:
+        terminal.on_note(f"next: {result.next_step}")
     return 0

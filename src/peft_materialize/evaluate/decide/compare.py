@@ -1,5 +1,6 @@
 """`compare`: the verdicts on the rows of one or more results folders, and the pick."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from peft_materialize.common.errors import MaterializeError, os_errors
 from peft_materialize.common.findings import Finding, Policy, finding
 from peft_materialize.common.locations.locate import exists
-from peft_materialize.common.options.declaration import option
+from peft_materialize.common.options.declaration import flag_of, option
 from peft_materialize.common.options.parsers import Several, parse_text
 from peft_materialize.evaluate.results.directions import Directions
 from peft_materialize.evaluate.results.names import listed, short_names
@@ -75,7 +76,7 @@ def compare(
             findings.append(finding("pick-gone", f"{pick.checkpoint} is gone, or on another machine"))
     for name in stated.unknown_among(contest.columns.scores):
         findings.append(finding("unknown-direction", f"no row has the metric {name}, whose direction was given"))
-    return Comparison(
+    comparison = Comparison(
         rows=list(contest.outcomes.values()),
         metrics=verdicts,
         pick=pick,
@@ -86,6 +87,27 @@ def compare(
         stored=rows,
         base_of=contest.base_of,
     )
+    if comparison.is_shippable and not any(map(policy.refuses, comparison.findings)):
+        comparison.next_step = _ship_command(folders, stated, wanted, policy, comparison)
+    return comparison
+
+
+def _ship_command(
+    folders: Sequence[Path], stated: Directions, wanted: WhatToCompare, policy: Policy, comparison: Comparison
+) -> str:
+    """Return the command that ships this very pick. It leaves out the goals that the folders remember."""
+    remembered = WhatToPick().or_remembered(*folders)
+    target = wanted.target or (tuple(comparison.headline) if wanted.metric else ())
+    flags = {
+        "target": () if target == remembered.target else target or ("none",),
+        "guard": () if wanted.guard == remembered.guard else wanted.guard or ("none",),
+        **vars(stated),
+        "accept": policy.accept,
+    }
+    here = Path.cwd()
+    words = [str(folder.relative_to(here) if folder.is_relative_to(here) else folder) for folder in folders]
+    words += [word for name, values in flags.items() for value in values for word in (flag_of(name), value)]
+    return shlex.join(["materialize", "ship", *words, "--output", "shipped"])
 
 
 def columns_of(rows: Sequence[Row], stated: Directions) -> Columns:

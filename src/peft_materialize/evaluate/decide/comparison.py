@@ -49,6 +49,7 @@ class Comparison:
     of_table: list[Finding] = field(default_factory=list)  # findings about the rows together
     stored: list[Row] = field(default_factory=list)  # the rows, with their folders and samples
     base_of: dict[str, str | None] = field(default_factory=dict)  # each competing checkpoint's base row
+    next_step: str | None = None  # the command that ships the pick, if there is one to ship
 
     @property
     def findings(self) -> list[Finding]:
@@ -77,6 +78,11 @@ class Comparison:
         """Whether there is a base to beat. Its row counts even if it failed."""
         return any(row.is_base for row in self.stored) or any(self.base_of.values())
 
+    @property
+    def is_shippable(self) -> bool:
+        """Whether the leading metric has a best checkpoint, and that beats the base if there is one."""
+        return bool(self.lead and self.lead.best and (self.lead.beats_base or not self.has_base))
+
     def shippable(self) -> Pick:
         """Return the pick. Raise if there is none, or if there is a base that it is not shown to beat."""
         decision = self.decision
@@ -92,7 +98,7 @@ class Comparison:
             )
         if not self.pick:
             raise CheckFailed(summary, "see why the rows failed, and sweep again")
-        if not self.pick.beats_base and self.has_base:
+        if not self.is_shippable:
             hint = "keep the base" if self._is_worse_than_base else "evaluate on more samples, or keep the base"
             raise CheckFailed(f"{self.pick.name} is not shown to beat the base. {summary}", hint)
         return self.pick
@@ -140,7 +146,7 @@ class Comparison:
             # With several metrics and no target, the base is to be kept if it beats the best checkpoint on each.
             standings = {self.metrics[name].vs_base.get(self.metrics[name].best or "") for name in self.headline}
             return "Keep the base" if standings == {"worse"} else None
-        if self.pick.beats_base or not self.has_base:
+        if self.is_shippable:
             return f"Ship {self.pick.name}"
         if lead.base and lead.sign * (lead.rows[self.pick.name].adjusted - lead.rows[lead.base].adjusted) <= 0:
             return "Keep the base"
@@ -195,8 +201,7 @@ class Comparison:
 
     def _decision_sentences(self, decision: Decision) -> list[str]:
         pick = self.pick
-        is_shippable = pick and (pick.beats_base or not self.has_base)
-        opening = f"pick: {pick.name}." if pick and is_shippable else f"{self.advice or 'There is no pick'}."
+        opening = f"pick: {pick.name}." if pick and self.is_shippable else f"{self.advice or 'There is no pick'}."
         sentences = [f"{opening} {decision.ranking}", *decision.guard_lines()]
         if pick and pick.average and not self._is_worse_than_base:
             sentences.append(f"to try the average of the tied ones: {pick.average}")
@@ -208,6 +213,7 @@ class Comparison:
             data["pick"] = self.pick and self.pick.as_json()
             data["target"] = {"name": self.decision.verdict.metric} | self.decision.verdict.as_json()
             data["excluded"] = msgspec.to_builtins(self.decision.excluded)
+        data["next_step"] = self.next_step
         data["summary"] = "\n".join(self.sentences())
         return data | {"findings": findings_as_json(self.findings), "warnings": warnings_in(self.findings)}
 

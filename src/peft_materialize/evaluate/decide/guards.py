@@ -83,15 +83,14 @@ def check_guard(guard: Guard, columns: Columns, name: str, base: str | None) -> 
     return results
 
 
-def fails_on_its_items(guard: Guard, columns: Columns, name: str, base: str | None) -> bool:
-    """Whether a row that a race dropped fails the guard on the items that it was scored on, if it had any."""
+def failures_on_its_items(guard: Guard, columns: Columns, name: str, base: str | None) -> list[GuardResult]:
+    """Return the tasks that a row which a race dropped has failed, on the items that it was scored on."""
+    results = []
     for task in guard.tasks:
         column = columns[task.name]
         if base is not None and base in column.rows and (name in column.rows or name in column.partial):
-            margin = margin_of(guard, task.name, columns, base)
-            if not _check_task(guard, column, margin, name, base).passed:
-                return True
-    return False
+            results.append(_check_task(guard, column, margin_of(guard, task.name, columns, base), name, base))
+    return [result for result in results if not result.passed]
 
 
 def _check_task(guard: Guard, column: Column, margin: float, name: str, base: str) -> GuardResult:

@@ -108,7 +108,7 @@ def on_guards(
     verdict = decision.verdict
     for result in decision.excluded:
         base = base_of[result.name]
-        if result.drop is None or result.margin is None or base is None:
+        if result.drop is None or result.margin is None or base is None or result.name not in verdict.rows:
             continue
         if (
             verdict.best

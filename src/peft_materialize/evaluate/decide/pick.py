@@ -11,7 +11,7 @@ from peft_materialize.evaluate.results.names import listed
 
 from .columns import Columns
 from .goals import Goal, Guard
-from .guards import GuardResult, check_guard, fails_on_its_items
+from .guards import GuardResult, check_guard, failures_on_its_items
 from .verdict import Verdict, judge
 
 _GUARD_LINES = 6  # with more tasks than this, the rest are counted
@@ -43,10 +43,12 @@ class Decision:
     guards: dict[str, list[GuardResult]] = field(repr=False)  # for each checkpoint that has the target in full
     target: Goal = field(repr=False)
     guarded: list[Guard] = field(repr=False)
+    failed_in_race: list[GuardResult] = field(repr=False)  # of the rows that a race dropped, on their own items
 
     @property
     def excluded(self) -> list[GuardResult]:
-        return [result for results in self.guards.values() for result in results if not result.passed]
+        failed = [result for results in self.guards.values() for result in results if not result.passed]
+        return [*failed, *self.failed_in_race]
 
     def is_excluded(self, name: str) -> bool:
         return not all(result.passed for result in self.guards.get(name, ()))
@@ -98,14 +100,18 @@ def decide(
     column = target.column(columns)
     results = {}
     excluded = set()
+    failed_in_race = []
     for name, base in base_of.items():
         if name in column.rows:
             results[name] = [result for guard in guards for result in check_guard(guard, columns, name, base)]
             if not all(result.passed for result in results[name]):
                 excluded.add(name)
-        elif any(fails_on_its_items(guard, columns, name, base) for guard in guards):
-            excluded.add(name)
-    return Decision(judge(column, base_of, entrants, excluded=excluded), results, target, list(guards))
+        else:
+            failed_in_race += [
+                result for guard in guards for result in failures_on_its_items(guard, columns, name, base)
+            ]
+    excluded.update(result.name for result in failed_in_race)
+    return Decision(judge(column, base_of, entrants, excluded=excluded), results, target, list(guards), failed_in_race)
 
 
 def guard_doubts(results: Sequence[GuardResult]) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ from peft_materialize.common.locations.side_files import CARD
 from peft_materialize.common.options.recipe import Recipe
 from peft_materialize.common.progress import Advance, Progress, cancellable, in_parallel
 from peft_materialize.merge.manifest import FileRecord, Manifest, parse_manifest
+from peft_materialize.merge.planning.finished_model import FinishedModel
 from peft_materialize.merge.planning.operation import Operation
 
 from .hub_repo import HubRepo
@@ -68,7 +69,12 @@ class HubTarget(Target):
             manifest=parse_manifest(cancellable(repo.read_manifest, progress)),
             find_changed=lambda files: cancellable(lambda: repo.changed_files(files), progress),
         )
-        return decide(listing, operation, operation.recipe.overwrite)
+        decision = decide(listing, operation, operation.recipe.overwrite)
+        # The card of a shipped model holds its evidence, so it is not left out as that of a merge is.
+        is_in_the_way = isinstance(operation, FinishedModel) and CARD in repo.files and not operation.recipe.overwrite
+        if is_in_the_way and isinstance(decision, Build):
+            raise MaterializeError(f"{repo.repo} has a {CARD} already", "pass --overwrite to replace it")
+        return decision
 
     def _without_needless(self, hit: Hit, operation: Operation) -> Manifest | None:
         """Commit the removal of the files that an older release should not have uploaded."""

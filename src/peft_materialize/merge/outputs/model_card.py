@@ -13,6 +13,7 @@ from peft_materialize.merge.planning.adapter_merge import AdapterMerge
 from peft_materialize.merge.planning.finished_model import FinishedModel
 from peft_materialize.merge.planning.operation import Operation
 
+EVALUATION = "evaluation.json"  # beside the card of a shipped model, with its scores
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\n---", re.DOTALL)
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _LICENCE_FIELDS = ("license", "license_name", "license_link")

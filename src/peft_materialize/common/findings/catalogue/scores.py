@@ -116,6 +116,36 @@ KINDS: dict[str, Kind] = {
         "rows differ enough in their empty and cut-off answers to change the pick",
         "raise the harness's token limit, as with lm-eval's --gen_kwargs max_gen_toks=4096, and sweep again",
     ),
+    "unscored": Kind(
+        "wrong",
+        "ship was to make a smaller model, and had no evaluation to score it with",
+        "pass the sweep's --config, or its command after --",
+    ),
+    "other-evaluation": Kind(
+        "wrong",
+        "ship was given another evaluation than the one that scored the checkpoint",
+        "give the sweep's own, or pass --keep-scores if the difference changes no score",
+    ),
+    "conversion-incomplete": Kind(
+        "wrong",
+        "the model that --convert wrote lacks some of the merge's modules",
+        "have the command load and save the whole model",
+    ),
+    "gain-lost": Kind(
+        "wrong",
+        "the smaller model is no longer shown to beat the base",
+        "calibrate on more of your training data, keep more bits, or ship at full size",
+    ),
+    "guard-failed": Kind(
+        "wrong",
+        "the smaller model fails a guard",
+        "calibrate on data of the guard's kind too, keep more bits, or ship at full size",
+    ),
+    "chosen-by-hand": Kind(
+        "doubt",
+        "the row that --checkpoint names fails a guard, or is not shown to beat the base",
+        "drop --checkpoint to ship the pick",
+    ),
     "mixed-rows": Kind(
         "doubt", "the compared rows differ in command, base or merge options", "sweep them with the same ones"
     ),

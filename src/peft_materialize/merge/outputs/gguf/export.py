@@ -1,5 +1,6 @@
 """Writing the GGUF file, a tensor at a time."""
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,9 +15,10 @@ from transformers import AutoConfig
 from peft_materialize.common.errors import CheckFailed, MaterializeError, library_errors, os_errors
 from peft_materialize.common.files.disk import require_space
 from peft_materialize.common.files.publish import new_file
+from peft_materialize.common.files.text import parse_object, read_bytes
 from peft_materialize.common.findings import Policy, finding
 from peft_materialize.common.locations.location import LocalFolder
-from peft_materialize.common.locations.side_files import holds_weights
+from peft_materialize.common.locations.side_files import CARD, holds_weights
 from peft_materialize.common.progress import Progress
 from peft_materialize.common.version import __version__
 from peft_materialize.formats.architecture.quiet import building
@@ -26,6 +28,7 @@ from peft_materialize.merge.compute.plan import output_dtype
 from peft_materialize.merge.inputs.base import Base, open_base
 from peft_materialize.merge.inputs.ties import BaseLayouts
 from peft_materialize.merge.manifest import read_manifest
+from peft_materialize.merge.outputs.model_card import EVALUATION, licence_of
 from peft_materialize.merge.outputs.single_file import NAME_TAKEN
 from peft_materialize.merge.planning.audits.results import stored_findings
 
@@ -41,7 +44,7 @@ _PROVENANCE = ("schema", "key", "base_model", "base_commit", "adapter", "adapter
 def export_gguf(
     folder: Path, target: Path, outtype: str | None, overwrite: bool, policy: Policy, progress: Progress
 ) -> str:
-    """Returns the type written: by default the model's own, which loses nothing."""
+    """Export a model folder, and return the type written: by default the model's own."""
     with os_errors(target), building():
         if not folder.is_dir():
             raise MaterializeError(f"{folder}: no such folder", "pass a model folder")
@@ -114,6 +117,28 @@ def _add_provenance(writer: Any, folder: Path, outtype: str, policy: Policy, pro
     for name, value in manifest.as_dict().items():
         if name in _PROVENANCE and value not in (None, ""):
             writer.add_string(f"materialize.{name}", str(value))
+    if CARD in manifest.files and (folder / CARD).is_file():
+        is_shipped = EVALUATION in manifest.files
+        _add_card(writer, read_bytes(folder / CARD), read_bytes(folder / EVALUATION) if is_shipped else None)
+
+
+def _add_card(writer: Any, card: bytes, evaluation: bytes | None) -> None:
+    """Keep the card's licence, and for a shipped model also its base and its evidence."""
+    for name, value in licence_of(card).items():
+        writer.add_string(f"general.{name.replace('_', '.')}", str(value))
+    if evaluation is None:
+        return
+    evidence = parse_object(evaluation, EVALUATION)
+    base, checkpoint = evidence["base"], evidence["checkpoint"]
+    writer.add_base_model_count(1)
+    writer.add_base_model_name(0, base["name"])
+    if base["hub_id"]:
+        writer.add_base_model_repo_url(0, f"https://huggingface.co/{base['hub_id']}")
+    writer.add_description(
+        f"{checkpoint['name']} (step {checkpoint['step']}) of a fine-tune of {base['name']}. "
+        "The scores in materialize.evaluation are those of the folder that this file was exported from."
+    )
+    writer.add_string("materialize.evaluation", json.dumps(evidence))
 
 
 def _tensors(base: Base, architecture: str, config: Any) -> dict[str, Source]:
