@@ -29,22 +29,29 @@ def programs(folder):
     """What the page takes to be installed."""
     lines = {
         "materialize": f"{vllm_bin()}/python -m peft_materialize",
-        "python": f"env -u OMP_NUM_THREADS {sys.executable}",
-        "lm_eval": f"{vllm_bin()}/lm_eval",
-        "inspect": f"{inspect_bin()}/inspect",
+        "python": sys.executable,
     }
     folder.mkdir(exist_ok=True)
     for name, line in lines.items():
         (folder / name).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
         (folder / name).chmod(0o755)
+    for launcher in (vllm_bin() / "lm_eval", inspect_bin() / "inspect"):
+        (folder / launcher.name).unlink(missing_ok=True)
+        (folder / launcher.name).symlink_to(launcher)
     return folder
 
 
-def main(folder, more):
+def set_up(folder):
+    """Copy the example's files into the folder, and return the environment for its commands."""
     smol_folder()
     shutil.copytree(Path(__file__).parent / "example", folder, dirs_exist_ok=True)
     env = vllm_environ(MATERIALIZE_CACHE=folder / ".cache", HF_DATASETS_CACHE=folder / ".datasets", OMP_NUM_THREADS=2)
     env["PATH"] = f"{programs(folder / '.bin')}:{env['PATH']}"
+    return env
+
+
+def main(folder, more):
+    env = set_up(folder)
     for command in [*commands(), *more]:
         print(f"\n$ {command}", flush=True)
         began = time.monotonic()

@@ -141,6 +141,17 @@ def test_a_sweep_over_a_bucket_and_its_rerun(command, trained, run, s3):
 
 
 @pytest.mark.slow
+def test_a_base_in_a_bucket_is_downloaded_once(command, trained, run, s3, cache):
+    weights = (trained.base / "model.safetensors").stat().st_size
+    places = ["--base", s3.put(trained.base, f"{s3.url}/base"), "--checkpoints", run / "*" / "actor"]
+    s3.log.clear()
+    assert command("sweep", *places, "--results", trained.root / "results", "--include-base", "--", *KEEP)[0] == 0
+    assert weights <= sum(len(sent) for line, sent in s3.log if line.endswith("model.safetensors")) < 1.2 * weights
+    assert trained.error(trained.root / "results" / "save2" / "model") < 0.04
+    assert list(cache.glob("copies-v1/*")) == []
+
+
+@pytest.mark.slow
 def test_watching_a_bucket_waits_for_the_last_checkpoint(command, trained, run, s3):
     def save(step):
         s3.put(run / f"save{step}" / "actor", f"{s3.url}/run/checkpoint-{step}")

@@ -1,15 +1,7 @@
-"""The cache's place, and the notes in it that only save time."""
+"""The cache's place."""
 
-import json
 import os
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from peft_materialize.common.errors import MaterializeError
-
-from .disk import replace_file
-from .text import read_object
 
 
 def cache_root() -> Path:
@@ -33,17 +25,3 @@ def cache_folder(name: str) -> Path:
             (root / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n# peft-materialize\n")
         folder.mkdir(exist_ok=True)
     return folder
-
-
-def remember(kind: str, name: str, value: object) -> None:
-    """Keep a note that only saves time, if the cache is writable."""
-    with suppress(OSError):
-        replace_file(cache_folder(kind) / f"{name}.json", json.dumps(value).encode())
-
-
-def recall(kind: str, name: str) -> dict[str, Any] | None:
-    """None if the note is missing or damaged. The caller then works it out again."""
-    try:
-        return read_object(cache_root() / kind / f"{name}.json")
-    except (OSError, MaterializeError):
-        return None

@@ -10,6 +10,7 @@ from peft_materialize.common.options.places import Url
 from peft_materialize.common.progress import Advance, Progress
 
 from .bucket_client import AccessDenied, Bucket, Entry, modified_at, version_of
+from .bucket_copies import read_copy
 from .location import Location, natural_order
 from .ranged import RangedFile
 
@@ -44,6 +45,9 @@ class BucketFile(RangedFile):
         return self._download(0, self.size)
 
     def _download(self, offset: int, count: int) -> bytes:
+        copied = read_copy(self.version_id, offset, count)
+        if copied is not None:
+            return copied
         data = self._bucket.read(self._url, offset, count)
         if len(data) != count or version_of(self._bucket.entry(self._url)) != self._version:
             raise EnvironmentFailure(f"{self.label} changed while it was being read", "wait until it is saved")

@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,6 +40,7 @@ from peft_materialize.merge.pipeline import Merge, open_merge
 from .evaluators.evaluation import CommandFailed, Finished, TimedOut, run_evaluation
 from .evaluators.items import Selection
 from .job import Answer, Assignment, Job, RowModel, now
+from .models.base_copy import BaseCopy
 from .models.provider import Prepared, Provider, RowProgress
 from .reuse import close_killed_attempts, find_scores, record_reuse, reusing, runs_behind, show, with_todays_scores
 
@@ -58,6 +59,7 @@ class Machine:
     provider: Provider
     harnesses: WarmHarnesses
     readers: dict[str | None, InputReader] = dataclasses.field(default_factory=dict)
+    base_copy: BaseCopy = dataclasses.field(default_factory=BaseCopy)
 
     def reader(self, assignment: Assignment) -> InputReader:
         name = assignment.evaluation.name
@@ -71,10 +73,8 @@ class Machine:
         return snapshot
 
     def close(self) -> None:
-        try:
+        with closing(self.base_copy), closing(self.provider):
             self.harnesses.close()
-        finally:
-            self.provider.close()
 
 
 class RowRun:
@@ -109,6 +109,10 @@ class RowRun:
         try:
             with os_errors(self._machine.history.results / row.name):
                 self._close_killed_attempts()
+                for assignment, run in zip(self.job.assignments, self._runs, strict=True):
+                    if not assignment.reusable:  # it will run, so these need not wait until the inputs are hashed
+                        self._machine.harnesses.start(run.command, self._progress)
+                        self._machine.base_copy.ensure(recipe, self._progress)
                 merge = open_merge(recipe, self._progress)
                 model = WantedModel.of(merge, is_base=row.name == BASE, ignoring_scale=row.scale is not None)
                 check = digest_of([recipe.tolerance, read_prompts(recipe.prompts)]) if recipe.verify else None
@@ -119,6 +123,7 @@ class RowRun:
                     run.open(merge.key if provider.will_own(merge.key) else None)
                     self._machine.harnesses.start(run.command, self._progress)
                 if due or any(run.lacks_check(check) for run in self._runs):
+                    self._machine.base_copy.ensure(recipe, self._progress)
                     began = time.monotonic()
                     self._prepared = self._held.enter_context(provider.prepare(merge))
                     for run in due:

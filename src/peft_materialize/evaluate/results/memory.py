@@ -35,7 +35,9 @@ class Memory(Struct):
     race_plans: dict[str, list[Round]] = {}  # by the digest of the race's entrants, goals and share
 
     def has_dropped(self, row: str) -> bool:
-        return any(row in ended.scores and row not in ended.survivors for ended in self.race)
+        """Whether the latest race went on without this row."""
+        last = max((number for number, ended in enumerate(self.race) if row in ended.scores), default=None)
+        return last is not None and (row not in self.race[last].survivors or last < len(self.race) - 1)
 
 
 def read_memory(results: Path) -> Memory:

@@ -16,7 +16,15 @@ from peft_materialize.evaluate.attempts.job import Request
 from peft_materialize.evaluate.decide.columns import Column, Columns
 from peft_materialize.evaluate.decide.goals import WhatToPick, resolve_guards, target_of
 from peft_materialize.evaluate.decide.guards import check_guard, margin_of
-from peft_materialize.evaluate.decide.race import DRAWS, ItemOrder, Passes, RacedGuard, possible_scores, survivors
+from peft_materialize.evaluate.decide.race import (
+    DRAWS,
+    ItemOrder,
+    Passes,
+    RacedGuard,
+    items_scored,
+    possible_scores,
+    survivors,
+)
 from peft_materialize.evaluate.decide.significance import LEVEL
 from peft_materialize.evaluate.results.directions import Directions
 from peft_materialize.evaluate.results.memory import RaceRound, Round
@@ -30,7 +38,11 @@ from .plain import RequestKey
 ItemsByEvaluation = dict[str | None, Items]
 _FEWEST_GUARD_ITEMS = 50
 _CLEAR_VIOLATOR = 0.002  # a row that is less likely than this to pass the guards is out
-_WORTH_A_TURN = 0.15  # a dropped row is scored in full if it is this likely to pass, and to beat the best that has
+# A dropped row gets a turn if it is this likely to pass, and to beat the best that has by this many standard errors.
+_WORTH_A_TURN = 0.02
+_CLEAR_LEAD = 0.6
+_LIKELY = 0.85
+_MOST_WITH_GUARDS = 0.5  # of a full sweep's items. Past that, a turn is given only while no row has passed
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,11 @@ class Step:
     requests: list[Request] = field(default_factory=list)
     rounds: list[RaceRound] = field(default_factory=list)  # those that have ended
     notes: list[str] = field(default_factory=list)  # all that there has been to say, from the start
+
+
+def count_items(items: ItemsByEvaluation) -> int:
+    """Return the number of ids in all evaluations and tasks."""
+    return sum(len(ids) for tasks in items.values() for ids in tasks.values())
 
 
 def base_requests(evaluations: Sequence[str | None], scored: ScoredRows) -> list[Request]:
@@ -159,8 +176,8 @@ class Course:
 
 
 @dataclass(frozen=True)
-class _Dropped:
-    """A row that left the race, with what its last round showed."""
+class _Contender:
+    """A row, with what its last round showed."""
 
     name: str
     count: int  # of the target's items
@@ -175,22 +192,31 @@ class _Replay:
         self._entrants = entrants
         self._plan = plan
         self._scored = scored
-        self._dropped: list[_Dropped] = []  # the next in line first
+        self._dropped: list[_Contender] = []  # the next in line first
+        self._chances: dict[tuple[str, str], float] = {}  # of a dropped row, against a finalist
+        self._items_spent: dict[str, int] = {}  # by row, as far as the replay has come
         self.step = Step()
 
     def play(self) -> Iterator[list[Request]]:
-        field = list(self._entrants)
+        """Yield the requests of each stage in turn. It may go on only past a stage that has none."""
+        field = [_Contender(name, 0, np.ones(DRAWS, bool)) for name in self._entrants]
         for number, (stage, following) in enumerate(itertools.pairwise(self._plan), 1):
+            names = [row.name for row in field]
             self.step.notes.append(
-                f"race, round {number} of {len(self._plan)}: {len(field)} rows on {stage.items} items"
+                f"race, round {number} of {len(self._plan)}: {len(names)} rows on {stage.items} items"
             )
-            yield self._course.requests(field, self._course.items(stage.items), self._scored)
-            field = self._cut(field, stage.items, following.rows)
+            yield self._requests(names, self._course.items(stage.items))
+            field = self._cut(names, stage.items, following.rows)
             if not field:
                 break
         yield from self._final(field)
 
-    def _cut(self, field: Sequence[str], count: int, keep: int) -> list[str]:
+    def _requests(self, rows: Sequence[str], items: ItemsByEvaluation | None) -> list[Request]:
+        self._items_spent.update(dict.fromkeys(rows, count_items(items or self._course.everything)))
+        return self._course.requests(rows, items, self._scored)
+
+    def _cut(self, field: Sequence[str], count: int, keep: int) -> list[_Contender]:
+        """End a round: drop the clear violators of a guard, and return the `keep` most promising of the rest."""
         course = self._course
         standings = course.standings(field, count, self._scored)
         ranked = standings.ranked([name for name in reversed(self._entrants) if name in field])  # of ties, the later
@@ -199,16 +225,16 @@ class _Replay:
         hopeful = [name for name in ranked if name not in violators]
         kept = survivors(standings, hopeful, keep, count / len(course.order), passes if course.raced_guards else None)
         losers = [name for name in hopeful if name not in kept]
-        self._dropped[:0] = [_Dropped(name, count, passes[name]) for name in losers]
+        self._dropped[:0] = [_Contender(name, count, passes[name]) for name in losers]
         scores = {name: row.adjusted for name, row in standings.rows.items()}
         self.step.rounds.append(RaceRound(count, scores, tuple(kept)))
         if violators:
-            self.step.notes.append(f"race: dropped {listed(violators)}, which clearly fail a guard")
+            self.step.notes.append(f"race: dropped {listed(violators)}, for clearly failing a guard")
         if losers:
             self.step.notes.append(f"race: dropped {listed(losers)}")
-        return kept
+        return [_Contender(name, count, passes[name]) for name in kept]
 
-    def _final(self, field: list[str]) -> Iterator[list[Request]]:
+    def _final(self, field: list[_Contender]) -> Iterator[list[Request]]:
         """Score the finalists in full, and then each dropped row that may well be the best of those that pass."""
         course, scored = self._course, self._scored
         total = len(course.order)
@@ -216,10 +242,17 @@ class _Replay:
         rounds = list(self.step.rounds)
         best = None
         while True:
-            if field:
-                self.step.notes.append(f"race: {listed(field)} on all items")
-                yield course.requests(field, None, scored)
-                finalists += field
+            names = [row.name for row in field]
+            for row in field:
+                if row.passes.mean() < _LIKELY:  # the guards come first, which may spare the target's items
+                    self.step.notes.append(f"race: {row.name} on all items of the guards")
+                    yield self._requests([row.name], course.items(row.count, guards_in_full=True))
+                    if not course.possible_passes([row.name], total, scored)[row.name].any():
+                        names.remove(row.name)
+            if names:
+                self.step.notes.append(f"race: {listed(names)} on all items")
+                yield self._requests(names, None)
+                finalists += names
                 standings = course.standings(finalists, total, scored)
                 scores = {name: row.adjusted for name, row in standings.rows.items()}
                 self.step.rounds = [*rounds, RaceRound(total, scores, tuple(finalists))]
@@ -228,29 +261,43 @@ class _Replay:
             if not challenger:
                 return
             self._dropped = [row for row in self._dropped if row is not challenger]
-            field = [challenger.name]
-            if challenger.passes.mean() < 1 - _WORTH_A_TURN:  # the guards first, which may spare the target's items
-                self.step.notes.append(f"race: {challenger.name} on all items of the guards")
-                yield course.requests(field, course.items(challenger.count, guards_in_full=True), scored)
-                if not course.possible_passes(field, total, scored)[challenger.name].any():
-                    field = []
+            field = [challenger]
 
-    def _next_in_line(self, best: str | None) -> _Dropped | None:
+    def _can_afford(self, row: _Contender) -> bool:
+        """Whether scoring one more row in full keeps the race within its items."""
+        course = self._course
+        whole = count_items(course.everything)
+        planned_share = (len(course.order) + items_scored(self._plan)) / len(course.order) / (len(self._entrants) + 1)
+        budget = max(_MOST_WITH_GUARDS, planned_share) * (len(self._entrants) + 1) * whole
+        return whole + sum(self._items_spent.values()) + whole - self._items_spent[row.name] <= budget
+
+    def _next_in_line(self, best: str | None) -> _Contender | None:
         """Return the dropped row that deserves a turn, given the best finalist that passes the guards."""
         if not best:
-            likely = (row for row in self._dropped if row.passes.mean() >= _WORTH_A_TURN)
+            likely = (row for row in self._dropped if row.passes.mean() >= 1 - _LIKELY)
             return next(itertools.chain(likely, self._dropped), None)
         if not self._course.guards:
             return None
-        chances = [self._chance_to_win(row, best) for row in self._dropped]
-        return self._dropped[int(np.argmax(chances))] if max(chances, default=0) >= _WORTH_A_TURN else None
+        for row in self._dropped:
+            if (row.name, best) not in self._chances:
+                self._chances[row.name, best] = self._chance_to_win(row, best)
+        chances = [self._chances[row.name, best] for row in self._dropped]
+        if max(chances, default=0) < _WORTH_A_TURN:
+            return None
+        likeliest = self._dropped[int(np.argmax(chances))]
+        return likeliest if self._can_afford(likeliest) else None
 
-    def _chance_to_win(self, row: _Dropped, best: str) -> float:
+    def _chance_to_win(self, row: _Contender, best: str) -> float:
+        """Return how likely a dropped row is to pass the guards, and to be clearly better than `best` on all items."""
+        if row.passes.mean() < _WORTH_A_TURN:
+            return 0.0
         standings = self._course.standings([row.name, best], row.count, self._scored)
         if len(standings.rows) < 2 or standings.rows[row.name].diverged:
             return 0.0
-        scores = possible_scores(standings, [row.name, best], row.count / len(self._course.order))
-        return float(np.mean(row.passes & (scores[:, 0] > scores[:, 1])))
+        share_seen = row.count / len(self._course.order)
+        scores = possible_scores(standings, [row.name, best], share_seen)
+        error_in_full = (standings.rows[best].stderr or 0.0) * math.sqrt(share_seen)
+        return float(np.mean(row.passes & (scores[:, 0] > scores[:, 1] + _CLEAR_LEAD * error_in_full)))
 
 
 def next_step(course: Course, entrants: Sequence[str], plan: Sequence[Round], scored: ScoredRows) -> Step:
