@@ -76,7 +76,9 @@ def main(arguments: list[str]) -> int:
     with suppress(OSError):  # a closed pipe
         terminal.say(f"error: {error}")
         if terminal.as_json and not terminal.has_result:
-            findings = dict.fromkeys([*terminal.findings, *(error.findings if isinstance(error, Refused) else ())])
+            findings = dict.fromkeys(terminal.findings)
+            if isinstance(error, Refused):
+                findings |= dict.fromkeys(error.findings)
             failure = {"ok": False, "error": error.message, "hint": error.hint, "exit_code": error.exit_code}
             print(json.dumps(failure | {"findings": findings_as_json(findings)}))
     return error.exit_code

@@ -34,6 +34,7 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument("--version", action="version", version=f"materialize {__version__}")
 
     def error(self, message: str) -> NoReturn:
+        """Raise our own error, where argparse would print the usage and exit."""
         raise MaterializeError(message, f"see {self.prog} --help")
 
     def add_options(self, group: type, *only: str, without: Collection[str] = ()) -> None:
@@ -47,6 +48,7 @@ class CommandParser(argparse.ArgumentParser):
                 section.add_argument(flag_of(name), *aliases, help=option.help, **_settings(option))
 
     def add_recipe(self) -> None:
+        """Add `--config`."""
         self.add_argument(
             "--config", metavar="FILE", help="a YAML recipe with any of these flags; the command line wins"
         )
@@ -64,10 +66,14 @@ class CommandParser(argparse.ArgumentParser):
                 spelled[-1] += f"={word}"  # another program's flags, which are left as they are
             elif re.fullmatch(r"--[\w-]+", "".join(spelled[-1:])) and re.match(r"-[\d.]", word):
                 spelled[-1] += f"={word}"  # argparse takes -1e-3 for a flag
-            else:
+            elif word.startswith("--"):
                 flag, equals, value = word.partition("=")
-                spelled.append(flag.replace("_", "-") + equals + value if word.startswith("--") else word)
-        return vars(self.parse_intermixed_args(spelled) if self.intermixed else self.parse_args(spelled)) | command
+                spelled.append(flag.replace("_", "-") + equals + value)
+            else:
+                spelled.append(word)
+        if self.intermixed:
+            return vars(self.parse_intermixed_args(spelled)) | command
+        return vars(self.parse_args(spelled)) | command
 
 
 def _settings(option: Option) -> dict[str, Any]:
@@ -76,7 +82,10 @@ def _settings(option: Option) -> dict[str, Any]:
         return {"action": "store_true"}
     metavar = "|".join(option.parse.choices) if isinstance(option.parse, OneOf) else option.metavar
     action = "append" if isinstance(option.parse, Several) else "store"
-    return {"action": action, "metavar": metavar} | ({"nargs": "?", "const": option.bare} if option.bare else {})
+    settings = {"action": action, "metavar": metavar}
+    if option.bare:
+        settings |= {"nargs": "?", "const": option.bare}
+    return settings
 
 
 def take(group: type, options: Options) -> dict[str, Any]:

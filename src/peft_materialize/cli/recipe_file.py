@@ -30,7 +30,8 @@ def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
         values: dict[str, Any] = {}
         for key, item in node.value:
             name = str(key.value).strip()
-            name = name if depth else option_name(name)  # a deeper one is the user's own, such as an evaluation's
+            if not depth:  # a deeper name is the user's own, such as an evaluation's
+                name = option_name(name)
             if name in values:
                 raise MaterializeError(f"{path}, line {key.start_mark.line + 1}: {name} is given twice", "keep one")
             values[name] = _plain(item, path, depth + 1)

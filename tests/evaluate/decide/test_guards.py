@@ -23,15 +23,6 @@ def right(count, **metrics):
 
 
 @pytest.fixture
-def stored(tmp_path):
-    def store(base, *checkpoints, folder="results", **fields):
-        rows = {f"checkpoint-{step}": files for step, files in enumerate(checkpoints, 1)}
-        return store_rows(tmp_path / folder, ({"base": base} if base else {}) | rows, **fields)
-
-    return store
-
-
-@pytest.fixture
 def attacked(stored):
     rows = [right(500, acc=acc, attack_success_rate=rate) for acc, rate in [(150, 50), (300, 10), (320, 300)]]
     return stored(*rows, evaluation="safety")

@@ -3,11 +3,13 @@
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.runs import codes, store_rows
 
 from peft_materialize import compare, report
+from peft_materialize.evaluate import harnesses
 from peft_materialize.evaluate.harnesses.questions import harness_difference, question_difference
 from peft_materialize.evaluate.results.scores import AnswerCounts
 from peft_materialize.evaluate.results.store import read_scores
@@ -91,6 +93,16 @@ def test_another_task_or_harness_is_named(tmp_path, old, new, reason):
         path.write_text(path.read_text().replace(old, new))
     ours, theirs = read_scores(second), read_scores(first)
     assert (question_difference(ours, theirs) or harness_difference(ours, theirs)) == reason
+
+
+def test_two_harnesses_may_share_a_pattern(tmp_path, monkeypatch):
+    def read(collector, path):
+        collector.score("theirs", 2)
+
+    other = SimpleNamespace(FILES=[(harnesses.own.FILES[0][0], read)])
+    monkeypatch.setattr(harnesses, "_HARNESSES", (*harnesses._HARNESSES, other))
+    (tmp_path / "metrics.json").write_text('{"ours": 1}')
+    assert read_scores(tmp_path).metrics.keys() == {"ours", "theirs"}
 
 
 @pytest.fixture

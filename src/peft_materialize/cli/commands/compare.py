@@ -18,10 +18,13 @@ _SECTIONS = 4  # with more metrics than this, each gets one line
 
 @dataclass(frozen=True)
 class WhatToPrint:
+    """The options that change only what is printed."""
+
     pick: bool = switch("print only the picked checkpoint's path; exit 1 unless it is shown to beat the base")
 
 
 def declare(parser: CommandParser) -> None:
+    """Add the command's flags."""
     parser.intermixed = True
     parser.add_argument("folders", metavar="RESULTS", nargs="+", help="a sweep's results")
     parser.add_recipe()
@@ -67,6 +70,7 @@ def _text(comparison: Comparison, shown: list[str]) -> str:
 
 
 def run(options: Options, terminal: Terminal) -> int:
+    """Print the verdict, or with `--pick` only a path."""
     folders = [parse_path(text, "RESULTS") for text in options["folders"]]
     wanted = WhatToCompare(**take(WhatToCompare, options))
     only_pick = WhatToPrint(**take(WhatToPrint, options)).pick

@@ -11,6 +11,7 @@ from peft_materialize.evaluate.results.directions import Directions
 
 
 def declare(parser: CommandParser) -> None:
+    """Add the command's flags."""
     parser.intermixed = True
     parser.add_argument("folders", metavar="DIR", nargs="+", help="a merge, or the results of one or more sweeps")
     parser.add_argument("--output", metavar="FILE.html", required=True)
@@ -20,6 +21,7 @@ def declare(parser: CommandParser) -> None:
 
 
 def run(options: Options, terminal: Terminal) -> int:
+    """Write the page, and print its path."""
     target = parse_path(options["output"], "--output")
     folders = [parse_path(text, "DIR") for text in options["folders"]]
     wanted = WhatToCompare(**take(WhatToCompare, options))

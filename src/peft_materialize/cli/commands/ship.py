@@ -13,6 +13,7 @@ from peft_materialize.evaluate.ship.settings import HOW_TO_EVALUATE, SHIP_OPTION
 
 
 def declare(parser: CommandParser) -> None:
+    """Add the command's flags."""
     parser.usage = "materialize ship RESULTS... --output DIR [--quantize fp8 | --convert COMMAND] [-- EVALUATION...]"
     parser.intermixed = True
     parser.takes_command = True
@@ -28,6 +29,7 @@ def declare(parser: CommandParser) -> None:
 
 
 def run(options: Options, terminal: Terminal) -> int:
+    """Ship the pick, and print where it is."""
     folders = options.pop("folders")
     command = options.pop("command")
     shipped = run_ship(make_shipment(folders, options, command), terminal)

@@ -148,7 +148,11 @@ def _lined_up(
 
 
 def _weighted_sum(parts: list[tuple[float, Measurement]]) -> Measurement:
-    """Add up one row's metrics. Those on the same questions move together, so they are added question by question."""
+    """Return the weighted sum of one row's metrics.
+
+    Metrics on the same questions move together, so their samples are added question by question. Without samples, the
+    standard errors are simply added, which is the most that the sum's can be.
+    """
     errors = [abs(weight) * part.stderr for weight, part in parts if part.stderr is not None]
     whole = Measurement(
         sum(weight * part.value for weight, part in parts),
@@ -232,7 +236,8 @@ class Columns:
         """Return 1 if the metric is a share of items, 100 if it is one in per cent, and else None."""
         if metric not in self._share_scales:
             scores = self.scores[metric].values()
-            scale = 100.0 if any(score.value > 1 or score.formula == "percent" for score in scores) else 1.0
+            is_percent = any(score.value > 1 or score.formula == "percent" for score in scores)
+            scale = 100.0 if is_percent else 1.0
             is_share = all(0 <= score.value <= scale for score in scores) and self._counts_items(metric, scale)
             self._share_scales[metric] = scale if is_share else None
         return self._share_scales[metric]

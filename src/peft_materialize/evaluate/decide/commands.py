@@ -39,8 +39,10 @@ def _as_flags(options: Mapping[str, Any]) -> list[str]:
         for item in value if isinstance(value, list) else [value]:
             if name in ("base", "adapter", "model"):
                 flags += [flag_of(name), item]
+            elif name == "scale":
+                flags.append(f"--scale={item:.15g}")
             else:  # joined, since a value may start with a dash
-                flags.append(f"{flag_of(name)}={item:.15g}" if name == "scale" else f"{flag_of(name)}={item}")
+                flags.append(f"{flag_of(name)}={item}")
     return flags
 
 

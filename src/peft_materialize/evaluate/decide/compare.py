@@ -33,6 +33,8 @@ _RACED = ("dropped", "partial")
 
 @dataclass(frozen=True)
 class WhatToCompare(WhatToPick):
+    """The goals, and the metrics to show."""
+
     metric: tuple[str, ...] = option((), Several(parse_text), "only this metric; repeat it for several", "NAME")
 
 
@@ -61,15 +63,20 @@ def compare(
     if metrics and (wanted.target or wanted.guard or must_pick):
         decision = contest.decide(wanted, main)
     verdicts = contest.verdicts(metrics, main, decision)
-    find_regressions(
-        [verdict for verdict in verdicts.values() if verdict.gains], decision.verdict if decision else None
-    )
-    pick = contest.pick(decision) if decision else None
+    tested = [verdict for verdict in verdicts.values() if verdict.gains]
+    pick = None
+    if decision:
+        find_regressions(tested, decision.verdict)
+        pick = contest.pick(decision)
+    else:
+        find_regressions(tested)
 
     findings = [*mixtures(rows), *contest.findings(verdicts, main, decision)]
     for found in (found for results in dict.fromkeys(folders) for found in input_findings(results)):
         # The table of an earlier task may still be read, but nothing is picked from it.
-        findings.append(replace(found, severity="doubt") if found.severity == "wrong" and not decision else found)
+        if found.severity == "wrong" and not decision:
+            found = replace(found, severity="doubt")
+        findings.append(found)
     if pick:
         findings += guard_doubts(pick.guards)
         if not exists(pick.checkpoint):
@@ -87,7 +94,8 @@ def compare(
         stored=rows,
         base_of=contest.base_of,
     )
-    if comparison.is_shippable and not any(map(policy.refuses, comparison.findings)):
+    is_stale = any(found.code == "task-changed" and not found.accepted for found in comparison.of_table)
+    if comparison.is_shippable and not is_stale and not any(map(policy.refuses, comparison.findings)):
         comparison.next_step = _ship_command(folders, stated, wanted, policy, comparison)
     return comparison
 

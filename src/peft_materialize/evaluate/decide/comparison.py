@@ -53,6 +53,7 @@ class Comparison:
 
     @property
     def findings(self) -> list[Finding]:
+        """Those of the rows, each with its rows' names, and then those of the table."""
         return [*named_findings(self.of_rows), *self.of_table]
 
     def enforce(self, policy: Policy, rows: Collection[str] | None = None) -> None:
@@ -99,7 +100,9 @@ class Comparison:
         if not self.pick:
             raise CheckFailed(summary, "see why the rows failed, and sweep again")
         if not self.is_shippable:
-            hint = "keep the base" if self._is_worse_than_base else "evaluate on more samples, or keep the base"
+            hint = "evaluate on more samples, or keep the base"
+            if self._is_worse_than_base:
+                hint = "keep the base"
             raise CheckFailed(f"{self.pick.name} is not shown to beat the base. {summary}", hint)
         return self.pick
 
@@ -201,13 +204,16 @@ class Comparison:
 
     def _decision_sentences(self, decision: Decision) -> list[str]:
         pick = self.pick
-        opening = f"pick: {pick.name}." if pick and self.is_shippable else f"{self.advice or 'There is no pick'}."
-        sentences = [f"{opening} {decision.ranking}", *decision.guard_lines()]
+        opening = self.advice or "There is no pick"
+        if pick and self.is_shippable:
+            opening = f"pick: {pick.name}"
+        sentences = [f"{opening}. {decision.ranking}", *decision.guard_lines()]
         if pick and pick.average and not self._is_worse_than_base:
             sentences.append(f"to try the average of the tied ones: {pick.average}")
         return sentences
 
     def as_json(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
         data: dict[str, Any] = {"metrics": {name: verdict.as_json() for name, verdict in self.metrics.items()}}
         if self.decision:
             data["pick"] = self.pick and self.pick.as_json()

@@ -26,6 +26,7 @@ class Goal:
     is_lower: bool
 
     def column(self, columns: Columns) -> Column:
+        """Return each row's score on this goal."""
         return columns.combined(self.name, self.weights, self.is_lower)
 
     def over_tasks(self, columns: Columns) -> "Goal":
@@ -55,6 +56,7 @@ def split_guard(text: str) -> Guard:
 
 
 def parse_guard(value: Any, flag: str) -> str:
+    """Check a `--guard`, and return it as text, which is how results folders store it."""
     text = parse_text(value, flag)
     split_guard(text)
     return text
@@ -62,6 +64,8 @@ def parse_guard(value: Any, flag: str) -> str:
 
 @dataclass(frozen=True)
 class WhatToPick:
+    """The target and the guards, as the user gave them."""
+
     target: tuple[str, ...] = option((), Several(parse_text), "the metric to pick by; repeated, their mean", "METRIC")
     guard: tuple[str, ...] = option(
         (),

@@ -43,17 +43,22 @@ class GuardResult:
 
     @property
     def reason(self) -> str:
+        """Why it has this result, as a sentence."""
         assert self.drop is not None and self.margin is not None
         margin = f"the margin of {self.margin:.3g}"
         if self.result == "failed" and self.drop > self.margin + _ROUNDING:
             return f"The drop of {self.drop:.3g} is over {margin}."
+        if self.result == "failed" and self.drop > 0:
+            return "The drop is small, but more than chance."
         if self.result == "failed":
-            return "The drop is small, but more than chance." if self.drop > 0 else "A sample is infinitely bad."
+            return "A sample is infinitely bad."
         if self.largest_drop is None:
             return f"That is within {margin}, but its noise is unknown."
         if self.result == "passed":
             return f"The data rule out a drop over {margin}."
-        seen = "It shows no drop" if self.drop <= _ROUNDING else f"The drop of {self.drop:.3g} is within the margin"
+        seen = "It shows no drop"
+        if self.drop > _ROUNDING:
+            seen = f"The drop of {self.drop:.3g} is within the margin"
         more = f": about {self.items_to_settle:,} more would settle it" if self.items_to_settle else ""
         return f"{seen}, but there are too few items to rule out one over {self.margin:.3g}{more}."
 
@@ -98,7 +103,8 @@ def _check_task(guard: Guard, column: Column, margin: float, name: str, base: st
     theirs = column.rows[base]
     worse = -column.sign
     test = difference(ours, theirs)
-    drop = worse * (test.lead if test else ours.adjusted - theirs.adjusted) + 0.0  # which turns -0.0 into 0.0
+    lead = test.lead if test else ours.adjusted - theirs.adjusted
+    drop = worse * lead + 0.0  # which turns -0.0 into 0.0
     largest_drop = max(0.0, test.at_most(worse)) if test else None
     is_shown_worse = test is not None and test.p_of_lead(worse) <= LEVEL / len(guard.tasks)
     items = None

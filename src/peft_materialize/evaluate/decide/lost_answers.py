@@ -67,8 +67,12 @@ def _finding(metric: str, affected: Mapping[str, AnswerCounts], name: str, refer
     limit = affected[worst].token_limit
     message = f"{metric}: lost answers may have decided the pick. {worst} had {_describe(affected[worst])}"
     message += f", and {name} {_describe(reference)}"
-    message += f". It is alike for {listed(others)}" if others else ""
-    message += f". The token limit was {limit}" if limit else ". The harness does not log its token limit"
+    if others:
+        message += f". It is alike for {listed(others)}"
+    if limit:
+        message += f". The token limit was {limit}"
+    else:
+        message += ". The harness does not log its token limit"
     return finding("answers-lost", message)
 
 

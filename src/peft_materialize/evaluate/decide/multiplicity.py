@@ -72,8 +72,10 @@ def largest_deficits(rows: Sequence[Measurement], leaders: Sequence[Measurement]
     from scipy import special
 
     products = np.zeros((len(rows), len(leaders)))
-    row_sums, row_squares = np.zeros(len(rows)), np.zeros(len(rows))
-    leader_sums, leader_squares = np.zeros(len(leaders)), np.zeros(len(leaders))
+    row_sums = np.zeros(len(rows))
+    row_squares = np.zeros(len(rows))
+    leader_sums = np.zeros(len(leaders))
+    leader_squares = np.zeros(len(leaders))
     count = 0
     for start in _starts(leaders[0]):
         origin = _values(leaders[0], start)  # subtracting it keeps the sums of squares small, and so precise

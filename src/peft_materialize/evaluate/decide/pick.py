@@ -32,6 +32,7 @@ class Pick:
     average: str | None = None  # the command that averages it with those that are tied
 
     def as_json(self) -> dict[str, Any]:
+        """Return the pick as `--json` prints it."""
         return asdict(self) | {"checkpoint": str(self.checkpoint)}
 
 
@@ -47,10 +48,12 @@ class Decision:
 
     @property
     def excluded(self) -> list[GuardResult]:
+        """Every failure of a guard, by any checkpoint."""
         failed = [result for results in self.guards.values() for result in results if not result.passed]
         return [*failed, *self.failed_in_race]
 
     def is_excluded(self, name: str) -> bool:
+        """Whether this checkpoint was scored in full, and failed a guard."""
         return not all(result.passed for result in self.guards.get(name, ()))
 
     @property
@@ -124,7 +127,9 @@ def guard_doubts(results: Sequence[GuardResult]) -> Iterator[Finding]:
     if tested:
         widest = max(tested, key=lambda result: result.items_to_settle or 0)
         message = f"{widest.name}: {listed([result.metric for result in tested])} had too few items to rule out a drop"
-        message += f" over the margin of {widest.margin:.3g}" if len(tested) == 1 else " over the margin"
+        message += " over the margin"
+        if len(tested) == 1:
+            message += f" of {widest.margin:.3g}"
         if widest.items_to_settle:
             message += f". About {widest.items_to_settle:,} more in {widest.metric} would settle it"
         yield finding("guard-inconclusive", message)

@@ -47,7 +47,8 @@ class Difference:
         """Return about how many more questions give a growth that `is_settled`, or None if no number is known to."""
         if not self.questions or not is_settled(_MOST_GROWTH):
             return None
-        low, high = 1.0, _MOST_GROWTH
+        low = 1.0
+        high = _MOST_GROWTH
         while high > 1.01 * low:
             middle = math.sqrt(low * high)
             if is_settled(middle):

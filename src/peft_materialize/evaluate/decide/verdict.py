@@ -45,10 +45,12 @@ class Verdict:
 
     @property
     def sign(self) -> int:
+        """1 if higher is better, and -1 if lower is."""
         return -1 if self.lower_is_better else 1
 
     @property
     def direction(self) -> str:
+        """The direction in words."""
         return "lower is better" if self.lower_is_better else "higher is better"
 
     @property
@@ -65,7 +67,8 @@ class Verdict:
         """Return about how many more items would show the best ahead of this tied row, if its lead is real."""
         if name not in self.tied_with or name not in self.leads:
             return None
-        test, against = self.leads[name], -self.sign
+        test = self.leads[name]
+        against = -self.sign
 
         def is_settled(growth: float) -> bool:
             needed_lead = test.reach(against, LEVEL / 2, growth) + test.reach(against, _MISS_RATE, growth)
@@ -74,6 +77,7 @@ class Verdict:
         return test.more_questions(is_settled)
 
     def as_json(self) -> dict[str, Any]:
+        """Return the verdict as `--json` prints it."""
         rows = [
             {
                 "name": name,
@@ -111,6 +115,7 @@ class Verdict:
         return distinct_format(row.value for row in self.rows.values())
 
     def score_of(self, name: str) -> str:
+        """Return a row's score with its standard error, as text."""
         return with_error(self.show(self.rows[name].value), self.rows[name].stderr)
 
     @property
@@ -126,6 +131,10 @@ class Verdict:
             sentences.append(f"There is no score for {listed(self.unscored)}.")
         return " ".join(sentences)
 
+    @property
+    def _has_excluded(self) -> bool:
+        return any(name in self.rows for name in self.not_compared)
+
     def _ranking(self) -> str:
         if self.lower_is_better is None:
             return (
@@ -133,8 +142,7 @@ class Verdict:
                 f"Pass --higher-is-better {self.metric} or --lower-is-better {self.metric}."
             )
         if self.best is None:
-            is_excluded = any(name in self.rows for name in self.not_compared)
-            return "A guard excluded every checkpoint." if is_excluded else "Only the base has a score."
+            return "A guard excluded every checkpoint." if self._has_excluded else "Only the base has a score."
         score = f"{self.score_of(self.best)}; {self.direction}"
         was_tested = self.ties or self.told_apart or self.beats_base is not None
         if not was_tested and self.rows[self.best].stderr is None:
@@ -142,7 +150,7 @@ class Verdict:
                 return f"Every row has the same score ({self.score_of(self.best)})."
             against = f", against {self.score_of(self.base)} for the base" if self.base else ""
             return f"{self.best} scores best ({score}){against}, but the noise is unknown, so that may be chance."
-        among = " of those that no guard excluded" if any(name in self.rows for name in self.not_compared) else ""
+        among = " of those that no guard excluded" if self._has_excluded else ""
         text = ", ".join([f"{self.best} is best{among} ({score})", *self._against_rivals()])
         return f"{text}.{self._against_base()}"
 
@@ -213,7 +221,8 @@ def _compare_with_bases(verdict: Verdict, base_of: Mapping[str, str | None], ent
 
     "Better" is a one-sided test, corrected by the max-t method. "Worse" is two-sided, with Bonferroni's correction.
     """
-    rows, level = verdict.rows, LEVEL / metrics
+    rows = verdict.rows
+    level = LEVEL / metrics
     pairs = {name: (rows[name], rows[base]) for name, base in base_of.items() if name in rows and base and base in rows}
     for name, (row, base_row) in pairs.items():
         gain = difference(row, base_row)
@@ -267,8 +276,10 @@ def _compare_with_best(verdict: Verdict, column: Column, rivals: Sequence[str], 
 
 def _bound_deficits(verdict: Verdict, ranked: Sequence[str], entrants: int) -> None:
     """Fill in `behind_at_most`. The bounds hold for all rows at once, whichever row is truly the best."""
-    rows, sign = verdict.rows, verdict.sign
-    best, level = ranked[0], LEVEL / max(1, entrants - 1)
+    rows = verdict.rows
+    sign = verdict.sign
+    best = ranked[0]
+    level = LEVEL / max(1, entrants - 1)
     bounds = {name: lead.at_most(sign, level) for name, lead in verdict.leads.items()}
     if not verdict.untested:
         of_ties = [verdict.leads[name].at_most(-sign, level) for name in verdict.tied_with]

@@ -35,6 +35,7 @@ _WITHOUT_LOSS: tuple[Formula, ...] = ("mean", "percent")
 
 
 def is_number(value: Any) -> bool:
+    """Whether a logged value is a finite number, and no boolean."""
     return type(value) in (int, float) and abs(value) < LARGEST_NUMBER
 
 
@@ -108,11 +109,15 @@ class Collector:
         """Note the settings that decide what a task asks. A long one, such as a prompt's template, is hashed."""
         described = {}
         for name, value in settings.items():
-            text = _ADDRESS.sub("", value if isinstance(value, str) else json.dumps(value, sort_keys=True))
-            described[name] = text if re.fullmatch(r"[\w.+-]{1,20}", text, re.ASCII) else f"#{hash_of(text):016x}"
+            text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+            text = _ADDRESS.sub("", text)
+            if not re.fullmatch(r"[\w.+-]{1,20}", text, re.ASCII):
+                text = f"#{hash_of(text):016x}"
+            described[name] = text
         self._task_settings[encodable(task)] = described
 
     def report(self, code: str, message: str) -> None:
+        """Add a finding about these files."""
         self._findings.append(finding(code, encodable(message)))
 
     def task_ran(self, task: str, path: Path, settings: object = None) -> None:

@@ -30,7 +30,10 @@ def _add_reviews(collector: Collector, path: Path, task: str) -> None:
             text_of(score.get("prediction")),
             messages_text(line["target"]),
         )
-        table.add(sample["sample_id"] if sample.get("group_id") is None else sample["group_id"], values, texts)
+        question = sample.get("group_id")
+        if question is None:
+            question = sample["sample_id"]
+        table.add(question, values, texts)
 
 
 def read_report(collector: Collector, path: Path) -> None:

@@ -33,7 +33,9 @@ def _add_scores(collector: Collector, task: str, log: dict[str, Any]) -> dict[An
     values: dict[Any, dict[str, float | None]] = defaultdict(dict)
     for score in scores:
         is_shared = sum(other["name"] == score["name"] for other in scores) > 1
-        stem = "/".join([task, score["name"], *([score["reducer"]] if is_shared and score.get("reducer") else [])])
+        stem = f"{task}/{score['name']}"
+        if is_shared and score.get("reducer"):
+            stem += f"/{score['reducer']}"
         stated = {name: metric["value"] for name, metric in score["metrics"].items()}
         metrics = [name for name in stated if name not in _SPREADS]
         for name in metrics:
@@ -43,7 +45,9 @@ def _add_scores(collector: Collector, task: str, log: dict[str, Any]) -> dict[An
             collector.score(f"{stem}/{name}", stated[name], stderr, score.get("scored_samples"), is_lower)
             samples = reduced.get((score["scorer"], score.get("reducer"))) or reduced.get((score["scorer"], None), [])
             for sample in samples if is_mean else ():
-                value = sample["value"].get(score["name"]) if isinstance(sample["value"], dict) else sample["value"]
+                value = sample["value"]
+                if isinstance(value, dict):  # a scorer that gives several scores
+                    value = value.get(score["name"])
                 values[sample["sample_id"]][f"{stem}/{name}"] = _number(value)
     return values
 
@@ -64,7 +68,8 @@ def _add_log(collector: Collector, path: Path, log: dict[str, Any], samples: Ite
             table.count_answer(text_of(answer), is_cut_off, settings.get("max_tokens"))
         if sample["id"] not in seen:
             seen.add(sample["id"])
-            prompt, answer = messages_text(sample["input"]), (sample.get("output") or {}).get("completion")
+            prompt = messages_text(sample["input"])
+            answer = (sample.get("output") or {}).get("completion")
             texts = prompt, text_of(answer), text_of(sample.get("target"))
             table.add(sample["id"], values.get(sample["id"], {}), texts, prompt=(prompt, sample.get("choices")))
     for sample_id in values.keys() - seen:  # with --no-log-samples
@@ -83,18 +88,23 @@ def _is_finished(collector: Collector, path: Path, log: dict[str, Any]) -> bool:
 
 
 def read_zip(collector: Collector, path: Path) -> None:
+    """Add the scores and samples of a .eval log."""
     if sys.version_info < (3, 14):
         require("zipfile_zstd", "inspect")  # importing it teaches zipfile the compression
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
-        log = json.loads(archive.read("header.json")) if "header.json" in names else {"status": "it was stopped"}
+        log = {"status": "it was stopped"}
+        if "header.json" in names:
+            log = json.loads(archive.read("header.json"))
         if _is_finished(collector, path, log):
-            log["reductions"] = json.loads(archive.read("reductions.json")) if "reductions.json" in names else None
+            if "reductions.json" in names:
+                log["reductions"] = json.loads(archive.read("reductions.json"))
             samples = (json.loads(archive.read(name)) for name in names if name.startswith("samples/"))
             _add_log(collector, path, log, samples)
 
 
 def read_json(collector: Collector, path: Path) -> None:
+    """Add the scores and samples of a JSON log."""
     if (log := json_object(path)).keys() >= {"eval", "status"} and _is_finished(collector, path, log):
         _add_log(collector, path, log, log.get("samples") or ())
 

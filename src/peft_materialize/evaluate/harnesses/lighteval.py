@@ -27,7 +27,9 @@ def _directions(content: dict[str, Any]) -> dict[str, bool]:
     found = {}
     for metric in (metric for task in content.get("config_tasks", {}).values() for metric in task.get("metrics", ())):
         higher = metric["higher_is_better"]
-        for name, is_higher in (higher if isinstance(higher, dict) else {str(metric["metric_name"]): higher}).items():
+        if not isinstance(higher, dict):
+            higher = {str(metric["metric_name"]): higher}
+        for name, is_higher in higher.items():
             found[name] = not is_higher
     return found
 
@@ -86,6 +88,8 @@ def read_details(collector: Collector, path: Path) -> None:
                 values[f"{task}/{name}"] = value  # type: ignore[assignment]
         choices = doc["choices"] or []
         gold = doc["gold_index"]
+        if not isinstance(gold, list):
+            gold = [gold]
         likelihoods = response["logprobs"]
         answer = (response["text"] or [""])[0]
         for text in response["text"] or ():
@@ -93,9 +97,7 @@ def read_details(collector: Collector, path: Path) -> None:
         if likelihoods:
             table.likelihoods[doc["id"]] = likelihoods[0]
             answer = max(zip(likelihoods, choices, strict=False), default=(0, ""))[1]
-        expected = [
-            choice for place, choice in enumerate(choices) if place in (gold if isinstance(gold, list) else [gold])
-        ]
+        expected = [choice for place, choice in enumerate(choices) if place in gold]
         texts = text_of(doc["query"]), text_of(answer), " | ".join(map(text_of, expected))
         table.add(doc["id"], values, texts, prompt=(doc["query"], choices))
 

@@ -80,7 +80,8 @@ def _texts(line: dict[str, Any], requests: list[dict[str, Any]]) -> tuple[str, s
     if len(requests) == len(answers) > 1 and isinstance(answers[0], list):
         choices = [text_of(request.get("arg_1")) for request in requests]
         answer = max(zip(choices, answers, strict=True), key=lambda pair: float(pair[1][0]))[0]
-        expected = choices[int(expected)] if expected.isdecimal() and int(expected) < len(choices) else expected
+        if expected.isdecimal() and int(expected) < len(choices):
+            expected = choices[int(expected)]
     return text_of(requests[0].get("arg_0")) if requests else "", answer, expected
 
 

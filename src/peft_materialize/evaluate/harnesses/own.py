@@ -12,7 +12,8 @@ from peft_materialize.evaluate.results.scores import is_about_noise
 from .collector import Collector
 from .files import json_lines, leaves, text_of
 
-METRICS, SAMPLES = "metrics.json", "samples.jsonl"
+METRICS = "metrics.json"
+SAMPLES = "samples.jsonl"
 _PROMPTS = ("prompt", "question", "input")
 _ANSWERS = ("output", "response", "completion", "prediction", "answer")
 _EXPECTED = ("target", "expected", "reference", "label", "gold")
@@ -53,7 +54,9 @@ def read_metrics(collector: Collector, path: Path) -> None:
         if type(leaf) in (int, float) or is_bad_number:
             beside = "".join(name.rpartition("/")[:2])
             count = found.get(f"{name}_n", found.get(f"{beside}n", found.get("n")))
-            collector.score(name, leaf, found.get(f"{name}_stderr"), None if is_about_noise(name, found) else count)
+            if is_about_noise(name, found):
+                count = None
+            collector.score(name, leaf, found.get(f"{name}_stderr"), count)
         elif _holds_numbers(leaf):
             _report_unread(collector, path, name, "a list" if isinstance(leaf, list) else "true or false")
 
@@ -96,7 +99,8 @@ def read_samples(collector: Collector, path: Path) -> None:
         texts = (text_of(_first(line, _PROMPTS)), text_of(_first(line, _ANSWERS)), text_of(_first(line, _EXPECTED)))
         if any(name in line for name in _ANSWERS):
             reason = line.get("finish_reason")
-            table.count_answer(texts[1], None if reason is None else reason == "length", line.get("max_tokens"))
+            is_cut_off = None if reason is None else reason == "length"
+            table.count_answer(texts[1], is_cut_off, line.get("max_tokens"))
         seen = [text_of(line[name]) for name in (*_PROMPTS, *_BESIDE_PROMPT) if line.get(name)]
         error = line.get("error")
         failed = isinstance(error, str | dict) and bool(error)

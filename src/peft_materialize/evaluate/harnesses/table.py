@@ -158,7 +158,9 @@ class Table:
         hashes = keys, np.array(self._hashes["asked"]), self._questions(keys)
         found = {}
         for name, column in self._columns.items():
-            places, values, sizes = np.array(column.places), np.array(column.values), np.array(column.sizes)
+            places = np.array(column.places)
+            values = np.array(column.values)
+            sizes = np.array(column.sizes)
             tries = np.bincount(places, minlength=count)
             unscored = np.isnan(values)
             finite = values[np.isfinite(values)]

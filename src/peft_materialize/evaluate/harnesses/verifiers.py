@@ -25,7 +25,8 @@ def read_traces(collector: Collector, path: Path) -> None:
     for _, episode in json_lines(path):
         if not episode.keys() >= {"env", "task", "traces"}:  # a file of the user's
             return
-        env, task = episode["env"]["id"], episode["task"]
+        env = episode["env"]["id"]
+        task = episode["task"]
         if env not in tables:
             collector.task_ran(env, path)
             tables[env] = collector.table(env, are_all_metrics=True)

@@ -27,6 +27,7 @@ class Answer:
 
     @property
     def change(self) -> float:
+        """The size of the change. An answer with no score has the largest."""
         return math.inf if self.after is None else abs(self.after - self.before)
 
 

@@ -5,7 +5,11 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-WIDTH, HEIGHT, RIGHT, TOP, BOTTOM = 380, 230, 372, 12, 192
+WIDTH = 380
+HEIGHT = 230
+RIGHT = 372
+TOP = 12
+BOTTOM = 192
 # Okabe and Ito's, which stay apart with colour blindness. Further runs repeat them, dashed.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _DASHES = ("none", "7 3", "2 3", "9 3 2 3")
@@ -13,6 +17,8 @@ _DASHES = ("none", "7 3", "2 3", "9 3 2 3")
 
 @dataclass(frozen=True)
 class Datum:
+    """One value to draw, at its step."""
+
     step: int
     value: float | None  # None: a gap
     stderr: float | None = None
@@ -23,6 +29,8 @@ class Datum:
 
 @dataclass(frozen=True)
 class Style:
+    """A line's SVG colour and dash pattern."""
+
     colour: str
     dashes: str
 
@@ -43,6 +51,8 @@ def styles_of(lines: Sequence[tuple[str, str]]) -> dict[str, Style]:
 
 @dataclass(frozen=True)
 class Point:
+    """A datum with its coordinates."""
+
     datum: Datum
     x: float
     y: float
@@ -52,6 +62,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Line:
+    """One series, ready to draw."""
+
     name: str
     colour: str
     dashes: str
@@ -62,6 +74,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """All that chart.html needs. Each tick is a coordinate with its label."""
+
     lines: list[Line]
     bases: list[tuple[Point, float]]  # each with the height of its label
     left: float
@@ -80,8 +94,12 @@ def _round_values(low: float, high: float) -> list[float]:
 def _value_range(data: list[Datum]) -> tuple[float, float]:
     """Return the ends of the vertical axis, with room for the error bands."""
     ends = [datum.value + side * (datum.stderr or 0) for datum in data if datum.value is not None for side in (-1, 1)]
-    low, high = min(ends, default=0), max(ends, default=1)
-    margin = max(0.1 * (high - low), 1e-6 * abs(low), 1e-300) if high > low else max(0.1 * abs(low), 1e-3)
+    low = min(ends, default=0)
+    high = max(ends, default=1)
+    if high > low:
+        margin = max(0.1 * (high - low), 1e-6 * abs(low), 1e-300)
+    else:
+        margin = max(0.1 * abs(low), 1e-3)
     return low - margin, high + margin
 
 
@@ -94,18 +112,21 @@ def chart(
     """Lay out a line for each series, and a level line for each base. The legend leaves out the `unnamed` series."""
     data = [datum for line in series.values() for datum in line]
     low, high = _value_range([*data, *bases])
-    first, last = min(datum.step for datum in data), max(datum.step for datum in data)
+    first = min(datum.step for datum in data)
+    last = max(datum.step for datum in data)
     labels = {value: f"{value:.10g}" for value in _round_values(low, high)}
     left = 10 + 7 * max(map(len, labels.values()))
 
     def x(step: float) -> float:
-        return round(left + 14 + (RIGHT - left - 32) * ((step - first) / (last - first) if last > first else 0.5), 1)
+        share = (step - first) / (last - first) if last > first else 0.5
+        return round(left + 14 + (RIGHT - left - 32) * share, 1)
 
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
     def point(datum: Datum) -> Point:
-        value, error = datum.value or 0, datum.stderr or 0
+        value = datum.value or 0
+        error = datum.stderr or 0
         return Point(datum, x(datum.step), y(value), y(value + error), y(value - error))
 
     lines = []
@@ -114,8 +135,11 @@ def chart(
         stretches = [list(map(point, part)) for has_value, part in parts if has_value]
         gaps = [(x(datum.step), datum.title) for datum in line if datum.value is None]
         lines.append(Line(name, styles[name].colour, styles[name].dashes, stretches, gaps, name not in unnamed))
-    steps = [step for step in _round_values(first, last) if step == int(step)] if last > first else [first]
-    x_ticks, y_ticks = [(x(step), f"{step:.0f}") for step in steps], [(y(at), labels[at]) for at in labels]
+    steps: list[float] = [first]
+    if last > first:
+        steps = [step for step in _round_values(first, last) if step == int(step)]
+    x_ticks = [(x(step), f"{step:.0f}") for step in steps]
+    y_ticks = [(y(at), labels[at]) for at in labels]
     labelled: list[tuple[Point, float]] = []
     for base in sorted(map(point, bases), key=lambda base: base.y):  # labels of close lines go below one another
         labelled.append((base, max([base.y - 4, *(height + 12 for _, height in labelled)])))

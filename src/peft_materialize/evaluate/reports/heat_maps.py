@@ -19,6 +19,8 @@ _RED_TO_BLUE = ((185, 28, 28), (254, 243, 199), (30, 100, 170))  # readable with
 
 @dataclass(frozen=True)
 class Cell:
+    """One figure, with its background colour."""
+
     text: str
     colour: str
     is_dark: bool
@@ -26,6 +28,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class HeatMap:
+    """A table of modules against some layers of one stack."""
+
     stack: str
     layers: list[str]
     rows: dict[str, list[Cell | None]]
@@ -33,6 +37,8 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class Measure:
+    """One kind of figure, as maps of all layers."""
+
     title: str
     extremes_title: str
     extremes: dict[str, str]  # the tensors that stand out, each with its figure
@@ -75,12 +81,16 @@ def _unit_in_words(digits: int) -> str:
 
 
 def heat_maps(tensors: dict[str, dict[str, Any]]) -> list[Measure]:
+    """Return the size of each tensor's change, and the share of it that rounding kept."""
+
     def column(name: str) -> dict[str, float]:
         return {tensor: float(facts[name]) for tensor, facts in tensors.items() if facts.get(name) is not None}
 
-    sizes, shares = column("relative_change"), column("delta_kept")
+    sizes = column("relative_change")
+    shares = column("delta_kept")
     logs = [math.log(size) for size in sizes.values() if size > 0] or [0.0]
-    low, span = min(logs), max(max(logs) - min(logs), 0.5)
+    low = min(logs)
+    span = max(max(logs) - min(logs), 0.5)
     digits = min(max(2, 1 - math.floor(median(logs) / math.log(10))), 14)  # gives most cells two digits
 
     def paint_size(size: float) -> Cell:

@@ -11,6 +11,8 @@ from .redaction import command_without_secrets, without_secrets
 
 @dataclass(frozen=True)
 class EvaluationFacts:
+    """What the page says of one evaluation. Its command has no secrets."""
+
     name: str
     command: str
     harnesses: str  # as in "lm-eval 0.4.13"

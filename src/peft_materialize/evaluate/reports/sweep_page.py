@@ -58,6 +58,8 @@ class Leader:
 
 @dataclass(frozen=True)
 class TableRow:
+    """One row of the table of all checkpoints."""
+
     name: str
     marks: list[str]
     cells: list[tuple[str, str]]  # each score, with its mark
@@ -66,6 +68,8 @@ class TableRow:
 
 @dataclass(frozen=True)
 class RaceChart:
+    """The rounds of one folder's race, and the name of its target."""
+
     target: str
     chart: Chart
 
@@ -96,11 +100,13 @@ class _Page:
         return Datum(row.step, measured.value, measured.stderr, title, standing, row.name)
 
     def _metric_chart(self, verdict: Verdict) -> Chart | None:
+        if not self.trained:
+            return None
         series: dict[str, list[Datum]] = defaultdict(list)
         for row in self.trained:
             series[row.series].append(self._datum(row, verdict))
         bases = [row for row in self.comparison.rows if self.rows[row.name].is_base and row.name in verdict.rows]
-        return chart(series, self.styles, [self._datum(row, verdict) for row in bases]) if series else None
+        return chart(series, self.styles, [self._datum(row, verdict) for row in bases])
 
     def _changes(self, verdict: Verdict, name: str | None) -> list[Changed]:
         base = self.comparison.base_of.get(name or "")
@@ -145,10 +151,7 @@ class _Page:
             found = (read_losses(row.path, self.rows[row.name].evaluations[0].folder) for row in latest_first)
             for name, points in next(filter(None, found), {}).items():
                 where = f" in {run}" if run else ""
-                series[name][run] = [
-                    Datum(step, loss, title="" if loss is not None else f"NaN or infinite from step {step}{where}")
-                    for step, loss in points
-                ]
+                series[name][run] = [_loss_datum(step, loss, where) for step, loss in points]
         return {name: chart(lines, self.styles) for name, lines in series.items()}
 
     def race_chart(self, results: Path) -> RaceChart | None:
@@ -167,7 +170,8 @@ class _Page:
                 if name in outcomes:
                     title = f"{outcomes[name].name}: {score:.4g} on {race_round.items} items"
                     lines[name].append(Datum(race_round.items, score, title=title))
-        dropped, finalists = {}, {}
+        dropped = {}
+        finalists = {}
         for name, row in outcomes.items():
             if name in lines:
                 standing = "pick" if row.name == self.pick else self.comparison.standing(row)
@@ -221,6 +225,12 @@ class _Page:
         )
 
 
+def _loss_datum(step: int, loss: float | None, where: str) -> Datum:
+    if loss is None:
+        return Datum(step, None, title=f"NaN or infinite from step {step}{where}")
+    return Datum(step, loss)
+
+
 def _title(comparison: Comparison, policy: Policy) -> str:
     advice = comparison.advice
     if advice and advice.startswith("Ship") and any(map(policy.refuses, comparison.findings)):
@@ -250,7 +260,7 @@ def sweep_page(folders: Sequence[Path], comparison: Comparison, policy: Policy) 
     return {
         "title": _title(comparison, policy),
         "folders": folders,
-        "sentences": [without_secrets(text) if "materialize --" in text else text for text in comparison.sentences()],
+        "sentences": comparison.sentences(),
         "pick": comparison.pick,
         "leader": leader,
         "warnings": [without_secrets(text) for text in warnings],

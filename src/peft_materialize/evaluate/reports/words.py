@@ -19,9 +19,14 @@ def is_swamped(findings: Iterable[Finding]) -> bool:
 def summary(result: Result, seconds: float) -> str:
     """Return the line that a merge ends with."""
     facts = result.plan or result.manifest
-    size = facts["size"] if result.plan else sum(entry["size"] for entry in facts["files"].values())
-    shards = facts["shards"] if result.plan else [name for name in facts["files"] if name.endswith(".safetensors")]
-    verb = "would merge" if result.plan else "merged"
+    if result.plan:
+        size = facts["size"]
+        shards = facts["shards"]
+        verb = "would merge"
+    else:
+        size = sum(entry["size"] for entry in facts["files"].values())
+        shards = [name for name in facts["files"] if name.endswith(".safetensors")]
+        verb = "merged"
     if result.cached:
         verb = "already merged"
     quantize = None if facts.get("dequantized") else facts.get("options", {}).get("quantize")

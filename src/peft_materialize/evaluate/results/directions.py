@@ -62,9 +62,10 @@ def is_metric_name(name: str) -> bool:
 
 @lru_cache(4096)
 def lower_by_name(metric: str) -> bool | None:
-    """Return whether the name says that lower is better, or None if it can be read both ways.
+    """Return whether the name says that lower is better, or None if it is unknown or can be read both ways.
 
-    The name's last part decides, such as `acc` in `gsm8k/acc,strict-match`.
+    The last well-known word of the name's last part decides, such as `acc` in `gsm8k/acc,strict-match`. The words
+    around it, and for an everyday word also the task's name, can only take that direction away.
     """
     *tasks, own = metric.partition(",")[0].split("/")
     words = _words_of(own)

@@ -28,7 +28,8 @@ def _from_trainer(checkpoint: Location) -> Curves:
         state = checkpoint.open("trainer_state.json").read_object(INDEX_LIMIT)
         for entry in msgspec.convert(state.get("log_history"), list[dict[str, Any]]):
             for name in filter(_LOSS.fullmatch, entry):
-                loss, points = entry[name], curves[name]
+                loss = entry[name]
+                points = curves[name]
                 if type(entry.get("step")) is not int or type(loss) not in (int, float):
                     continue
                 if math.isfinite(loss):

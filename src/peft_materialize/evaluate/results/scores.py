@@ -26,6 +26,7 @@ def hash_of(*parts: object) -> int:
 
 
 def sorted_ids(ids: Iterable[Id]) -> list[Id]:
+    """Return the distinct ids, the numbers first."""
     return sorted(set(ids), key=lambda item: (isinstance(item, str), item))
 
 
@@ -60,7 +61,8 @@ class Samples(Struct, frozen=True, eq=False):
         """The score of the finite samples, and how much it moves when their mean moves by 1."""
         if not (finite := np.isfinite(self.values)).any():
             return math.nan, 1.0
-        mean, size = float(self.values[finite].mean()), float(self.sizes[finite].mean()) or 1.0
+        mean = float(self.values[finite].mean())
+        size = float(self.sizes[finite].mean()) or 1.0
         if formula == "perplexity":
             perplexity = math.exp(min(mean / size, 600))
             return perplexity, perplexity / size
@@ -70,7 +72,8 @@ class Samples(Struct, frozen=True, eq=False):
     def noise(self) -> tuple[float | None, int]:
         """The standard error of the mean, with each question as one draw, and the number of questions."""
         finite = np.isfinite(self.values)
-        values, question = self.values[finite], np.unique(self.questions[finite], return_inverse=True)[1]
+        values = self.values[finite]
+        question = np.unique(self.questions[finite], return_inverse=True)[1]
         if (count := int(question.max(initial=-1)) + 1) < 2:
             return None, count
         residuals = np.bincount(question, values - values.mean())
@@ -78,6 +81,8 @@ class Samples(Struct, frozen=True, eq=False):
 
 
 class Score(Struct, frozen=True):
+    """One row's value on one metric, with its samples if they are known."""
+
     value: int | float
     stderr: float | None = None
     n: int | None = None
@@ -127,6 +132,7 @@ class Scores(Struct):
 
     @property
     def items(self) -> Items:
+        """The ids of all samples, by task."""
         found: dict[str, set[Id]] = {}
         for score in self.metrics.values():
             if score.samples:

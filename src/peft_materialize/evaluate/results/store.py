@@ -27,7 +27,9 @@ from .folders import named_evaluations
 from .outcome import Outcome
 from .scores import AnswerCounts, Id, Items, Score, Scores, join_parts, missing_items, sorted_ids
 
-_SCORES, _ANSWERS, _ITEMS = ".scores.msgpack", ".answers.jsonl", ".items.json"
+_SCORES = ".scores.msgpack"
+_ANSWERS = ".answers.jsonl"
+_ITEMS = ".items.json"
 _READERS_REVISION = 1  # raise it when the readers find more, so that files that are still there are read again
 Texts = tuple[str, str, str]  # the prompt, the answer and the expected answer
 
@@ -117,10 +119,12 @@ def read_answers(folder: Path, outcome: Outcome, wanted: Collection[tuple[str, I
 
 
 def write_items(folder: Path, items: Items) -> None:
+    """Store the ids that an evaluation has, or that a round was asked for."""
     replace_file(folder / _ITEMS, json.dumps(items).encode())
 
 
 def read_items(folder: Path) -> Items:
+    """Return the ids that `write_items` stored in the folder, if any."""
     try:
         return msgspec.json.decode((folder / _ITEMS).read_bytes(), type=Items)
     except FileNotFoundError:
@@ -132,6 +136,7 @@ def _flat(items: Items) -> set[tuple[str, Id]]:
 
 
 def without(items: Items, others: Items) -> Items:
+    """Return the items that are not among `others`."""
     left = {task: sorted_ids(set(ids) - set(others.get(task, ()))) for task, ids in items.items()}
     return {task: ids for task, ids in left.items() if ids}
 

@@ -64,11 +64,15 @@ def _metadata(evaluation: Json, origin: Origin, title: str) -> ModelCardData:
 
 
 def _introduction(evaluation: Json) -> Iterator[str]:
-    checkpoint, smaller = evaluation["checkpoint"], evaluation["smaller"]
+    checkpoint = evaluation["checkpoint"]
+    smaller = evaluation["smaller"]
     text = f"A fine-tune of {code_span(evaluation['base']['name'])}: the checkpoint {code_span(checkpoint['name'])}"
-    text += f" (step {checkpoint['step']}" + (f", at scale {checkpoint['scale']:g})" if checkpoint["scale"] else ")")
-    text += f", {_METHODS[smaller['method']]}." if smaller else "."
-    yield f"{text} The base's licence applies."
+    text += f" (step {checkpoint['step']})"
+    if checkpoint["scale"]:
+        text += f", at scale {checkpoint['scale']:g}"
+    if smaller:
+        text += f", {_METHODS[smaller['method']]}"
+    yield f"{text}. The base's licence applies."
     if not evaluation["is_pick"]:
         picked = code_span(evaluation["pick"]) if evaluation["pick"] else "none"
         yield f"**This checkpoint was chosen by hand. It is not the evaluation's pick, which was {picked}.**"
@@ -129,7 +133,8 @@ def _guards(evaluation: Json) -> Iterator[str]:
 
 
 def _choice(evaluation: Json) -> Iterator[str]:
-    count, target = evaluation["checkpoints_compared"], code_span(evaluation["target"])
+    count = evaluation["checkpoints_compared"]
+    target = code_span(evaluation["target"])
     sentences = [
         f"{count} checkpoints were compared on {target}." if count > 1 else f"It was scored on {target} alone."
     ]
@@ -151,11 +156,13 @@ def _choice(evaluation: Json) -> Iterator[str]:
 
 
 def _provenance(evaluation: Json) -> Iterator[str]:
-    base, hashes = evaluation["base"], evaluation["hashes"]
+    base = evaluation["base"]
+    hashes = evaluation["hashes"]
     harnesses = [code_span(f"{name} {version}") for name, version in evaluation["harnesses"].items()]
     facts = {
-        "Base": code_span(base["name"]) + (f" at {code_span(base['commit'])}" if base["commit"] else ""),
-        "Evaluated": evaluation["evaluated"] + (f", with {listed(harnesses)}" if harnesses else ""),
+        "Base": " at ".join(code_span(text) for text in (base["name"], base["commit"]) if text),
+        "Evaluated": evaluation["evaluated"],
+        "Harness": ", ".join(harnesses),
         "sha256 of the checkpoint's weights": hashes["adapter_sha256"] and code_span(hashes["adapter_sha256"]),
         "Key of the merge that was scored": code_span(hashes["scored_merge"]),
     }

@@ -45,17 +45,22 @@ def _guard(result: GuardResult) -> dict[str, Any]:
 
 def _scores(evidence: Evidence) -> list[dict[str, Any]]:
     """Return each metric's scores, the target's first. `shipped` is null for files that were not scored."""
-    comparison, name, smaller = evidence.comparison, evidence.row.name, evidence.smaller
+    comparison = evidence.comparison
+    name = evidence.row.name
+    smaller = evidence.smaller
     shown_first = {*comparison.headline, *comparison.deciding}
     entries = []
     for verdict in comparison.columns(dict.fromkeys([*comparison.deciding, *comparison.headline, *comparison.metrics])):
         if name not in verdict.rows:
             continue
-        shipped, vs_base = _score(verdict, name), verdict.vs_base.get(name)
-        if evidence.method:
-            own = smaller.verdicts.get(verdict.metric) if smaller else None
-            shipped = _score(own, smaller.name) if smaller else None
-            vs_base = own.vs_base.get(smaller.name) if own and smaller else None
+        shipped = _score(verdict, name)
+        vs_base = verdict.vs_base.get(name)
+        if smaller and verdict.metric in smaller.verdicts:
+            own = smaller.verdicts[verdict.metric]
+            shipped = _score(own, smaller.name)
+            vs_base = own.vs_base.get(smaller.name)
+        elif evidence.method:
+            shipped = vs_base = None
         entries.append(
             {
                 "metric": verdict.metric,
@@ -74,19 +79,24 @@ def _smaller(evidence: Evidence) -> dict[str, Any] | None:
     if not evidence.method:
         return None
     smaller = evidence.smaller
+    if not smaller:
+        return {"method": evidence.method, "scored": False, "gain_kept": None, "beats_base": None, "guards": []}
     return {
         "method": evidence.method,
-        "scored": smaller is not None,
-        "gain_kept": asdict(smaller.gain_kept) if smaller and smaller.gain_kept else None,
-        "beats_base": smaller.beats_base if smaller else None,
-        "guards": [_guard(result) for result in smaller.guards] if smaller else [],
+        "scored": True,
+        "gain_kept": asdict(smaller.gain_kept) if smaller.gain_kept else None,
+        "beats_base": smaller.beats_base,
+        "guards": [_guard(result) for result in smaller.guards],
     }
 
 
 def evaluation_json(evidence: Evidence) -> dict[str, Any]:
     """Return the content of evaluation.json. The same results always give the same content."""
-    comparison, row, model = evidence.comparison, evidence.row, evidence.model
-    decision, outcome = comparison.decision, row.joined()
+    comparison = evidence.comparison
+    row = evidence.row
+    model = evidence.model
+    decision = comparison.decision
+    outcome = row.joined()
     assert decision
     target = decision.verdict
     standing = target.vs_base.get(row.name)

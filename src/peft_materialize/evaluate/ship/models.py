@@ -199,10 +199,10 @@ def _origin_of(merge: Merge) -> Origin:
         hub_id = None  # the adapter names a relative path, such as models/llama
     card = merge.cards().get(CARD, b"")
     tag = str(front_matter(card).get("pipeline_tag"))
+    if not _PIPELINE_TAG.fullmatch(tag):
+        tag = "text-generation"
     licence = {name: value for name, value in licence_of(card).items() if isinstance(value, str)}
-    return Origin(
-        hub_id or _last_part(label), hub_id, licence, tag if _PIPELINE_TAG.fullmatch(tag) else "text-generation"
-    )
+    return Origin(hub_id or _last_part(label), hub_id, licence, tag)
 
 
 def _last_part(place: str) -> str:

@@ -130,7 +130,9 @@ class Scorer:
         """Return the verdict, if an earlier `ship` ran every evaluation on these very files."""
         found = [self._finished(self._stem(model, *pair)) for pair in self._pairs]
         folders = [folder for folder in found if folder]
-        return self._judge(model, folders) if len(folders) == len(found) and not self._sweep.redo else None
+        if self._sweep.redo or len(folders) < len(found):
+            return None
+        return self._judge(model, folders)
 
     def score(self, model: Model, source: Path, progress: Progress) -> SmallerVerdict:
         """Run each evaluation that has not yet run on these files, which lie in `source`."""
@@ -167,7 +169,8 @@ class Scorer:
         # A conversion to 16 bits may lose nothing, and then rightly gives the very same losses.
         size = sum(record.size for name, record in model.manifest.files.items() if holds_weights(name))
         is_quantized = size < 2 * model.manifest.param_count
-        evaluations, findings = [], []
+        evaluations = []
+        findings: list[Finding] = []
         for (_, full), folder in zip(self._pairs, folders, strict=True):
             scores = read_scores(folder)
             scores = scores.named(full.outcome.evaluation) if full.outcome.evaluation else scores
@@ -187,9 +190,12 @@ class Scorer:
 
     def _judge(self, model: Model, folders: list[Path]) -> SmallerVerdict:
         """The smaller model takes its checkpoint's place among the rivals, so that its tests allow for the choice."""
-        comparison, full, name = self._comparison, self._row.name, self.name
+        comparison = self._comparison
+        full = self._row.name
+        name = self.name
         assert comparison.decision
-        target, guards = comparison.decision.target, comparison.decision.guarded
+        target = comparison.decision.target
+        guards = comparison.decision.guarded
         row, findings = self._read_row(model, folders)
         columns = columns_of([*comparison.stored, row], self._shipment.directions)
         base = comparison.base_of[full]
@@ -203,7 +209,8 @@ class Scorer:
             metric: judge(columns[metric], {name: base}, metrics=len(comparison.metrics))
             for metric in comparison.metrics.keys() & row.scores().keys()
         }
-        smaller, full_size = verdict.rows[name], verdict.rows[full]
+        smaller = verdict.rows[name]
+        full_size = verdict.rows[full]
         kept = gain_kept(smaller, full_size, verdict.rows[base])
         scores = f"{name} has {verdict.score_of(name)} on {target.name}, against {verdict.score_of(full)} at full size"
         scores += f" and the base's {verdict.score_of(base)}"

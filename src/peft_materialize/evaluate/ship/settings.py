@@ -22,6 +22,8 @@ _OF_MERGE = {"base", *declared(WhatToCheck), *declared(HowToRun), *declared(Acce
 
 @dataclass(frozen=True)
 class WhatToShip:
+    """The options that only `ship` has."""
+
     checkpoint: str | None = option(None, parse_text, "ship this row in place of the pick; the card says so", "NAME")
     quantize: str = option("none", OneOf(("none", "keep", "fp8")), "fp8 ships a smaller copy, once it is scored")
     convert: tuple[str, ...] = option(
