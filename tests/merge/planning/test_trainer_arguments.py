@@ -231,6 +231,11 @@ def test_damaged_arguments_are_refused(trained):
     assert codes(trained.merge(ignore_file="training_args.yaml")) == []
 
 
+def test_another_scripts_arguments_are_not_llama_factorys(trained):
+    (in_run(trained) / "training_args.yaml").write_text("quantization_bit: 4\noptim: !!python/name:torch.optim.SGD")
+    assert "base_quantization" not in trained.merge(strict=True).manifest["contents"]["options"]
+
+
 def test_swift_leaves_the_vision_tower_unquantized(case):
     one = case("llava").train()
     meta = "ModelMeta(model_arch=Keys(aligner=['model.multi_modal_projector'], vision_tower=['model.vision_tower']))"

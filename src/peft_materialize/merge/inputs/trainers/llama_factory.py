@@ -11,7 +11,7 @@ from peft_materialize.common.findings import finding
 from peft_materialize.common.locations.location import Subfolder
 from peft_materialize.merge.inputs.roles import Role
 
-from .trainer import Config, Prompt, RunFacts, Trainer, holds, image_limits, yaml_in
+from .trainer import Config, Prompt, RunFacts, Trainer, holds, image_limits, text_in, yaml_in
 
 _ARGUMENTS = "training_args.yaml"
 _VALUE_HEAD = r"value_head\.(safetensors|bin)"
@@ -21,10 +21,8 @@ _NOT_REPEATABLE = ("mixture_of_depths", "image_do_pan_and_scan", "crop_to_patche
 
 
 def detect(folder: Subfolder) -> bool:
-    if holds(folder, rf"{_VALUE_HEAD}|llamaboard_config\.yaml"):
-        return True
-    arguments = yaml_in(folder, _ARGUMENTS)
-    return arguments is None or "finetuning_type" in arguments
+    """Other scripts write a training_args.yaml too, so its content must show whose it is."""
+    return holds(folder, rf"{_VALUE_HEAD}|llamaboard_config\.yaml") or "finetuning_type" in text_in(folder, _ARGUMENTS)
 
 
 def read(folder: Subfolder) -> RunFacts:
