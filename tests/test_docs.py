@@ -32,6 +32,7 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 # These pages' commands are run in order, except with --serve. The rest need vLLM, the Hub, llama.cpp or a quantizer.
 RUNNABLE = [
     "README.md", "merging.md", "verifying.md", "rounding.md", "choosing.md", "checkpoints.md", "cache.md", "blend.md",
+    "verdicts.md",
 ]  # fmt: skip
 
 # Stands in for the reader's eval.py: a loss for each of a few samples, which depends on the merged weights.
@@ -41,6 +42,17 @@ model, results = map(pathlib.Path, sys.argv[1:])
 digest = json.loads((model / "merge_manifest.json").read_text())["files"]["model.safetensors"]["sha256"]
 samples = [json.dumps({"id": index, "loss": int(digit, 16)}) for index, digit in enumerate(digest)]
 (results / "samples.jsonl").write_text("\\n".join(samples))
+"""
+
+# Stands in for the score.py of choosing.md. The later checkpoints know more letters, and the last has forgotten sums.
+SCORE = """
+import json, pathlib, sys
+results = pathlib.Path(sys.argv[2])
+right = {"base": (5, 90), "checkpoint-8": (68, 90), "checkpoint-16": (70, 90), "checkpoint-24": (71, 50)}[results.name]
+for task, count in zip(("letters", "sums"), right):
+    (results / task).mkdir()
+    samples = [json.dumps({"id": index, "acc": index < count}) for index in range(100)]
+    (results / task / "samples.jsonl").write_text("\\n".join(samples))
 """
 
 
@@ -118,6 +130,7 @@ def inputs(bases, tmp_path_factory):
     shutil.copy(folder / "CHECKPOINT/adapter_config.json", verl)
     shutil.copytree(ROOT / "configs", folder / "configs")
     (folder / "eval.py").write_text(EVALUATE)
+    (folder / "score.py").write_text(SCORE)
     return folder
 
 

@@ -1,6 +1,6 @@
 """For one metric: which checkpoint is best, which are tied with it, and how each stands against the base.
 
-The best was picked after looking at all of them, so each claim allows for that. docs/choosing.md gives the method.
+The best was picked after looking at all of them, so each claim allows for that. docs/verdicts.md gives the method.
 """
 
 import functools
