@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .evaluate.attempts.evaluators.function import EvaluationJob
     from .evaluate.decide.comparison import Comparison
     from .evaluate.ship.flow import Shipped
-    from .evaluate.sweep import SweepResult
+    from .evaluate.sweep_result import SweepResult
     from .merge.checks.verification import Verification
     from .merge.merged_model import MergedModel
     from .merge.pipeline import Result

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # they import numpy, which a merge that is already there does
     from .evaluate.decide.comparison import Comparison
     from .evaluate.results.directions import Directions
     from .evaluate.ship.flow import Shipped
-    from .evaluate.sweep import SweepResult
+    from .evaluate.sweep_result import SweepResult
 
     Evaluator = Function | Sequence[PathLike]
 

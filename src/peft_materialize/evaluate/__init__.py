@@ -1,6 +1,7 @@
 """A run's checkpoints in, one pick out. Start with `sweep.py`.
 
 runs/         finding the checkpoints of a run, and watching for new ones
+inputs/       what scores depend on besides the model
 attempts/     running one evaluation on one model
 scheduling/   what to evaluate next, and where
 harnesses/    all that we know of each evaluation harness

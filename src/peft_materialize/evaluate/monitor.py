@@ -13,7 +13,7 @@ from peft_materialize.common.errors import MaterializeError, os_errors
 from peft_materialize.common.findings import Finding, Policy
 from peft_materialize.common.progress import Progress
 
-from .attempts.job import Answer
+from .attempts.job import Ending
 from .decide.comparison import named_findings
 from .results.digits import with_error
 from .results.durations import format_duration
@@ -43,12 +43,14 @@ def _progress_line(outcome: Outcome, is_reused: bool) -> str:
     return ", ".join(parts)
 
 
-def with_log_tail(message: str, answer: Answer) -> str:
+def with_log_tail(message: str, ending: Ending) -> str:
     """The log may hold secrets, so its lines are shown to the user and stored in no table."""
-    return f"{message}\n{textwrap.indent(answer.log_tail, '  | ')}" if answer.log_tail else message
+    return f"{message}\n{textwrap.indent(ending.log_tail, '  | ')}" if ending.log_tail else message
 
 
 class Monitor:
+    """Its methods may be called from any job's thread."""
+
     def __init__(self, results: Path, policy: Policy, claims: Claims, trackers: Trackers, progress: Progress) -> None:
         self._results = results
         self._policy = policy
@@ -67,6 +69,7 @@ class Monitor:
         self._failures_shown: set[str | None] = set()
 
     def remember(self, change: Callable[[Memory], object]) -> None:
+        """Change the folder's memory, in turn with other sweeps."""
         with self._lock, self._claims.in_turn(".memory"):
             memory = read_memory(self._results)
             change(memory)
@@ -95,19 +98,19 @@ class Monitor:
             if len(names) > 1 and finding.severity != "note":
                 self._progress.on_note(f"{len(names)} rows have the finding {finding.code}: {listed(names)}")
 
-    def add(self, answers: Sequence[Answer], jobs_left: int, left_of: str) -> None:
-        """Take in one job's answers. `left_of` ends the estimate of the time that the `jobs_left` will take."""
-        has_run = not all(answer.is_reused for answer in answers)
+    def add(self, endings: Sequence[Ending], jobs_left: int, left_of: str) -> None:
+        """Take in one job's endings. `left_of` ends the estimate of the time that the `jobs_left` will take."""
+        has_run = not all(ending.is_reused for ending in endings)
         with self._lock:
             seconds = time.monotonic() - self._last_end
             self._last_end = time.monotonic()
-            for answer in answers:
-                if not answer.is_reused:
-                    timings = answer.attempt.timings
+            for ending in endings:
+                if not ending.is_reused:
+                    timings = ending.attempt.timings
                     self._timings += timings
                     self._untold_seconds += timings.command if timings.harness_start is None else 0.0
                     seconds -= timings.server_start + timings.warm_up
-                self._tell(answer)
+                self._tell(ending)
             self._is_unsaved = True
             if not has_run:
                 return
@@ -119,20 +122,20 @@ class Monitor:
                 self._job_seconds.clear()
             self._save_soon()
 
-    def _tell(self, answer: Answer) -> None:
-        outcome = answer.outcome.judged(self._policy)
+    def _tell(self, ending: Ending) -> None:
+        outcome = ending.outcome.judged(self._policy)
         found = [(outcome.name, finding) for finding in outcome.findings]
         if not outcome.error:
             self.say(found)
             self._trackers.log(outcome)
-            self._progress.on_note(_progress_line(outcome, answer.is_reused))
+            self._progress.on_note(_progress_line(outcome, ending.is_reused))
             return
         self._first_rows((name, finding) for name, finding in found if finding.message in outcome.error)
         self.say(found)
         message = f"{outcome.label} {outcome.status}: {outcome.error}"
-        if not answer.failure or answer.failure not in self._failures_shown:
-            self._failures_shown.add(answer.failure)
-            message = with_log_tail(message, answer)
+        if not ending.failure or ending.failure not in self._failures_shown:
+            self._failures_shown.add(ending.failure)
+            message = with_log_tail(message, ending)
         self._progress.on_warning(message)
 
     def say_time(self, is_served: bool) -> None:

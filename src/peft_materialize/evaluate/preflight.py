@@ -23,6 +23,7 @@ from .settings import Sweep
 
 
 def check_flags(sweep: Sweep) -> None:
+    """Raise if the flags, the command or this machine would make every row fail."""
     commands = [evaluation.command for evaluation in sweep.to_run if not evaluation.function]
     for command in commands if sweep.to_run or sweep.recipe.dry_run else [()]:
         check_command(command, here=sweep.executor == "local")

@@ -20,7 +20,7 @@ from .results.folders import RowFolders
 from .results.model_identity import WantedModel
 from .results.names import listed
 from .results.outcome import BASE, Outcome
-from .runs.checkpoints import Selection, belongs_to, checkpoint_of, find_checkpoints
+from .runs.checkpoints import StepSelection, belongs_to, checkpoint_of, find_checkpoints
 from .runs.contents import is_deleted
 from .runs.secured import left_waiting
 from .settings import Sweep
@@ -59,7 +59,7 @@ def lost_checkpoints(sweep: Sweep, stored: Sequence[Outcome]) -> Iterator[Findin
     if gone:
         names = listed(list(dict.fromkeys(gone)))
         yield finding("checkpoint-missed", f"{names} was deleted while the sweep was stopped")
-    for run in runs if sweep.selection == Selection(()) else ():
+    for run in runs if sweep.selection == StepSelection(()) else ():
         if steps := _lost_steps(run, stored, waiting):
             message = f"step {listed(list(map(str, steps)))} came and went while the sweep was stopped"
             yield finding("checkpoint-missed", f"{run}: {message}")
@@ -67,6 +67,8 @@ def lost_checkpoints(sweep: Sweep, stored: Sequence[Outcome]) -> Iterator[Findin
 
 @dataclass(frozen=True)
 class PlannedRow:
+    """One line of a dry run."""
+
     name: str
     evaluation: str | None
     would_run: bool
@@ -75,6 +77,8 @@ class PlannedRow:
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """What a dry run gives."""
+
     checkpoints: list[str]
     rows: list[PlannedRow]
 
@@ -100,6 +104,7 @@ def _why_it_would_run(
 
 
 def plan_rows(sweep: Sweep, rows: Sequence[RowModel], tasks: SweepTasks, progress: Progress) -> Iterator[PlannedRow]:
+    """Say for each row and evaluation whether it would run, and why."""
     for row, evaluation in itertools.product(rows, sweep.to_run):
         try:
             reason = _why_it_would_run(sweep, row, evaluation.name, tasks, progress)

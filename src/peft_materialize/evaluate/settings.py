@@ -29,7 +29,7 @@ from .attempts.evaluators.evaluation import Evaluation
 from .decide.goals import WhatToPick
 from .inputs.function_inputs import name_of
 from .results.directions import Directions
-from .runs.checkpoints import Selection, parse_steps
+from .runs.checkpoints import StepSelection, parse_steps
 from .trackers import TRACKERS
 
 NOT_SWEPT = ("model", "combine", "density", "output", "push_to")
@@ -48,6 +48,7 @@ def parse_words(value: Any, flag: str) -> tuple[str, ...]:
 
 
 def parse_name(value: Any, flag: str) -> str:
+    """Parse an evaluation's name, which also names a folder."""
     if not re.fullmatch(r"(?!round-\d)\w[\w+-]{0,63}(\.\d[\w+-]*)*", name := parse_text(value, flag)):
         raise MaterializeError(f"{flag}: {name!r} is not valid", "give a name of letters, digits, _ and -")
     return name
@@ -63,6 +64,7 @@ def parse_evaluator(value: Any, flag: str) -> Any:
 
 
 def parse_evaluations(value: Any, flag: str) -> dict[str, Any]:
+    """Parse a mapping from names to commands or functions."""
     if not isinstance(value, Mapping) or not value:
         raise MaterializeError("evaluations is not valid", "give one `name: command` a line below it")
     return {
@@ -72,10 +74,12 @@ def parse_evaluations(value: Any, flag: str) -> dict[str, Any]:
 
 
 def parse_any_path(value: Any, flag: str) -> str:
+    """Parse a path that need not exist."""
     return os.path.normpath(os.path.expanduser(parse_text(value, flag)))  # noqa: PTH111 (Path's raises on ~nobody)
 
 
 def parse_dependency(value: Any, flag: str) -> str:
+    """Parse a path that must exist."""
     if not parse_path(value, flag).exists():
         raise MaterializeError(f"{flag}: {value}: no such file or folder", "check the path")
     return parse_any_path(value, flag)
@@ -87,6 +91,7 @@ def parse_timeout(value: Any, flag: str) -> float:
 
 
 def parse_race(value: Any, flag: str) -> float | str | None:
+    """Parse a share of the items, `auto`, or a switch."""
     if value == AUTO:
         return AUTO
     if isinstance(value, bool):
@@ -101,6 +106,8 @@ def parse_race(value: Any, flag: str) -> float | str | None:
 
 @dataclass(frozen=True)
 class WhatToSweep:
+    """The sweep's own flags."""
+
     checkpoints: tuple[Place, ...] = option(
         (), Several(parse_place), "a run's folder or URL, or a glob of its checkpoints; repeat it for several", "DIR"
     )
@@ -151,13 +158,16 @@ class WhatToSweep:
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep(WhatToSweep, WhatToPick):
+    """All the settings of one sweep."""
+
     recipe: Recipe  # each checkpoint is applied after its adapters, at its one scale
     to_run: tuple[Evaluation, ...]
     directions: Directions
 
     @property
-    def selection(self) -> Selection:
-        return Selection(self.steps, self.every, self.last)
+    def selection(self) -> StepSelection:
+        """Which of each run's checkpoints are swept."""
+        return StepSelection(self.steps, self.every, self.last)
 
 
 def _evaluations(own: WhatToSweep, evaluate: Any) -> tuple[Evaluation, ...]:

@@ -87,13 +87,14 @@ class SweepTasks:
         return self.history.by_row() if self._claims else self._in_memory
 
     def of_row(self, row: str) -> Sequence[Attempt]:
+        """Return a row's attempts, the oldest first."""
         return self.history.of_row(row) if self._claims else self._in_memory.get(row, [])
 
     def note_refused(self, rows: Sequence[Row]) -> None:
         """Take note of the scores that fail beside those of other rows, such as a cache's, so that they run again."""
         lenient = Policy(accept=self._sweep.recipe.policy.accept)
         self._refused = frozenset(
-            evaluated.attempt.files
+            evaluated.attempt.folder_id
             for row in rows
             for evaluated in row.current
             if evaluated.attempt
@@ -108,8 +109,8 @@ class SweepTasks:
         attempts = self.of_row(request.row)
         reusable, why_none = self.today.reusable(attempts, request.evaluation)
         if self._sweep.redo:
-            own = {attempt.files for attempt in attempts if attempt.ran and attempt.sweep == self._sweep_id}
-            reusable = tuple(attempt for attempt in reusable if attempt.files in own)
+            own = {attempt.folder_id for attempt in attempts if attempt.ran and attempt.sweep == self._sweep_id}
+            reusable = tuple(attempt for attempt in reusable if attempt.folder_id in own)
             why_none = "--redo was given" if attempts else why_none
         state = self.today.states[request.evaluation]
         if self._claims:

@@ -17,6 +17,8 @@ _PATIENCE_SECONDS = 120
 
 
 class Tracker(Protocol):
+    """A service that charts scores against step."""
+
     def log(self, outcome: Outcome) -> None: ...
 
     def close(self) -> None: ...

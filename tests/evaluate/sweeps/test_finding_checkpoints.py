@@ -13,7 +13,7 @@ from support.cases import edit_tensors, read_json
 
 from peft_materialize import MaterializeError, compare
 from peft_materialize.common.options.places import Url
-from peft_materialize.evaluate.runs.checkpoints import Selection, choose, find_checkpoints, run_folder
+from peft_materialize.evaluate.runs.checkpoints import StepSelection, choose, find_checkpoints, run_folder
 
 KEEP = ["sh", "-c", """cp -RL "$0" "$1/model"; echo '{"acc": 1}' > "$1/metrics.json" """, "{model}", "{results}"]
 
@@ -70,7 +70,7 @@ def test_tinkers_list_names_its_downloads(tmp_path):
     records = [dict(name="000020", batch=20), dict(name="final", batch=0, epoch=1)]
     (tmp_path / "checkpoints.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     with pytest.raises(MaterializeError, match="download each"):
-        choose(tmp_path, Selection(()))
+        choose(tmp_path, StepSelection(()))
     lay_out(tmp_path, "000020", "final")
     assert found_in(tmp_path) == [(20, "000020"), (21, "final")]
 
@@ -90,7 +90,7 @@ def test_a_run_of_megatrons_is_refused_with_its_converter(tmp_path):
     (tmp_path / "iter_0000100").mkdir()
     (tmp_path / "iter_0000100" / "common.pt").touch()
     with pytest.raises(MaterializeError, match="Megatron Bridge"):
-        choose(tmp_path, Selection(()))
+        choose(tmp_path, StepSelection(()))
 
 
 @pytest.fixture

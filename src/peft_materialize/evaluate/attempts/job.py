@@ -1,4 +1,12 @@
-"""What a scheduler requests, what a machine is given to do, and what comes back."""
+"""What a scheduler requests, what a machine is given to do, and what comes back.
+
+Request      "score this row with this evaluation, on these items". A scheduler makes it
+Job          one row's requests, which share one merge or swap
+Assignment   a request with its task, and with the stored attempts that had that task. Made once the row is claimed
+Attempt      the stored record of doing a request: its task, its model, and its inputs before and after
+Outcome      the part of an attempt that users read, in outcome.json: its status, scores and findings
+Ending       how a request ended for this sweep: its attempt, and whether that was run or reused
+"""
 
 import os
 import time
@@ -33,6 +41,7 @@ class RowModel:
     why_lost: str = "the checkpoint was deleted"
 
     def new_outcome(self, evaluation: Evaluation) -> Outcome:
+        """Return the outcome of an evaluation of this row that is about to start."""
         return Outcome(
             name=self.name,
             step=0 if self.name == BASE else self.checkpoint.step,
@@ -89,7 +98,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Ending:
     """How a request ended."""
 
     attempt: Attempt
@@ -100,8 +109,10 @@ class Answer:
 
     @property
     def outcome(self) -> Outcome:
+        """The outcome of its attempt, before any --strict or --accept."""
         return self.attempt.outcome
 
 
 def now() -> str:
+    """Return the time as an outcome holds it."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")

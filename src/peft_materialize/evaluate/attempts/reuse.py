@@ -84,9 +84,10 @@ class TodaysTasks:
             return None
         others = (other for row, attempts in self._attempts.items() if row != attempt.row for other in attempts)
         has_rivals = any(other.succeeded and other.evaluation == attempt.evaluation for other in others)
-        return changes.why_unsettled(attempt, state.task, has_rivals)
+        return changes.why_disturbed(attempt, state.task, has_rivals)
 
     def unexplained(self, attempt: Attempt) -> list[Change]:
+        """Return the inputs that changed while an attempt ran, and that are no known output."""
         return self._compared([attempt]).unexplained(attempt, self._tasks[attempt.evaluation])
 
     def reusable(self, attempts: Sequence[Attempt], evaluation: str | None) -> tuple[tuple[Attempt, ...], str]:
@@ -101,6 +102,7 @@ class TodaysTasks:
         return current, reasons[0] or ""
 
     def read_again(self) -> None:
+        """Read the input files now."""
         with self._lock:
             self._read_files()
 
@@ -108,14 +110,14 @@ class TodaysTasks:
 def with_whole_scores(attempts: Sequence[Attempt], evaluation: str | None) -> list[Attempt]:
     """Return a row's attempts that have scores, the newest first, without those to which a race has added since."""
     scored = [attempt for attempt in attempts if attempt.evaluation == evaluation and attempt.has_scores]
-    rounds = {attempt.files: attempt.outcome.parts for attempt in scored}
-    return [attempt for attempt in reversed(scored) if attempt.outcome.parts == rounds[attempt.files]]
+    rounds = {attempt.folder_id: attempt.outcome.parts for attempt in scored}
+    return [attempt for attempt in reversed(scored) if attempt.outcome.parts == rounds[attempt.folder_id]]
 
 
-def show(history: History, attempt: Attempt, policy: Policy) -> None:
+def update_row_folder(history: History, attempt: Attempt, policy: Policy) -> None:
     """Make the row's folder show an attempt that was just added."""
     folders = RowFolders(history, attempt.row)
-    folders.show(history.of_row(attempt.row))
+    folders.bring_back(history.of_row(attempt.row))
     folder = folders.shown(attempt.evaluation)
     folder.mkdir(parents=True, exist_ok=True)
     write_outcome(folder, attempt.outcome.judged(policy))
@@ -125,10 +127,10 @@ def record_reuse(history: History, attempt: Attempt, policy: Policy) -> Attempt:
     """Add an attempt that runs nothing, and refers to an earlier one's files. The row must be claimed."""
     attempts = history.of_row(attempt.row)
     attempt = replace(attempt, id=new_id(attempts), recorded=time.time())
-    if last_attempts(attempts)[attempt.evaluation].files != attempt.files:
+    if last_attempts(attempts)[attempt.evaluation].folder_id != attempt.folder_id:
         RowFolders(history, attempt.row).clear(attempt.evaluation, attempts)
     history.add(attempt)
-    show(history, attempt, policy)
+    update_row_folder(history, attempt, policy)
     return attempt
 
 
@@ -144,7 +146,7 @@ def close_killed_attempts(
             attempt = replace(attempt, outcome=outcome, after=inputs.get(attempt.evaluation, attempt.after))
             history.add(attempt)
         if attempt.id == last_attempts(history.of_row(row))[attempt.evaluation].id:
-            show(history, attempt, policy)
+            update_row_folder(history, attempt, policy)
     for attempt in killed:
         history.close(row, attempt.id)
     return killed
@@ -229,7 +231,7 @@ def find_scores(assignment: Assignment, model: WantedModel, folders: RowFolders,
             reasons.append("its folder was deleted")
         elif change := model.difference(attempt.model, folder):
             reasons.append(change)
-        elif attempt.files in assignment.refused:
+        elif attempt.folder_id in assignment.refused:
             return Found(reason="its scores were refused")
         elif fault := _mendable_fault(attempt.outcome, folder, model.merge):
             return Found(reason=fault)

@@ -64,6 +64,7 @@ def _read_file(path: str, status: os.stat_result) -> _File:
 
 
 def is_litter(name: str) -> bool:
+    """Whether a file is an editor's or a file manager's own."""
     return bool(_LITTER.fullmatch(name))
 
 
@@ -202,7 +203,7 @@ class InputReader:
         """
         directory = self._task.directory
         with self._lock:
-            tracked = {path for files in self._known.values() for path in files}
+            tracked = {path for files in self._known.values() for path in files} - {self._task.script}
         caches = [self._path(value) for name, value in os.environ.items() if value and _CACHE_VARIABLE.search(name)]
         used = {}
         for name, (size, modified_ns) in read.items():

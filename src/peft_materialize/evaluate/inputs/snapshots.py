@@ -30,6 +30,8 @@ _LISTINGS = 64
 
 
 class Snapshot(Struct, frozen=True):
+    """The digests of its listings, and when they were read."""
+
     listings: tuple[str, ...] = ()
     read_at: float = 0.0  # in seconds since the epoch
 
@@ -53,6 +55,7 @@ def key_of(path: str, directory: str) -> str:
 
 
 def is_marker(key: str) -> bool:
+    """Whether the key only says that the command names this path."""
     return key.endswith("/")
 
 
@@ -64,6 +67,7 @@ def is_within(key: str, folder: str) -> bool:
 
 
 def changes_between(old: Mapping[str, str], new: Mapping[str, str]) -> list[Change]:
+    """Return the keys that differ between two listings."""
     keys = {key for key, _ in old.items() ^ new.items()}
     return [Change(key, old.get(key), new.get(key)) for key in sorted(keys)]
 
@@ -88,6 +92,7 @@ class SnapshotStore:
         return Snapshot(tuple(listings), time.time() if read_at is None else read_at)
 
     def save(self, snapshot: Snapshot) -> None:
+        """Store a snapshot's listings, before an attempt refers to it."""
         self._folder.mkdir(parents=True, exist_ok=True)
         for name in snapshot.listings:
             path = self._folder / f"{name}.msgpack"
@@ -111,6 +116,7 @@ class SnapshotStore:
         return files
 
     def files(self, snapshot: Snapshot) -> Listing:
+        """Return all files of a snapshot."""
         return self._joined(snapshot.listings)
 
     def changes(self, old: Snapshot, new: Snapshot) -> list[Change]:

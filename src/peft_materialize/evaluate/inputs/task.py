@@ -20,6 +20,8 @@ _HEADER_BYTES = 64  # a compiled program has a zero among them
 
 
 class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What an evaluation runs, and how."""
+
     command: tuple[str, ...]  # for a function, its name
     real_command: tuple[str, ...] = ()  # the same, with one spelling for each path
     is_function: bool = False

@@ -28,6 +28,8 @@ _STARTED = ".started"
 
 
 class Attempt(Struct, kw_only=True, frozen=True, tag_field="schema", tag="materialize_attempt_v1"):
+    """One try at one evaluation of one row, with all that its scores depend on."""
+
     id: str  # a number that counts the row's attempts, and a random part, such as "0003-9f86d081"
     sweep: str  # the same for all attempts of one sweep
     recorded: float  # in seconds since the epoch
@@ -48,14 +50,16 @@ class Attempt(Struct, kw_only=True, frozen=True, tag_field="schema", tag="materi
 
     @property
     def row(self) -> str:
+        """The row's name."""
         return self.outcome.name
 
     @property
     def evaluation(self) -> str | None:
+        """The evaluation's name, or None for the unnamed one."""
         return self.outcome.evaluation or None
 
     @property
-    def files(self) -> str:
+    def folder_id(self) -> str:
         """The id of the attempt that made the folder with this one's scores."""
         return self.outcome.attempt or self.id
 
@@ -66,18 +70,22 @@ class Attempt(Struct, kw_only=True, frozen=True, tag_field="schema", tag="materi
 
     @property
     def succeeded(self) -> bool:
+        """Whether its command scored all that it was asked."""
         return self.outcome.is_evaluated or self.outcome.status == "partial"
 
     @property
     def is_running(self) -> bool:
+        """Whether it has not ended, as far as is recorded."""
         return self.outcome.status == "running"
 
 
 def number_of(attempt: Attempt) -> int:
+    """Return the attempt's place among those of its row."""
     return int(attempt.id.partition("-")[0])
 
 
 def new_id(earlier: Iterable[Attempt]) -> str:
+    """Return an id that sorts after those of the row's `earlier` attempts."""
     number = max(map(number_of, earlier), default=0) + 1
     return f"{number:04d}-{os.urandom(4).hex()}"
 
@@ -95,6 +103,7 @@ class History:
         self._parsed: dict[Path, Attempt] = {}
 
     def folder(self, row: str) -> Path:
+        """Return the folder of a row's records."""
         return self.results / ATTEMPTS / row
 
     def _names(self, row: str) -> list[str]:
@@ -123,6 +132,7 @@ class History:
         return sorted(attempts, key=lambda attempt: (number_of(attempt), attempt.recorded))
 
     def by_row(self) -> dict[str, list[Attempt]]:
+        """Return all attempts, by their row's name."""
         folders = sorted((self.results / ATTEMPTS).glob("*"))
         return {folder.name: self.of_row(folder.name) for folder in folders if not folder.name.startswith(".")}
 
@@ -139,9 +149,11 @@ class History:
         self._parsed[folder / f"{name}.json"] = attempt
 
     def open(self, attempt: Attempt) -> None:
+        """Record that an attempt has started."""
         self._write(attempt, attempt.id + _STARTED)
 
     def add(self, attempt: Attempt) -> None:
+        """Record an attempt that has ended."""
         self._write(attempt, attempt.id)
 
     def close(self, row: str, attempt_id: str) -> None:

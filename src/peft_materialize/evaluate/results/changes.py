@@ -36,10 +36,12 @@ class TaskState:
 
     @classmethod
     def after(cls, attempt: Attempt) -> "TaskState":
+        """Return the state that an attempt left."""
         return cls(attempt.task, attempt.after, attempt.outcome.host, (attempt.files_used or {}).get)
 
 
 def have_changed(names: Sequence[str]) -> str:
+    """Say that these files have changed."""
     return f"{listed(names, _NAMED)} {'has' if len(names) == 1 else 'have'} changed"
 
 
@@ -177,7 +179,7 @@ class TaskChanges:
             if self._counts(change, run, task)
         ]
 
-    def why_unsettled(self, attempt: Attempt, task: Task, has_rivals: bool) -> str | None:
+    def why_disturbed(self, attempt: Attempt, task: Task, has_rivals: bool) -> str | None:
         """Say why it is unknown which version of the task an attempt has read. None if that is known, or harmless.
 
         A file that merely appeared is harmless while no other row competes, which may have read it.

@@ -2,6 +2,7 @@
 
 
 def format_duration(seconds: float) -> str:
+    """Return a time in the unit that suits it."""
     if seconds < 10:
         return f"{seconds:.1f} s"
     if seconds < 600:

@@ -47,7 +47,7 @@ def shown_outcomes(rows: Iterable[Path]) -> dict[str, tuple[Path, Outcome]]:
     return found
 
 
-def files_id(outcome: Outcome) -> str:
+def folder_id_of(outcome: Outcome) -> str:
     """Return the id of the folder that holds this outcome.json. One that names no attempt gets it from its content."""
     return outcome.attempt or digest_of([outcome.label, outcome.started, outcome.key, outcome.parts or []])[:16]
 
@@ -64,24 +64,25 @@ class RowFolders:
         """Return the folder that the manual names, and that the command gets."""
         return self._path / evaluation if evaluation else self._path
 
-    def stored(self, files: str) -> Path:
-        return self._history.folder(self._row) / f"{files}.files"
+    def stored(self, folder_id: str) -> Path:
+        """Return where an attempt's files lie while the row's folder shows another's."""
+        return self._history.folder(self._row) / f"{folder_id}.files"
 
     def find(self, attempt: Attempt, last: Attempt) -> Path | None:
         """Return the folder with an attempt's files, or None if the user has deleted it."""
-        if self.stored(attempt.files).is_dir():
-            return self.stored(attempt.files)
+        if self.stored(attempt.folder_id).is_dir():
+            return self.stored(attempt.folder_id)
         folder = self.shown(attempt.evaluation)
-        if attempt.files != last.files or not folder.is_dir():
+        if attempt.folder_id != last.folder_id or not folder.is_dir():
             return None
         if self._history.open_ids(self._row):  # the command may have cleared its folder
             return folder
         outcome = read_outcome(folder)
-        return folder if outcome and files_id(outcome) == attempt.files else None
+        return folder if outcome and folder_id_of(outcome) == attempt.folder_id else None
 
     def _store(self, last: Attempt) -> None:
         if self.find(last, last) == self.shown(last.evaluation):
-            self.shown(last.evaluation).rename(self.stored(last.files))
+            self.shown(last.evaluation).rename(self.stored(last.folder_id))
 
     def clear(self, evaluation: str | None, attempts: Sequence[Attempt]) -> None:
         """Move away all that lies in an evaluation's folder. The unnamed one's folder holds the named ones' too."""
@@ -97,17 +98,17 @@ class RowFolders:
             self._history.folder(self._row).mkdir(parents=True, exist_ok=True)
             folder.rename(self.stored(f"replaced-{time.time_ns()}"))
             return
-        self.show(attempts)
+        self.bring_back(attempts)
         raise MaterializeError(f"{folder} holds files that no sweep wrote", "choose another --results")
 
-    def show(self, attempts: Sequence[Attempt]) -> None:
+    def bring_back(self, attempts: Sequence[Attempt]) -> None:
         """Bring the files of the last attempt at each evaluation to where the manual says."""
         last = last_attempts(attempts)
-        if None in last and self.stored(last[None].files).is_dir() and self._path.exists():
+        if None in last and self.stored(last[None].folder_id).is_dir() and self._path.exists():
             for named in filter(None, last):
                 self._store(last[named])
         for name in sorted(last, key=lambda name: name is not None):
-            stored, folder = self.stored(last[name].files), self.shown(name)
+            stored, folder = self.stored(last[name].folder_id), self.shown(name)
             if not stored.is_dir():
                 continue
             if folder.exists() and list_files(folder):  # the unnamed command wrote under that name

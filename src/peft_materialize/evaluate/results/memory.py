@@ -28,6 +28,8 @@ class Round(Struct, frozen=True):
 
 
 class Memory(Struct):
+    """What a later sweep or `compare` takes over from the sweeps of this folder."""
+
     target: tuple[str, ...] = ()
     guard: tuple[str, ...] = ()
     race: list[RaceRound] = []
@@ -41,6 +43,7 @@ class Memory(Struct):
 
 
 def read_memory(results: Path) -> Memory:
+    """Return the folder's memory, which is empty if it has none."""
     path = results / MEMORY
     if not path.is_file():
         return Memory()

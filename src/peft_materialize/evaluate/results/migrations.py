@@ -34,7 +34,7 @@ from peft_materialize.merge.planning.audits.results import stored_findings
 
 from .attempts import Attempt, History, new_id
 from .changes import TaskState
-from .folders import RowFolders, files_id, shown_outcomes
+from .folders import RowFolders, folder_id_of, shown_outcomes
 from .memory import MEMORY
 from .model_identity import stable_ids
 from .outcome import BASE, OUTCOME, Outcome, read_outcome
@@ -110,7 +110,7 @@ def _upgraded(folder: Path, outcome: Outcome, notes: _Notes) -> Outcome:
             ids = stable_ids(manifest.contents, ignoring_scale=outcome.scale is not UNSET)
         outcome = replace(outcome, inputs=notes.inputs, **ids)
     status = {"dropped": "partial", "running": "interrupted"}.get(outcome.status, outcome.status)
-    return replace(outcome, attempt=files_id(outcome), status=status)
+    return replace(outcome, attempt=folder_id_of(outcome), status=status)
 
 
 def _is_latest(outcome: Outcome, notes: _Notes, latest: _Latest, memory: _Memory) -> bool:
@@ -173,11 +173,11 @@ def _import(
 def _without_attempt(
     history: History, by_row: Mapping[str, list[Attempt]], shown: Iterable[tuple[Path, Outcome]]
 ) -> list[tuple[Path, Outcome]]:
-    known = {(attempt.row, attempt.files) for attempts in by_row.values() for attempt in attempts}
+    known = {(attempt.row, attempt.folder_id) for attempts in by_row.values() for attempt in attempts}
     return [
         (folder, outcome)
         for folder, outcome in shown
-        if (outcome.name, files_id(outcome)) not in known and not history.open_ids(outcome.name)
+        if (outcome.name, folder_id_of(outcome)) not in known and not history.open_ids(outcome.name)
     ]
 
 
@@ -209,12 +209,12 @@ def migrate(history: History, snapshots: SnapshotStore) -> None:
     parked = [(folder, outcome) for folder, outcome in shown if folder.is_relative_to(results / _PARKED)]
     labels = {outcome.label for _, outcome in shown}
     for folder, outcome in [*replaced, *parked]:
-        stored = RowFolders(history, outcome.name).stored(files_id(outcome))
+        stored = RowFolders(history, outcome.name).stored(folder_id_of(outcome))
         # One whose row the user has deleted must not come back into the table.
         if outcome.label in labels and not stored.exists():
             folder.rename(stored)
     for _, outcome in parked:
-        RowFolders(history, outcome.name).show(history.of_row(outcome.name))
+        RowFolders(history, outcome.name).bring_back(history.of_row(outcome.name))
     for folder in (*(results / _PARKED).glob("*"), results / _PARKED, results / _PREVIOUS):
         with suppress(OSError):
             folder.rmdir()

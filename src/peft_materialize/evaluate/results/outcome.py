@@ -43,6 +43,8 @@ class Timings(Struct, frozen=True):
 
 
 class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
+    """One evaluation of one row, as docs/sweep-reference.md describes it."""
+
     name: str
     step: int
     run: str | UnsetType = UNSET  # with several --checkpoints
@@ -104,6 +106,7 @@ class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
 
     @property
     def label(self) -> str:
+        """The row's name, with the evaluation's if it has one."""
         return f"{self.name}/{self.evaluation}" if self.evaluation else self.name
 
     @property

@@ -18,7 +18,7 @@ from peft_materialize.evaluate.inputs.snapshots import SnapshotStore, is_marker
 from .attempts import Attempt, History, last_attempts
 from .changes import TaskChanges, TaskState, have_changed
 from .directions import Directions, read_directions
-from .folders import RowFolders, files_id, shown_outcomes
+from .folders import RowFolders, folder_id_of, shown_outcomes
 from .memory import read_memory
 from .migrations import attempts_from_outcomes, row_folders
 from .names import listed
@@ -43,6 +43,8 @@ class Evaluated:
 
 @dataclass
 class Row:
+    """One model of the table, with its evaluations."""
+
     name: str  # with several results folders, it starts with its folder's name, and so does its run
     results: Path
     evaluations: list[Evaluated]
@@ -52,6 +54,7 @@ class Row:
 
     @property
     def current(self) -> list[Evaluated]:
+        """The evaluations that are not outdated."""
         return [evaluated for evaluated in self.evaluations if not evaluated.why_outdated]
 
     def scores(self, partial: bool = False) -> dict[str, Score]:
@@ -108,7 +111,7 @@ class StoredSweeps:
             folders = RowFolders(history, row)
             for attempt in last_attempts(attempts).values():
                 folder, outcome = shown.get(attempt.outcome.label, (None, None))
-                if not outcome or files_id(outcome) != attempt.files:
+                if not outcome or folder_id_of(outcome) != attempt.folder_id:
                     folder = folders.find(attempt, attempt)
                 if not folder and history.open_ids(row):
                     folder = folders.shown(attempt.evaluation)
@@ -149,7 +152,7 @@ class StoredSweeps:
             else:
                 evaluated.why_outdated = changes.reason(attempt, TaskState.after(latest))
 
-    def _mark_unsettled(self, stored: Sequence[Evaluated], changes: TaskChanges) -> None:
+    def _mark_disturbed(self, stored: Sequence[Evaluated], changes: TaskChanges) -> None:
         scored = [evaluated for evaluated in stored if evaluated.attempt and evaluated.attempt.succeeded]
         counts = Counter(evaluated.outcome.evaluation for evaluated in scored)
         for evaluated in scored:
@@ -159,7 +162,7 @@ class StoredSweeps:
             unexplained = [] if evaluated.why_outdated else changes.unexplained(attempt, task)
             if not unexplained:
                 continue
-            evaluated.why_outdated = changes.why_unsettled(attempt, task, counts[evaluated.outcome.evaluation] > 1)
+            evaluated.why_outdated = changes.why_disturbed(attempt, task, counts[evaluated.outcome.evaluation] > 1)
             key = unexplained[0].key
             message = f"{key} changed while it ran, and may be the command's output or a part of the task"
             hint = f"if no score depends on it, pass --ignore-changes {key}. Otherwise sweep this row with --redo"
@@ -170,7 +173,7 @@ class StoredSweeps:
         stored = self.last()
         changes = TaskChanges(self.attempts, self.snapshots)
         self._mark_other_tasks(stored, changes)
-        self._mark_unsettled(stored, changes)
+        self._mark_disturbed(stored, changes)
         _mark_other_models(stored)
         memory = read_memory(self._results)
         inputs = {

@@ -32,6 +32,8 @@ _RUN_DEPTH = 2  # ms-swift's default is output/MODEL/vN-DATE
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
+    """Where one step of a run is saved."""
+
     step: int
     name: str
     path: Place  # a folder, or MLX-LM's file
@@ -212,6 +214,7 @@ def run_folder(given: Place) -> Place:
 
 
 def parse_steps(value: Any, flag: str) -> tuple[range, ...]:
+    """Parse steps and ranges, such as 100,500-900,0-9000:1000."""
     if isinstance(value, range):
         return (value,)
     text, ranges = ",".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value), []
@@ -223,17 +226,19 @@ def parse_steps(value: Any, flag: str) -> tuple[range, ...]:
 
 
 @dataclass(frozen=True)
-class Selection:
-    """Applied in this order."""
+class StepSelection:
+    """Which of a run's checkpoints are swept. The fields are applied in this order."""
 
     steps: tuple[range, ...]
     every: int = 1
     last: int | None = None
 
     def has_step(self, step: int) -> bool:
+        """Whether --steps allows this step."""
         return not self.steps or any(step in steps for steps in self.steps)
 
     def pick(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        """Return the selected ones of a run's sorted checkpoints."""
         chosen = [checkpoint for checkpoint in checkpoints if self.has_step(checkpoint.step)]
         return chosen[self.every - 1 :: self.every][-(self.last or 0) :]
 
@@ -262,7 +267,7 @@ def _none_found(run: Place) -> MaterializeError:
     )
 
 
-def choose(run: Place, selection: Selection) -> list[Checkpoint]:
+def choose(run: Place, selection: StepSelection) -> list[Checkpoint]:
     """Return the selected checkpoints. It is an error if there are none, or if a named step is absent."""
     found = find_checkpoints(run)
     if not found:

@@ -35,6 +35,8 @@ NO_ROOM = "the disk is too full"
 
 @dataclass
 class Secured:
+    """A watched checkpoint, with the copy that keeps it from its trainer."""
+
     checkpoint: Checkpoint
     path: Path | None = None  # None: the checkpoint itself is all there is
     failure_reason: str | None = None  # why so
@@ -56,6 +58,7 @@ class Store:
 
     @property
     def waiting(self) -> int:
+        """The number of secured checkpoints whose turn has not come."""
         return len(self._waiting)
 
     def _new_place(self) -> Path:
@@ -156,6 +159,7 @@ class Store:
             return secured.path or secured.checkpoint.path
 
     def free(self, secured: Secured) -> None:
+        """Remove a checkpoint's copy."""
         self.use(secured)
         _remove(secured)
 

@@ -24,7 +24,7 @@ from peft_materialize.merge.inputs.adapters.record import record_is_coming
 from peft_materialize.merge.inputs.scan.files_read import files_read
 from peft_materialize.merge.inputs.trainers import END_MARKS, LAST_STEP_FILES
 
-from .checkpoints import TRAINER_STATE, Checkpoint, Selection, checkpoint_at, find_checkpoints, split_glob
+from .checkpoints import TRAINER_STATE, Checkpoint, StepSelection, checkpoint_at, find_checkpoints, split_glob
 from .contents import is_deleted
 from .secured import Secured, Store
 
@@ -88,7 +88,7 @@ class _RunWatcher:
     def __init__(
         self,
         run: Place,
-        selection: Selection,
+        selection: StepSelection,
         recipe: Recipe,
         store: Store,
         take: Callable[[Secured], None],
@@ -212,7 +212,7 @@ class _RunWatcher:
 @contextmanager
 def watching(
     runs: Sequence[Place],
-    selection: Selection,
+    selection: StepSelection,
     recipe: Recipe,
     idle_timeout: float | None,
     store: Store,

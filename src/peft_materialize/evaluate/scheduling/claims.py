@@ -33,6 +33,7 @@ class Claims:
         self._held: dict[str, tuple[Path, Callable[[], None]]] = {}
 
     def take(self, name: str) -> bool:
+        """Claim a row or a file, and return whether that succeeded. The claim of a dead or silent sweep is broken."""
         place = self._folder / name
         owner = new_owner()
         for theirs in place.glob("*"):
@@ -56,6 +57,7 @@ class Claims:
         return True
 
     def release(self, name: str) -> None:
+        """Give up one claim."""
         path, stop_heartbeat = self._held.pop(name)
         stop_heartbeat()
         with suppress(OSError):  # the next owner is in already
@@ -63,11 +65,13 @@ class Claims:
             path.parent.rmdir()
 
     def close(self) -> None:
+        """Give up all claims."""
         for name in list(self._held):
             self.release(name)
 
     @contextmanager
     def in_turn(self, name: str) -> Iterator[None]:
+        """Wait for a claim, and hold it during the block."""
         while not self.take(name):
             time.sleep(0.05)
         try:

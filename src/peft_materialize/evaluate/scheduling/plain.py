@@ -10,4 +10,5 @@ RequestKey = tuple[str, str | None]  # a row and an evaluation
 def next_requests(
     rows: Sequence[str], evaluations: Sequence[str | None], answered: Container[RequestKey]
 ) -> list[Request]:
+    """Request all items of each row and evaluation that has not ended yet."""
     return [Request(row, name) for row in rows for name in evaluations if (row, name) not in answered]

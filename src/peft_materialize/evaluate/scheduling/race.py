@@ -73,6 +73,7 @@ def count_items(items: ItemsByEvaluation) -> int:
 
 
 def base_requests(evaluations: Sequence[str | None], scored: ScoredRows) -> list[Request]:
+    """Request the base in full, since the race takes its items from that."""
     return [Request(BASE, name, needs_samples=True) for name in evaluations if (BASE, name) not in scored]
 
 
@@ -114,6 +115,7 @@ class Course:
                     self.raced_guards.append(RacedGuard(ItemOrder(goal, self.base, evaluation_of), margin, level))
 
     def metrics(self, row: str, scored: ScoredRows) -> dict[str, Score]:
+        """Return a row's scores of all evaluations."""
         entries = (scored.get((row, name)) for name in self._all_evaluations)
         return {metric: score for entry in entries if entry for metric, score in entry.scores.metrics.items()}
 
@@ -153,9 +155,11 @@ class Course:
         return requests
 
     def has_failed(self, row: str, scored: ScoredRows) -> bool:
+        """Whether one of the row's evaluations has failed, which takes it out of the race."""
         return any(scored[row, name].has_failed for name in self.evaluations if (row, name) in scored)
 
     def standings(self, rows: Sequence[str], count: int, scored: ScoredRows) -> Column:
+        """Return these rows' target on its first `count` items."""
         metrics = {row: self.metrics(row, scored) for row in rows if not self.has_failed(row, scored)}
         return self.order.standings(metrics, count, self.columns)
 

@@ -62,6 +62,7 @@ def measure_costs(course: Course, base: Outcomes, probe: Outcomes) -> Costs:
 
 
 def expected_seconds(course: Course, plan: Sequence[Round], costs: Costs, jobs: int) -> float:
+    """Return the wall time that a plan's rounds should take."""
     seconds = 0.0
     done = dict.fromkeys(course.evaluations, 0)
     for stage in plan:
@@ -92,9 +93,11 @@ class Planner:
         return max(plan[0].items for plan in self.plans)
 
     def seconds(self, plan: Sequence[Round], costs: Costs) -> float:
+        """Return the wall time that a plan should take with this sweep's jobs."""
         return expected_seconds(self._course, plan, costs, self._jobs)
 
     def choose(self, costs: Costs) -> list[Round]:
+        """Return the plan with the most rounds that are worth their time, or for --race auto perhaps the full sweep."""
         chosen = self.plans[0]
         for plan in self.plans[1:]:
             longer = self.seconds(chosen, costs)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from peft_materialize.common.files.digests import digest_of
 from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.job import Answer, Request
+from peft_materialize.evaluate.attempts.job import Ending, Request
 from peft_materialize.evaluate.decide.race import NoSamples
 from peft_materialize.evaluate.results.attempts import History
 from peft_materialize.evaluate.results.directions import read_directions
@@ -22,11 +22,13 @@ from .plain import RequestKey
 from .race import Course, Scored, base_requests, next_step
 from .race_plans import Planner, measure_costs
 
-Answers = Mapping[RequestKey, tuple[Request, Answer]]
+Endings = Mapping[RequestKey, tuple[Request, Ending]]
 Remember = Callable[[Callable[[Memory], object]], None]
 
 
 class Racing:
+    """The scheduler of --race."""
+
     def __init__(self, sweep: Sweep, stored: Sequence[Row], remember: Remember, progress: Progress) -> None:
         """`stored` are the rows that the folder had, whose other evaluations may hold a guard."""
         self._sweep = sweep
@@ -40,7 +42,7 @@ class Racing:
             for evaluated in row.current
             if (evaluated.outcome.evaluation or None) not in self._evaluations and evaluated.outcome.status == "ok"
         }
-        self._read: dict[RequestKey, tuple[Answer, Scored]] = {}
+        self._read: dict[RequestKey, tuple[Ending, Scored]] = {}
         self._course: tuple[list[str], Course] | None = None
         self._said: set[str] = set()
         self._rounds: list[RaceRound] = []
@@ -50,8 +52,8 @@ class Racing:
             self._said.add(note)
             self._progress.on_note(note)
 
-    def _scored_of(self, request: Request, answer: Answer) -> Scored:
-        attempt = answer.attempt
+    def _scored_of(self, request: Request, ending: Ending) -> Scored:
+        attempt = ending.attempt
         folder = RowFolders(self._history, attempt.row).find(attempt, attempt)
         if not folder or attempt.outcome.judged(self._sweep.recipe.policy).status not in ("ok", "partial"):
             return Scored(Scores(), has_failed=True)
@@ -60,25 +62,25 @@ class Racing:
         falls_short = attempted is not None and (request.items is None or bool(without(request.items, attempted)))
         return Scored(scores_of(folder, attempt.outcome), attempted, request.items is None, falls_short)
 
-    def _scored(self, answers: Answers) -> dict[RequestKey, Scored]:
-        for key, (request, answer) in answers.items():
-            if key not in self._read or self._read[key][0] is not answer:
-                self._read[key] = answer, self._scored_of(request, answer)
-        return self._of_others | {key: self._read[key][1] for key in answers}
+    def _scored(self, endings: Endings) -> dict[RequestKey, Scored]:
+        for key, (request, ending) in endings.items():
+            if key not in self._read or self._read[key][0] is not ending:
+                self._read[key] = ending, self._scored_of(request, ending)
+        return self._of_others | {key: self._read[key][1] for key in endings}
 
-    def _course_of(self, answers: Answers, scored: Mapping[RequestKey, Scored]) -> Course:
-        files = [answers[BASE, name][1].attempt.files for name in self._evaluations]
+    def _course_of(self, endings: Endings, scored: Mapping[RequestKey, Scored]) -> Course:
+        files = [endings[BASE, name][1].attempt.folder_id for name in self._evaluations]
         if not self._course or self._course[0] != files:
             sweep = self._sweep
             course = Course(self._evaluations, scored, sweep, sweep.directions, read_directions(sweep.results))
             self._course = files, course
         return self._course[1]
 
-    def _outcomes(self, row: str, answers: Answers) -> dict[str | None, Outcome]:
-        return {name: answer.outcome for (own, name), (_, answer) in answers.items() if own == row}
+    def _outcomes(self, row: str, endings: Endings) -> dict[str | None, Outcome]:
+        return {name: ending.outcome for (own, name), (_, ending) in endings.items() if own == row}
 
     def _plan(
-        self, course: Course, entrants: Sequence[str], answers: Answers, scored: Mapping[RequestKey, Scored]
+        self, course: Course, entrants: Sequence[str], endings: Endings, scored: Mapping[RequestKey, Scored]
     ) -> tuple[list[Round], list[Request]]:
         """Return the stored plan, or make and store one. If a first round must be timed, return its requests."""
         sweep = self._sweep
@@ -89,14 +91,14 @@ class Racing:
         jobs = sweep.jobs or 1
         share = sweep.race if isinstance(sweep.race, float) else RACE_SHARE
         planner = Planner(course, len(entrants), share, sweep.race == AUTO, jobs)
-        base = self._outcomes(BASE, answers)
+        base = self._outcomes(BASE, endings)
         plan = planner.without_probe(base)
         probe = {}
         if not plan:
             probed = [row for row in entrants if not course.has_failed(row, scored)][:1]
             if requests := course.requests(probed, course.items(planner.probe_items), scored):
                 return [], requests
-            probe = self._outcomes(probed[0], answers) if probed else {}
+            probe = self._outcomes(probed[0], endings) if probed else {}
         costs = measure_costs(course, base, probe)
         plan = plan or planner.choose(costs)
         full = format_duration(planner.seconds(planner.full, costs))
@@ -111,21 +113,22 @@ class Racing:
         self._remember(lambda memory: memory.race_plans.update({key: plan}))
         return plan, []
 
-    def next_requests(self, rows: Sequence[str], answers: Answers) -> list[Request]:
-        scored = self._scored(answers)
+    def next_requests(self, rows: Sequence[str], endings: Endings) -> list[Request]:
+        """Return the base's requests, then those that time a first round, and then the race's own."""
+        scored = self._scored(endings)
         entrants = [row for row in rows if row != BASE]
         if BASE not in rows:  # no checkpoint can be read, and each one's row will say why
-            return plain.next_requests(rows, self._evaluations, answers)
+            return plain.next_requests(rows, self._evaluations, endings)
         if requests := base_requests(self._evaluations, scored):
             return requests
         try:
-            course = self._course_of(answers, scored)
+            course = self._course_of(endings, scored)
         except NoSamples as error:
             if self._sweep.race != AUTO:
                 raise
             self._say(f"--race auto scores every row in full: {error.message}")
-            return plain.next_requests(rows, self._evaluations, answers)
-        plan, requests = self._plan(course, entrants, answers, scored)
+            return plain.next_requests(rows, self._evaluations, endings)
+        plan, requests = self._plan(course, entrants, endings, scored)
         if requests:
             return requests
         step = next_step(course, entrants, plan, scored)

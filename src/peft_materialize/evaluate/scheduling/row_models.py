@@ -16,6 +16,8 @@ from peft_materialize.merge.inputs.scan.files_read import files_read
 
 
 class RowSource(Protocol):
+    """Where a sweep's rows come from."""
+
     may_grow: bool
 
     def take(self) -> list[RowModel] | None:

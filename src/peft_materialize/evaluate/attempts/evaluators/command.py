@@ -40,6 +40,7 @@ def filled_in(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
 
 
 def environment(values: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that hold the placeholders' values."""
     return {f"MATERIALIZE_{name.upper()}": value for name, value in values.items()}
 
 

@@ -21,6 +21,8 @@ from .items import Selection, with_selection
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A command or a function, with the name that its metrics get."""
+
     name: str | None
     command: tuple[str, ...]  # for a function, its name
     function: Function | None = None
@@ -37,12 +39,16 @@ class Finished:
 
 
 class CommandFailed(MaterializeError):
+    """The command exited with `code`, or did not end."""
+
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
 
 
 class TimedOut(CommandFailed):
+    """The evaluation did not end within --timeout."""
+
     pass
 
 

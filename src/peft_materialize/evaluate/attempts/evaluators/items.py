@@ -29,6 +29,7 @@ class Selection:
 
     @property
     def ids(self) -> list[Id] | None:
+        """The ids of all tasks as one list, as {items} holds them."""
         return None if self.items is None else sorted_ids(item for ids in self.items.values() for item in ids)
 
 

@@ -102,6 +102,7 @@ class CacheProvider:
         return not _is_cached(key)
 
     def close(self) -> None:
+        """Stop its servers, and free what it has built."""
         for key in self._owned:  # shared by two checkpoints, or left by an earlier run
             with suppress(OSError):
                 remove_entry(key)

@@ -21,6 +21,7 @@ def _values(flags: str, arguments: str) -> list[str]:
 
 
 def refuse_shared_cache(command: Sequence[str]) -> None:
+    """Raise if lm-eval, in the command or in its config file, is given a cache that rows would share."""
     text = "\0".join(command)
     for start in _LM_EVAL.finditer(text):
         _check(re.split(r"\s[|&]|;\s", text[start.end() :])[0])  # a shell's next command has flags of its own

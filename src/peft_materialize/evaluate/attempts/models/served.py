@@ -51,6 +51,7 @@ class _Swapping(CacheProvider):
         return False
 
     def _in_use(self, operation: Operation, slot: Slot) -> AbstractContextManager[Mapping[str, str]]:
+        """Make a server hold this merge, by a swap or else by starting one, and give the placeholders' values."""
         raise NotImplementedError
 
     @contextmanager
@@ -72,6 +73,8 @@ class _Swapping(CacheProvider):
 
 
 class UrlProvider(_Swapping):
+    """Each model is a swap into the server of --url."""
+
     def __init__(self, url: str) -> None:
         super().__init__(ServingFacts(needs_tokenizer=False))  # the server knows its own, and reports the findings
         self._client = Client(url)
@@ -93,6 +96,7 @@ class ServerPlan:
     results: Path
 
     def log(self, number: int) -> Path:
+        """Return the file for the output of this server."""
         return self.results / (f"vllm-{number}.log" if number > 1 else "vllm.log")
 
 
@@ -107,6 +111,8 @@ class _PooledServer:
 
 
 class ServerProvider(_Swapping):
+    """Each model is a swap into one of the sweep's own servers, of which each job has one."""
+
     def __init__(self, plan: ServerPlan, first_number: int = 1) -> None:
         super().__init__(Launch(plan.vllm_args).facts)
         self._plan, self._first_number = plan, first_number

@@ -6,10 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from peft_materialize.common.processes.process_tree import hurry_all
 from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.job import Answer, Job
+from peft_materialize.evaluate.attempts.job import Ending, Job
 
 Jobs = Iterable[Job | None]  # None: no job is ready, but more may come
-Done = Callable[[Job, list[Answer]], None]
+Done = Callable[[Job, list[Ending]], None]
 
 
 class JobThreads:
@@ -59,6 +59,7 @@ class JobThreads:
                 yield job
 
     def start(self, work: Callable[[], None]) -> None:
+        """Run the work on a free thread."""
         self._room.acquire()
         future = self._pool.submit(work)
         self._running.add(future)

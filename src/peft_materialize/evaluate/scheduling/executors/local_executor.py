@@ -20,6 +20,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus(ask_torch: bool) -> list[str]:
+    """Return the GPUs that CUDA_VISIBLE_DEVICES lists. If it is unset, only torch can count them."""
     if ask_torch and _VISIBLE not in os.environ:
         import torch
 
@@ -78,7 +79,7 @@ def run_locally(
 
     def finish(run: RowRun) -> None:
         run.finish()
-        done(run.job, run.answers)
+        done(run.job, run.endings)
 
     def evaluate(run: RowRun, slot: Slot) -> None:
         try:

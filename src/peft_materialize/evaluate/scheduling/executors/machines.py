@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from peft_materialize.evaluate.attempts.machine import Machine
 from peft_materialize.evaluate.attempts.models.provider import CacheProvider, Provider
 from peft_materialize.evaluate.attempts.models.served import ServerPlan, ServerProvider, UrlProvider
-from peft_materialize.evaluate.attempts.row_run import Machine
 from peft_materialize.evaluate.harnesses.warm.pool import WarmHarnesses
 from peft_materialize.evaluate.inputs.snapshots import SnapshotStore
 from peft_materialize.evaluate.results.attempts import History
@@ -19,6 +19,8 @@ _VLLM_MEMORY_SHARE = 0.9  # about what vLLM takes of a GPU by default
 
 @dataclass(frozen=True)
 class MachinePlan:
+    """All that a machine must know of a sweep. It is sent to Ray's actors."""
+
     sweep: str  # its id
     results: Path
     directory: Path  # where commands run

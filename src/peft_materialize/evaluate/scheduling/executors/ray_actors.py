@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.job import Answer, Job
+from peft_materialize.evaluate.attempts.job import Ending, Job
 from peft_materialize.evaluate.attempts.row_run import RowRun
 
 from .machines import MachinePlan, open_machine
@@ -33,12 +33,14 @@ class _KeptMessages(Progress):
 
 
 class EvaluationActor:
+    """One of Ray's workers, which does one job at a time."""
+
     def __init__(self, plan: MachinePlan, gpus: float, number: int) -> None:
         self._machine = open_machine(plan, [{}], gpus, number)  # Ray has set CUDA_VISIBLE_DEVICES
         self._progress = _KeptMessages()
 
-    def evaluate(self, job: Job) -> tuple[list[Answer], list[str], list[str]]:
-        """Return the job's answers, its notes and its warnings."""
+    def evaluate(self, job: Job) -> tuple[list[Ending], list[str], list[str]]:
+        """Return the job's endings, its notes and its warnings."""
         self._progress.notes = []
         self._progress.warnings = []
         run = RowRun(job, self._machine, self._progress)
@@ -47,9 +49,10 @@ class EvaluationActor:
                 run.evaluate({})
         finally:
             run.finish()
-        return run.answers, self._progress.notes, self._progress.warnings
+        return run.endings, self._progress.notes, self._progress.warnings
 
     def cancel(self) -> None:
+        """End the running job's command."""
         self._progress.cancelled.set()
 
     def close(self) -> None:

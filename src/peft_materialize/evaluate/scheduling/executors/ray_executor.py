@@ -10,7 +10,7 @@ from typing import Any
 
 from peft_materialize.common.errors import Cancelled, EnvironmentFailure, MaterializeError, library_errors, require
 from peft_materialize.common.progress import Progress
-from peft_materialize.evaluate.attempts.job import Answer, Job
+from peft_materialize.evaluate.attempts.job import Ending, Job
 from peft_materialize.evaluate.attempts.row_run import RowRun
 
 from .job_threads import Done, Jobs, JobThreads
@@ -74,6 +74,7 @@ def run_on_ray(
     done: Done,
     progress: Progress,
 ) -> None:
+    """Run the jobs on a cluster, and call `done` for each. A job whose worker dies is tried again."""
     ray = require("ray", "ray")
     with ExitStack() as stack:
         _connect(ray, address, stack)
@@ -81,7 +82,7 @@ def run_on_ray(
         actors = stack.enter_context(closing(Actors(ray, plan, gpus)))
         said: set[str] = set()  # each actor would repeat a note about the command
 
-        def answers_to(job: Job) -> list[Answer]:
+        def endings_of(job: Job) -> list[Ending]:
             progress.advance()
             with actors.running(job, progress) as (pending, cancel):
                 while not ray.wait([pending], timeout=0.2)[0]:
@@ -89,27 +90,27 @@ def run_on_ray(
                         cancel()
                         ray.wait([pending], timeout=30)  # it ends its command and frees its model
                         raise Cancelled
-                answers, notes, warnings = ray.get(pending)
+                endings, notes, warnings = ray.get(pending)
             for note in notes:
                 if note not in said:
                     said.add(note)
                     progress.on_note(note)
             for warning in warnings:
                 progress.on_warning(warning)
-            return list(answers)
+            return list(endings)
 
         def follow(job: Job) -> None:
             # The tries are counted here, since Ray would repeat for ever a job that runs out of memory.
             for tries in range(1, _TRIES + 1):
                 try:
-                    answers = answers_to(job)
+                    endings = endings_of(job)
                 except Cancelled:
                     return
                 except ray.exceptions.RayError as error:
                     if tries < _TRIES and not isinstance(error, ray.exceptions.RayTaskError):
                         continue
-                    answers = _given_up(job, plan, _cause(ray, error), tries, progress)
-                done(job, answers)
+                    endings = _given_up(job, plan, _cause(ray, error), tries, progress)
+                done(job, endings)
                 return
 
         def tended() -> Iterator[Job | None]:
@@ -128,10 +129,10 @@ def _cause(ray: Any, error: Exception) -> str:
     return str(error).strip().splitlines()[-1]
 
 
-def _given_up(job: Job, plan: MachinePlan, cause: str, tries: int, progress: Progress) -> list[Answer]:
+def _given_up(job: Job, plan: MachinePlan, cause: str, tries: int, progress: Progress) -> list[Ending]:
     """Record the failure from the driver, since no worker is left to do it."""
     here = dataclasses.replace(plan, servers=None, keeps_warm=False)
     run = RowRun(job, open_machine(here, [{}], 1), progress)
     run.give_up(MaterializeError(f"Ray gave up on it after try {tries}: {cause}"))
     run.finish()
-    return run.answers
+    return run.endings
