@@ -60,7 +60,7 @@ def test_a_sweep_is_not_evaluated_again(stored, command):
     flags = ["--base", "base", "--checkpoints", "run", "--results", "results", "--include-base", "--json"]
     code, out, err = command("sweep", *flags, "--", *EVALUATE)
     assert code == 0 and err.count("done earlier") == 3
-    rows = [{key: row[key] for key in row.keys() - {"identity", "setup", "unfreed", "verified"}} for row in rows]
+    rows = [{key: row[key] for key in row.keys() - {"identity", "setup", "unfreed"}} for row in rows]
     assert all(old.items() <= new.items() for old, new in zip(rows, json.loads(out)["checkpoints"], strict=True))
     assert command("report", "results", "--output", "sweep.html")[0] == 0
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support.cases import PROGRAM, read_json
 from support.runs import Run, is_gone, until
+from support.vllm_env import inspect_bin
 
 pytestmark = pytest.mark.slow
 
@@ -111,3 +112,28 @@ def test_a_function_races_on_the_nodes_and_one_that_hangs_fails_its_row_alone(wa
     arguments = [sys.executable, "-c", RACE, address, warm.base, run.folder, run.results]
     done = subprocess.run(arguments, env=env, capture_output=True, text=True)
     assert done.stdout == "checkpoint-3 ok failed dropped ok\n", done.stderr
+
+
+PARENT = """
+import os, pathlib, psutil
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+
+@task
+def parent():
+    forked_from = psutil.Process().parent().ppid()
+    pathlib.Path(os.environ["MATERIALIZE_RESULTS"], "metrics.json").write_text(f'{{"pid": {forked_from}}}')
+    return Task([Sample("a")], solver=[])
+"""
+
+
+def test_an_actor_keeps_its_harness_warm(warm, cluster):
+    address, env, _, _ = cluster
+    run = Run(warm).save(1, 2)
+    (warm.root / "parent.py").write_text(PARENT)
+    run.command = [inspect_bin() / "inspect", "eval", "parent.py", "--model", "mockllm/model", "--log-dir", "{results}"]
+    arguments = [*PROGRAM, *run.arguments("--executor", "ray", "--ray-address", address, "--jobs", "1", "--json")]
+    rows = json.loads(subprocess.check_output(arguments, env=env, cwd=warm.root))["checkpoints"]
+    [warm_parent] = {row["metrics"]["pid"] for row in rows}
+    assert len(rows) == 2 and all(row["timings"]["harness_start"] for row in rows)
+    until(lambda: is_gone(warm_parent))

@@ -205,7 +205,7 @@ class EvaluationRun:
             self.stage is Stage.STANDS
             and bool(check)
             and self._outcome.is_evaluated
-            and self._attempt.verified != check
+            and self._outcome.verified != check
         )
 
     def confirm(self, check: str | None) -> None:
@@ -213,12 +213,12 @@ class EvaluationRun:
         if self.stage is Stage.ENDED:
             return
         if self.stage is Stage.OPEN or self.lacks_check(check):
-            self._update_attempt(verified=check)
+            self._update_outcome(verified=check)
         if self.stage is Stage.OPEN:
             return
         last = self._last()
         assert last
-        news = ("outcome", "model", "task", "verified")
+        news = ("outcome", "model", "task")
         is_known = all(getattr(last, name) == getattr(self._attempt, name) for name in news)
         if is_known and last.after.listings == self._attempt.after.listings:
             update_row_folder(self._history, last, self._policy)

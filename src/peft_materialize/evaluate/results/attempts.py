@@ -45,7 +45,6 @@ class Attempt(Struct, kw_only=True, frozen=True, tag_field="schema", tag="materi
     variables_after: dict[str, str] = {}  # those of a function that it has changed itself
     files_used: dict[str, str] | None = None  # the digests of the user's files that a warm harness reported reading
     timings: Timings = Timings()  # of this attempt alone. The outcome's add up a race's rounds
-    verified: str | None = None  # the digest of the logit check that its model passed
     cache_entry: str | None = None  # one that the sweep builds for it, and must free even after a kill
 
     @property

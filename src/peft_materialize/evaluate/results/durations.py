@@ -3,7 +3,7 @@
 
 def format_duration(seconds: float) -> str:
     """Return a time in the unit that suits it."""
-    if seconds < 10:
+    if seconds < 9.95:
         return f"{seconds:.1f} s"
     if seconds < 600:
         return f"{round(seconds)} s"

@@ -55,7 +55,6 @@ class _Notes(Struct):
     scripts: dict[str, str] = {}  # in place of `inputs`, before 75b1152
     some_inputs: bool = False  # `inputs` has only those scripts
     findings: list[object] | None = None
-    verified: str | None = None
     unfreed: str | None = None
 
 
@@ -163,7 +162,6 @@ def _import(
             task=task,
             before=snapshot,
             after=snapshot,
-            verified=notes.verified,
             cache_entry=notes.unfreed,
         )
         earlier[outcome.name].append(attempt)

@@ -84,6 +84,7 @@ class Outcome(Struct, kw_only=True, tag_field="schema", tag=SCHEMA):
     model_id: str | UnsetType = UNSET  # of the checkpoint's files, the base and the options
     options_id: str | UnsetType = UNSET  # of the base, the first stages and the options
     base_id: str | UnsetType = UNSET  # the same without the scale, which the base's row shares with the others
+    verified: str | None = None  # the digest of the logit check that its model passed
     weights_id: str | UnsetType = UNSET  # equal for rows whose weights may be equal
     inputs: dict[str, str] = {}  # digests of the files that the scores depend on
     parts: list[str] | UnsetType = UNSET  # the subfolders that hold a race's rounds
