@@ -1,4 +1,4 @@
-"""The race's figures of docs/choosing.md and docs/evaluating.md.
+"""The race's figures of docs/verdicts.md.
 
     race.py simulated guarded   how often the race picks well, without a guard and with one
     race.py vllm                the wall time of a sweep and of a race, beside vLLM's --enable-lora and a loop
