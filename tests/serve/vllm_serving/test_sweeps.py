@@ -150,6 +150,7 @@ def test_lm_eval_and_inspect_race_on_one_server_and_inspects_cache_mixes_no_rows
     }
     (tmp_path / "recipe.yaml").write_text(json.dumps({"evaluations": evaluations}))
     flags = [*sweep_flags(tmp_path), *SERVE, "--config=recipe.yaml", "--race", "--target=plain", "--target=talk"]
+    flags += ["--higher-is-better=talk"]
     env = vllm_environ(HF_DATASETS_CACHE=tmp_path / "datasets", INSPECT_CACHE_DIR=tmp_path / "answers")
     done = subprocess.run(beside_vllm(*flags), cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr + "".join(log.read_text()[-4000:] for log in tmp_path.rglob("*.log"))
