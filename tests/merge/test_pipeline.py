@@ -17,7 +17,7 @@ from peft_materialize import MaterializeError, materialize, merged, verify
 from peft_materialize.common.options.recipe import OPTIONS, make_recipe
 from peft_materialize.formats.architecture import introspect
 from peft_materialize.formats.tensors.sources import Source
-from peft_materialize.merge.compute.kernels.tiles import Renderer
+from peft_materialize.merge.compute.kernels.tiles import TorchWriter
 
 TARGETS = {
     "folder": lambda one, **options: one.merge(**options),
@@ -105,7 +105,7 @@ def test_another_thread_finds_the_process_as_it_left_it(trained, monkeypatch, ca
         monkeypatch.setattr(owner, name, lambda *args: (seen.append(in_new_thread()), original(*args))[1])
 
     seen, threads = [], torch.get_num_threads()
-    watch(introspect, "_ties"), watch(Renderer, "write"), watch(tf.LlamaForCausalLM, "post_init")
+    watch(introspect, "_ties"), watch(TorchWriter, "write"), watch(tf.LlamaForCausalLM, "post_init")
     torch.set_num_threads(3)
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):

@@ -13,7 +13,7 @@ Severity = Literal["wrong", "doubt", "note"]
 
 
 @dataclass(frozen=True)
-class Kind:
+class CatalogueEntry:
     """The catalogue's entry for one code. Its row in docs/findings.md is generated from it."""
 
     severity: Severity

@@ -24,7 +24,7 @@ from peft_materialize.formats.tensors.dtypes import Shape
 from .configs import text_part, untied
 from .layout import Layout, Placement, is_multimodal
 from .own_forward import unmergeable_modules
-from .quiet import building
+from .quiet import quiet_transformers
 
 _TIE_FLAG = "tie_word_embeddings"
 # The auto class for each of PEFT's task types.
@@ -122,7 +122,10 @@ def inspect_model(
 
     `stored` has the shape of each of the checkpoint's tensors. The other arguments are those of `model_class`.
     """
-    with building(), library_errors("transformers cannot build the base from its config.json", "check that file"):
+    with (
+        quiet_transformers(),
+        library_errors("transformers cannot build the base from its config.json", "check that file"),
+    ):
         model = _empty_model(config, task, remote_code)
         if model is None:
             return None
@@ -184,7 +187,7 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """Return the config as the installed transformers writes it, with every default. An unknown type is unchanged."""
     if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
         return config
-    with building(), library_errors("transformers cannot read a config.json", "check that file"):
+    with quiet_transformers(), library_errors("transformers cannot read a config.json", "check that file"):
         config_object = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_with_special_floats(config))
         return dict(json.loads(config_object.to_json_string(use_diff=False)))
 

@@ -37,7 +37,7 @@ class _ThisThread(logging.Filter):
 
 
 @contextmanager
-def building() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Silence transformers in this thread, and let only one thread at a time build a model."""
     this_thread = _ThisThread()
     filters: Any = warnings.filters
@@ -63,8 +63,8 @@ def building() -> Iterator[None]:
 
 @contextmanager
 def using_peft() -> Iterator[None]:
-    """Do what `building` does, and also restore torch's random state, which PEFT uses to initialize an adapter."""
-    with building(), torch.random.fork_rng(devices=[]):
+    """Do what `quiet_transformers` does, and restore torch's random state, which PEFT draws an adapter from."""
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
         if "peft" not in sys.modules and "kernels" not in sys.modules:
             _import_bitsandbytes_offline()
         yield

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Dequantized(Source):
     """A quantized tensor, read as floats. A subclass decodes whole units of `unit` values, such as rows or blocks."""
 
-    nominal = "BF16"  # the dtype that the model's config states, which the output gets by default
+    stated_dtype = "BF16"  # the dtype that the model's config states, which the output gets by default
     is_linear = False  # whether the format always stores it as (out, in), even for GPT-2's Conv1D
     stored_as: tuple[str, ...] = ()  # the names of its parts in the checkpoint: codes, scales and so on
 
@@ -40,7 +40,7 @@ class Transposed(Dequantized):
 
     def __init__(self, original: Dequantized) -> None:
         super().__init__(original.shape[::-1], 1, original.dtype)
-        self.nominal = original.nominal
+        self.stated_dtype = original.stated_dtype
         self.stored_as = original.stored_as
         self._values = transposed(original)
 
@@ -51,9 +51,9 @@ class Transposed(Dequantized):
 class View(Dequantized):
     """Values that were cut out of a quantized tensor, such as one expert of a fused parameter."""
 
-    def __init__(self, values: Source, nominal: str) -> None:
+    def __init__(self, values: Source, stated_dtype: str) -> None:
         super().__init__(values.shape, 1, values.dtype)
-        self.nominal = nominal
+        self.stated_dtype = stated_dtype
         self._values = values
 
     def decode(self, first: int, last: int) -> torch.Tensor:

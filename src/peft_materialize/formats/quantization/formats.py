@@ -58,10 +58,10 @@ def dequantized(tensors: Tensors, quantization: Any, config: dict[str, Any], lab
     if quantizes_at_run_time:
         result = {name: source for name, source in result.items() if not _is_run_time_scale(name, parts.tensors)}
     _refuse_unclaimed_codes(result, method, label)
-    nominal = _stated_dtype(config)
+    stated_dtype = _stated_dtype(config)
     for source in result.values():
         if isinstance(source, Dequantized):
-            source.nominal = nominal
+            source.stated_dtype = stated_dtype
     return result
 
 

@@ -57,7 +57,7 @@ def stated_on_load(settings: Any) -> OnLoad | None:
 def as_loaded(weight: Source, kind: str) -> Dequantized:
     """Return a weight of shape (out, in) as it is after bitsandbytes has quantized and dequantized it."""
     result = _Int8(weight) if kind == "int8" else _FourBit(weight, kind)
-    result.nominal = weight.dtype
+    result.stated_dtype = weight.dtype
     return result
 
 

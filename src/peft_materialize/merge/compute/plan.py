@@ -133,4 +133,4 @@ def output_dtype(source: Source, wanted: str) -> str:
         return source.dtype
     if wanted != "auto":
         return CODES[wanted]
-    return source.nominal if isinstance(source, Dequantized) else source.dtype
+    return source.stated_dtype if isinstance(source, Dequantized) else source.dtype

@@ -5,7 +5,7 @@ import re
 from peft_materialize.common.errors import MaterializeError
 from peft_materialize.formats.architecture.layout import Layout, Placement
 from peft_materialize.formats.tensors.dtypes import Shape
-from peft_materialize.formats.tensors.shards.blocks import joined
+from peft_materialize.formats.tensors.shards.blocks import join_blocks
 from peft_materialize.formats.tensors.sources import Part, Source, Tensors, same_values, transposed
 
 # What torch.compile, FSDP and activation checkpointing put into a name. DDP puts `module.` before it.
@@ -65,7 +65,7 @@ def whole_parameter(name: str, tensors: Tensors, layout: Layout) -> Source:
             blocks[corner] = values
         else:
             blocks[placement.expert, placement.row, 0] = Part((1, *values.shape), values, 0)
-    return joined(name, layout.shapes[name], blocks)
+    return join_blocks(name, layout.shapes[name], blocks)
 
 
 def as_saved(state: Tensors, layout: Layout) -> Tensors:

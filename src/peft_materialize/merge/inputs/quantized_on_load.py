@@ -41,7 +41,7 @@ def _quantized_experts(parameter: str, floats: Tensors, layout: Layout, kind: st
     as_matrix = as_loaded(Part((experts * rows, columns), fused, 0), kind)
     quantized = Part(fused.shape, as_matrix, 0)
     return {
-        name: View(part_of(quantized, layout.placements[name], floats[name].shape), as_matrix.nominal)
+        name: View(part_of(quantized, layout.placements[name], floats[name].shape), as_matrix.stated_dtype)
         for name in layout.stored_as[parameter]
     }
 

@@ -12,7 +12,12 @@ from peft_materialize.common.locations.excerpt import Excerpt
 from peft_materialize.common.locations.location import MadeFile, Subfolder, natural_order
 from peft_materialize.common.locations.ranged import RangedFile
 from peft_materialize.formats.tensors.files import read_tensors
-from peft_materialize.formats.tensors.shards.distributed import AGAIN, METADATA, model_stretches, read_distributed
+from peft_materialize.formats.tensors.shards.distributed import (
+    INCOMPLETE_HINT,
+    METADATA,
+    model_stretches,
+    read_distributed,
+)
 from peft_materialize.formats.tensors.shards.per_rank import read_per_rank, read_rank
 from peft_materialize.formats.tensors.shards.safetensors import read_sharded_safetensors
 from peft_materialize.formats.tensors.shards.zero import read_zero
@@ -48,7 +53,7 @@ class Shards(ABC):
 
     def read(self) -> Tensors:
         """Return the tensors by their names in the trainer's memory. Only headers are read here."""
-        with library_errors(f"the shards in {self.label} are incomplete or damaged", AGAIN):
+        with library_errors(f"the shards in {self.label} are incomplete or damaged", INCOMPLETE_HINT):
             tensors = self._read()
         if not tensors:
             raise MaterializeError(f"the shards in {self.label} hold no model", "pass the model's, not the optimizer's")
@@ -73,7 +78,7 @@ class _Distributed(Shards):
         metadata = self._whole[METADATA]
         # Of a remote file, only the model's bytes are hashed. A local one is hashed whole, as stored keys have it.
         if isinstance(metadata, RangedFile):
-            with library_errors(f"{metadata.label} is damaged", AGAIN):
+            with library_errors(f"{metadata.label} is damaged", INCOMPLETE_HINT):
                 stretches = model_stretches(metadata)
             if stretches:
                 self.files |= {name: Excerpt(self._whole[name], stretches.get(name, ())) for name in blocks}
@@ -115,9 +120,9 @@ class ZeroShards(Shards):
             )
         if not (models and optimizers):
             kind = "optim" if models else "model"
-            raise MaterializeError(f"{folder.label} lacks ZeRO's *_{kind}_states.pt, which it needs", AGAIN)
+            raise MaterializeError(f"{folder.label} lacks ZeRO's *_{kind}_states.pt, which it needs", INCOMPLETE_HINT)
         whole = {name: folder.open(name) for name in optimizers + models}
-        with library_errors(f"the shards in {folder.label} are incomplete or damaged", AGAIN):
+        with library_errors(f"the shards in {folder.label} are incomplete or damaged", INCOMPLETE_HINT):
             self._zero = read_zero([whole[name] for name in models], [whole[name] for name in optimizers])
         files: dict[str, InputFile] = {name: Excerpt(file, self._zero.stretches[file]) for name, file in whole.items()}
         files["arrangement"] = MadeFile(folder.label, json.dumps(self._zero.arrangement).encode())
@@ -184,7 +189,9 @@ def _per_rank_names(folder: Subfolder) -> list[str]:
         raise MaterializeError(f"{folder.label} mixes the shards of runs with {world_sizes} ranks", "keep one run's")
     absent = set(range(world_sizes[0])) - {int(match["rank"]) for match in matches}
     if absent:
-        raise MaterializeError(f"{folder.label} lacks the shard of rank {min(absent)} of {world_sizes[0]}", AGAIN)
+        raise MaterializeError(
+            f"{folder.label} lacks the shard of rank {min(absent)} of {world_sizes[0]}", INCOMPLETE_HINT
+        )
     return sorted((match[0] for match in matches), key=natural_order)
 
 

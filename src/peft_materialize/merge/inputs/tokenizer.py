@@ -207,10 +207,10 @@ def with_added_tokens(files: SideFiles, tokens: Sequence[str], trust_remote_code
     """Return the side files once transformers has added special tokens, at the ids that it gave them in training."""
     from transformers import AutoTokenizer
 
-    from peft_materialize.formats.architecture.quiet import building
+    from peft_materialize.formats.architecture.quiet import quiet_transformers
 
     names = [name for name in files if is_tokenizer_file(name) and not TEMPLATE.fullmatch(name)]
-    with tempfile.TemporaryDirectory() as folder, building():
+    with tempfile.TemporaryDirectory() as folder, quiet_transformers():
         for name in [*names, "config.json"]:
             Path(folder, name).write_bytes(content_of(files, name))
         with library_errors(f"cannot add {tokens[0]} to the tokenizer", "save the run's tokenizer beside the adapter"):

@@ -15,7 +15,7 @@ from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.locations.location import LocalFolder
 from peft_materialize.common.locations.side_files import is_tokenizer_file, is_usual_model_file, side_object
 from peft_materialize.formats.architecture.introspect import model_class
-from peft_materialize.formats.architecture.quiet import building
+from peft_materialize.formats.architecture.quiet import quiet_transformers
 from peft_materialize.merge.compute.plan import Plan
 from peft_materialize.merge.inputs.base import CONFIG, open_base
 from peft_materialize.merge.planning.run_config import SILENT
@@ -59,7 +59,10 @@ class StartedModel:
         """Raise `RestartNeeded` if the merge changes any of them. Return the findings that are only doubts."""
         files = files_for_vllm(plan)
         files = {name: file for name, file in files.items() if is_usual_model_file(name) or name.endswith(".py")}
-        with building(), library_errors("cannot compare the merge with what vLLM serves", "restart vLLM on it"):
+        with (
+            quiet_transformers(),
+            library_errors("cannot compare the merge with what vLLM serves", "restart vLLM on it"),
+        ):
             self._refuse_mistrals_own_model()
             change = next(self._changes(files), None)
             defaults = list(self._sampling_changes(files))
@@ -69,7 +72,7 @@ class StartedModel:
 
     def warm_up(self) -> None:
         """Load now what the first comparison would."""
-        with building():
+        with quiet_transformers():
             self._completed(self._started_config)
             self._tokenizers_end()
 

@@ -72,7 +72,7 @@ def _covers(shape: Shape, blocks: Blocks) -> bool:
     return cells == len(blocks)
 
 
-def joined(name: str, shape: Shape, blocks: Blocks) -> Source:
+def join_blocks(name: str, shape: Shape, blocks: Blocks) -> Source:
     """Return the whole tensor that the blocks make up. Raises ValueError if they leave gaps or overlap."""
     first = next(iter(blocks.values()))
     if first.shape == shape:

@@ -13,14 +13,14 @@ from peft_materialize.formats.tensors.dtypes import Shape
 from peft_materialize.formats.tensors.pickles import read_pickle, read_saved
 from peft_materialize.formats.tensors.sources import Source, Tensors
 
-from .blocks import joined
+from .blocks import join_blocks
 
 if TYPE_CHECKING:
     import torch
 
 METADATA = ".metadata"
 # The hint for a sharded checkpoint that is incomplete or damaged.
-AGAIN = "copy every rank's files into the folder, or use another checkpoint"
+INCOMPLETE_HINT = "copy every rank's files into the folder, or use another checkpoint"
 
 
 class _Block(Source):
@@ -34,7 +34,7 @@ class _Block(Source):
 
     @functools.cached_property
     def _saved(self) -> Source:
-        with library_errors(f"{self._file.label} is damaged", AGAIN):
+        with library_errors(f"{self._file.label} is damaged", INCOMPLETE_HINT):
             saved: Source = read_saved(self._file, self._start, self._size)
             if (saved.shape, saved.dtype) != (self.shape, self.dtype):
                 raise ValueError(f"a block is not what {METADATA} says")
@@ -79,10 +79,12 @@ def read_distributed(files: Mapping[str, InputFile]) -> Tensors:
     def open_block(shape: Shape, dtype: str, place: Any) -> Source:
         file = files.get(place["relative_path"])
         if file is None:
-            raise MaterializeError(f"{label} names {place['relative_path']}, which is not beside it", AGAIN)
+            raise MaterializeError(f"{label} names {place['relative_path']}, which is not beside it", INCOMPLETE_HINT)
         end = place["offset"] + place["length"]
         if end > file.size:
-            raise MaterializeError(f"{file.label} is cut short: it has {file.size} bytes and needs {end}", AGAIN)
+            raise MaterializeError(
+                f"{file.label} is cut short: it has {file.size} bytes and needs {end}", INCOMPLETE_HINT
+            )
         if place.state.get("transform_descriptors"):
             raise MaterializeError(f"{file.label} is compressed or encrypted", "save it without extensions")
         return _Block(shape, dtype, file, place["offset"], place["length"])
@@ -95,5 +97,5 @@ def read_distributed(files: Mapping[str, InputFile]) -> Tensors:
         for chunk in entry["chunks"]:
             corner = chunk["offsets"]
             blocks[corner] = open_block(chunk["sizes"], dtype, places[key][corner])
-        tensors[name] = joined(name, entry["size"], blocks)
+        tensors[name] = join_blocks(name, entry["size"], blocks)
     return tensors

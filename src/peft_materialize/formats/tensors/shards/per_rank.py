@@ -8,13 +8,13 @@ from peft_materialize.common.files.digests import InputFile
 from peft_materialize.formats.tensors.pickles import read_saved
 from peft_materialize.formats.tensors.sources import Source, Tensors
 
-from .blocks import joined
-from .distributed import AGAIN
+from .blocks import join_blocks
+from .distributed import INCOMPLETE_HINT
 
 
 def read_rank(file: InputFile) -> dict[str, Any]:
     """Return one rank's state dict. A sharded tensor in it is a `StandIn`, and a plain one a `Source`."""
-    with library_errors(f"{file.label} is cut short or damaged", AGAIN):
+    with library_errors(f"{file.label} is cut short or damaged", INCOMPLETE_HINT):
         return dict(read_saved(file, 0, file.size))
 
 
@@ -46,7 +46,7 @@ def _from_dtensors(name: str, parts: list[Any]) -> Source:
         if shard.numel:
             corner = tuple(offsets[rank] for offsets in offsets_by_axis)
             blocks[corner] = shard
-    return joined(name, shape, blocks or {(): shards[0]})
+    return join_blocks(name, shape, blocks or {(): shards[0]})
 
 
 def _offsets_along(axis: int, shards: list[Source], positions: list[tuple[int, ...]]) -> list[int]:
@@ -72,7 +72,7 @@ def _from_sharded_tensors(name: str, parts: list[Any]) -> Source:
     """
     shards = [shard for part in parts for shard in part.state[0]]
     blocks = {tuple(shard["metadata"]["shard_offsets"]): shard["tensor"] for shard in shards}
-    return joined(name, parts[0].state[1]["size"], blocks)
+    return join_blocks(name, parts[0].state[1]["size"], blocks)
 
 
 def read_per_rank(files: Sequence[InputFile]) -> Tensors:
@@ -80,7 +80,7 @@ def read_per_rank(files: Sequence[InputFile]) -> Tensors:
     states = [read_rank(file) for file in files]
     for file, state in zip(files, states, strict=True):
         if state.keys() != states[0].keys():
-            raise MaterializeError(f"{file.label} has other tensors than {files[0].label}", AGAIN)
+            raise MaterializeError(f"{file.label} has other tensors than {files[0].label}", INCOMPLETE_HINT)
     tensors = {}
     for name, first in states[0].items():
         if isinstance(first, Source):  # a buffer, which each rank has whole

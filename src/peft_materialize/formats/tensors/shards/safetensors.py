@@ -9,7 +9,7 @@ from peft_materialize.formats.tensors.dtypes import Shape
 from peft_materialize.formats.tensors.files import read_header
 from peft_materialize.formats.tensors.sources import Source, Tensors
 
-from .blocks import joined
+from .blocks import join_blocks
 
 
 def read_sharded_safetensors(files: Iterable[InputFile]) -> Tensors:
@@ -24,7 +24,7 @@ def read_sharded_safetensors(files: Iterable[InputFile]) -> Tensors:
         for name, block in tensors.items():
             if block.numel:
                 blocks[name][tuple(places[name]["saved_offsets"])] = block
-    return {name: joined(name, _extent(parts), parts) for name, parts in blocks.items()}
+    return {name: join_blocks(name, _extent(parts), parts) for name, parts in blocks.items()}
 
 
 def _extent(blocks: dict[Shape, Source]) -> Shape:

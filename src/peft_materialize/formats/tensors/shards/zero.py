@@ -19,14 +19,14 @@ from peft_materialize.formats.tensors.pickles import read_saved
 from peft_materialize.formats.tensors.sources import Part, Source, Stored, Tensors
 
 from .blocks import Chained
-from .distributed import AGAIN
+from .distributed import INCOMPLETE_HINT
 
 State = dict[str, Any]
 _CONVERT_HINT = "convert it with DeepSpeed's ds_to_universal.py, or save the gathered model"
 
 
 @dataclass
-class Zero:
+class ZeroCheckpoint:
     """A ZeRO checkpoint's tensors, and what must be hashed to identify them without the optimizer's state."""
 
     tensors: Tensors
@@ -35,7 +35,7 @@ class Zero:
 
 
 def _read(file: InputFile) -> State:
-    with library_errors(f"{file.label} is cut short or damaged", AGAIN):
+    with library_errors(f"{file.label} is cut short or damaged", INCOMPLETE_HINT):
         return dict(read_saved(file, 0, file.size, any_class=True))
 
 
@@ -90,7 +90,7 @@ def _buffers(model: State, stage: int | None, elsewhere: set[str]) -> Tensors:
     return {name: values for name, values in stored.items() if name in wanted}
 
 
-def read_zero(model_files: Sequence[InputFile], optimizer_files: Sequence[InputFile]) -> Zero:
+def read_zero(model_files: Sequence[InputFile], optimizer_files: Sequence[InputFile]) -> ZeroCheckpoint:
     """Read a checkpoint's headers, given its two kinds of file in the order of their ranks."""
     models = [_read(file) for file in model_files]
     optimizers = [_read(file)["optimizer_state_dict"] for file in optimizer_files]
@@ -118,7 +118,7 @@ def read_zero(model_files: Sequence[InputFile], optimizer_files: Sequence[InputF
     for parts in (*fragments.values(), *ranks):
         stored += parts
     listing = [(name, source.shape, source.dtype) for name, source in tensors.items()]
-    return Zero(tensors, _byte_ranges(stored, model_files, optimizer_files), [stage, listing, paddings, tied])
+    return ZeroCheckpoint(tensors, _byte_ranges(stored, model_files, optimizer_files), [stage, listing, paddings, tied])
 
 
 def _require_all_ranks(models: list[State], optimizers: list[State], stage: int | None, label: str) -> None:
@@ -131,7 +131,7 @@ def _require_all_ranks(models: list[State], optimizers: list[State], stage: int 
     if rank_counts != {len(optimizers)} or len(models) != expected_models:
         found = min(len(optimizers), len(models)) if stage == 3 else len(optimizers)
         raise MaterializeError(
-            f"{label} is from a run of {max(rank_counts)} ranks, and has the files of {found}", AGAIN
+            f"{label} is from a run of {max(rank_counts)} ranks, and has the files of {found}", INCOMPLETE_HINT
         )
 
 

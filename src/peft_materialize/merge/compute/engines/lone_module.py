@@ -17,7 +17,7 @@ from peft_materialize.merge.inputs.adapters.live import attach
 from peft_materialize.merge.inputs.adapters.methods import initialisation
 
 from .initial_factors import METHODS, residual
-from .probe import UNMERGED, merge_and_check
+from .probe import UNMERGED_HINT, merge_and_check
 
 
 def _layer(kind: str, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
@@ -75,5 +75,5 @@ def merge_alone(module: str, binding: Binding, before: Mapping[str, PlannedTenso
     state = model.get_submodule(module).state_dict(prefix=f"{module}.")
     for name, tensor in state.items():
         if name not in before and tensor.any():
-            raise MaterializeError(f"merging adds {name}, which the base's model has no place for", UNMERGED)
+            raise MaterializeError(f"merging adds {name}, which the base's model has no place for", UNMERGED_HINT)
     return {name: tensor for name, tensor in state.items() if name in before}

@@ -11,7 +11,7 @@ from peft_materialize.common.errors import MaterializeError, library_errors
 from peft_materialize.merge.inputs.adapters.binding import Binding
 
 # The hint for an adapter that cannot be merged.
-UNMERGED = "evaluate it unmerged, with PeftModel.from_pretrained"
+UNMERGED_HINT = "evaluate it unmerged, with PeftModel.from_pretrained"
 
 
 class _Probe(NamedTuple):
@@ -25,7 +25,7 @@ class _Probe(NamedTuple):
 
 def merge_and_check(live: Any, model: Any, binding: Binding) -> None:
     """Merge the adapter into `model`, which the PEFT model `live` wraps. Raise if a layer's output changes."""
-    with library_errors(f"PEFT cannot merge {binding.adapter.files.label}", UNMERGED):
+    with library_errors(f"PEFT cannot merge {binding.adapter.files.label}", UNMERGED_HINT):
         probes = _probe_layers(model, binding)
         live.merge_and_unload()
         for probe in probes:
@@ -35,7 +35,7 @@ def merge_and_check(live: Any, model: Any, binding: Binding) -> None:
                 raise MaterializeError(
                     f"{binding.adapter.files.label}: PEFT's merge of {probe.module} does not compute what the live "
                     f"{binding.adapter.config.method} layer does",
-                    UNMERGED,
+                    UNMERGED_HINT,
                 )
 
 

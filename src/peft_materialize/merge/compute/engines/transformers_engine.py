@@ -19,7 +19,7 @@ from peft_materialize.merge.inputs.disk_names import part_of
 from peft_materialize.merge.inputs.loading import load_model
 
 from .output_model import OutputModel
-from .probe import UNMERGED, merge_and_check
+from .probe import UNMERGED_HINT, merge_and_check
 
 
 def merged_values(
@@ -74,7 +74,9 @@ def _by_disk_name(model: Any, output: OutputModel, changed: set[str]) -> dict[st
     for parameter in sorted(changed - set(layout.rearranged_on_load)):
         if parameter not in layout.shapes:
             if state[parameter].any():
-                raise MaterializeError(f"merging adds {parameter}, which the base's model has no place for", UNMERGED)
+                raise MaterializeError(
+                    f"merging adds {parameter}, which the base's model has no place for", UNMERGED_HINT
+                )
             continue
         merged = InMemory(state[layout.tied_with(parameter)[0]])
         for name, placement in output.places(parameter).items():
@@ -85,6 +87,6 @@ def _by_disk_name(model: Any, output: OutputModel, changed: set[str]) -> dict[st
         for name, placement in layout.placements.items():
             if placement.parameter in layout.rearranged_on_load:
                 if name not in stored or tuple(stored[name].shape) != output.tensors[name].shape:
-                    raise MaterializeError(f"cannot write {min(rearranged)} back in the form of {name}", UNMERGED)
+                    raise MaterializeError(f"cannot write {min(rearranged)} back in the form of {name}", UNMERGED_HINT)
                 values[name] = InMemory(stored[name])
     return values

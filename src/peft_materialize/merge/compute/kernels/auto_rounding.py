@@ -19,7 +19,7 @@ _SMALL_BYTES = 7 << 19
 
 
 class Writer(Protocol):
-    """Computes one tensor. `PlainLora` and `Renderer` are the two implementations."""
+    """Computes one tensor. `PlainLora` and `TorchWriter` are the two implementations."""
 
     def write(self, sink: Sink, gains: Array | None = None) -> Measure:
         """Write the whole tensor, and measure its rounding. With `gains`, the measure is empty: the trial has it."""

@@ -14,7 +14,7 @@ from peft_materialize.merge.compute.plan import Fp8Rows, PlannedTensor
 from .fp8_scales import LARGEST_CODE, LEAST_SCALE, not_finite_error
 from .measure import Measure
 from .stochastic import StochasticRounder
-from .tiles import Renderer
+from .tiles import TorchWriter
 
 _LEAST_NORMAL = 2.0**-6  # of E4M3
 
@@ -28,7 +28,7 @@ def write_fp8(tensor: PlannedTensor, device: torch.device, stochastic: bool, sin
     assert tensor.fp8
     rounder = StochasticRounder(tensor.seed or tensor.name) if stochastic and tensor.changes else None
     measure = Measure(noise=0.0)
-    for row, before, after, sample_weight in Renderer(tensor, device).edited_tiles():
+    for row, before, after, sample_weight in TorchWriter(tensor, device).edited_tiles():
         merged = after.float().cpu()
         scales = _row_scales(merged, row, tensor.fp8)
         if not scales.isfinite().all():

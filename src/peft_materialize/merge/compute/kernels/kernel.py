@@ -173,9 +173,9 @@ class _TensorJob:
         return self._torch_writer(stochastic=True)
 
     def _torch_writer(self, stochastic: bool = False) -> Writer:
-        from .tiles import Renderer
+        from .tiles import TorchWriter
 
-        return Renderer(self._tensor, self._set_up_torch(), stochastic)
+        return TorchWriter(self._tensor, self._set_up_torch(), stochastic)
 
     def _set_up_torch(self) -> torch.device:
         """Put this thread's torch into exact fp32 until the tensor is written, and return the device."""

@@ -48,12 +48,12 @@ def _by_torch(tensor: PlannedTensor, starts: Sequence[int], length: int) -> Any:
     import torch
 
     from .precision import exact_arithmetic
-    from .tiles import Renderer
+    from .tiles import TorchWriter
 
     _, rows, columns = tensor.grid
     runs = []
     with exact_arithmetic():
-        renderer = Renderer(tensor, torch.device("cpu"))
+        renderer = TorchWriter(tensor, torch.device("cpu"))
         for start in starts:
             row_in_stack, column = divmod(start, columns)
             matrix, row = divmod(row_in_stack, rows)

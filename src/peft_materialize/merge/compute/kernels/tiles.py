@@ -33,7 +33,7 @@ class EditedTile(NamedTuple):
     sample_weight: float  # 0 if it is not measured
 
 
-class Renderer:
+class TorchWriter:
     """The `Writer` for any float tensor, with any edits, on any device."""
 
     def __init__(self, tensor: PlannedTensor, device: torch.device, stochastic: bool = False) -> None:

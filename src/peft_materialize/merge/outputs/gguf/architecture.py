@@ -10,7 +10,7 @@ import numpy
 from peft_materialize.common.errors import MaterializeError
 
 # The hint for a model that our export does not cover.
-CONVERTER = "use llama.cpp's convert_hf_to_gguf.py"
+CONVERTER_HINT = "use llama.cpp's convert_hf_to_gguf.py"
 _ARCHITECTURES = {
     "LlamaForCausalLM": "llama",
     "MistralForCausalLM": "llama",
@@ -34,7 +34,7 @@ def architecture_of(config: dict[str, Any], label: str) -> str:
         raise MaterializeError(
             f"{label}: GGUF export does not cover {name} ({config.get('model_type')}), "
             "only Llama, Mistral, Qwen2 and Qwen3",
-            CONVERTER,
+            CONVERTER_HINT,
         )
     return _ARCHITECTURES[name]
 
@@ -50,7 +50,7 @@ def add_hyperparameters(writer: Any, config: Any, warn: Callable[[str], None]) -
     `config` is transformers' config object, which knows the defaults.
     """
     if config.hidden_act != "silu":
-        raise MaterializeError(f"GGUF export does not cover the activation {config.hidden_act}", CONVERTER)
+        raise MaterializeError(f"GGUF export does not cover the activation {config.hidden_act}", CONVERTER_HINT)
     context = config.max_position_embeddings
     window = getattr(config, "sliding_window", None)
     if window and window < context:
@@ -76,7 +76,7 @@ def _add_rope(writer: Any, config: Any) -> dict[str, Any]:
     extra_fields = {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"} & rope.keys()
     is_partial = rope.get("partial_rotary_factor", 1) != 1
     if kind not in ("default", "linear", "yarn", "llama3") or extra_fields or is_partial:
-        raise MaterializeError(f"GGUF export does not cover this rope scaling: {rope}", CONVERTER)
+        raise MaterializeError(f"GGUF export does not cover this rope scaling: {rope}", CONVERTER_HINT)
     writer.add_rope_freq_base(rope["rope_theta"])
     original = rope.get("original_max_position_embeddings", config.max_position_embeddings)
     if kind in ("linear", "yarn"):

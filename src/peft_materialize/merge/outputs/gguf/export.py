@@ -21,7 +21,7 @@ from peft_materialize.common.locations.location import LocalFolder
 from peft_materialize.common.locations.side_files import CARD, holds_weights
 from peft_materialize.common.progress import Progress
 from peft_materialize.common.version import __version__
-from peft_materialize.formats.architecture.quiet import building
+from peft_materialize.formats.architecture.quiet import quiet_transformers
 from peft_materialize.formats.tensors.sources import InMemory, Source
 from peft_materialize.merge.checks.hashes import changed_files, files_of_model, foreign_files, stray_settings
 from peft_materialize.merge.compute.plan import output_dtype
@@ -32,7 +32,7 @@ from peft_materialize.merge.outputs.model_card import EVALUATION, licence_of
 from peft_materialize.merge.outputs.single_file import NAME_TAKEN
 from peft_materialize.merge.planning.audits.results import stored_findings
 
-from .architecture import CONVERTER, add_hyperparameters, architecture_of, as_language_model, head_size
+from .architecture import CONVERTER_HINT, add_hyperparameters, architecture_of, as_language_model, head_size
 from .k_quants import K_QUANTS, find_quantizer, least_size, quantize_file
 from .vocabulary import add_vocabulary
 
@@ -45,7 +45,7 @@ def export_gguf(
     folder: Path, target: Path, outtype: str | None, overwrite: bool, policy: Policy, progress: Progress
 ) -> str:
     """Export a model folder, and return the type written: by default the model's own."""
-    with os_errors(target), building():
+    with os_errors(target), quiet_transformers():
         if not folder.is_dir():
             raise MaterializeError(f"{folder}: no such folder", "pass a model folder")
         quantizer = find_quantizer(outtype) if outtype in K_QUANTS else None
@@ -146,7 +146,9 @@ def _tensors(base: Base, architecture: str, config: Any) -> dict[str, Source]:
     layout = BaseLayouts(base, trust_remote_code=False).of(as_language_model(base.config))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     if unknown := [name for name in base.tensors if name not in layout.placements and not name.endswith("inv_freq")]:
-        raise MaterializeError(f"{base.label}: {unknown[0]} has no place in a GGUF {architecture} model", CONVERTER)
+        raise MaterializeError(
+            f"{base.label}: {unknown[0]} has no place in a GGUF {architecture} model", CONVERTER_HINT
+        )
     tensors = {}
     for parameter, shape in layout.shapes.items():
         group = layout.tied_with(parameter)
@@ -159,7 +161,7 @@ def _tensors(base: Base, architecture: str, config: Any) -> dict[str, Source]:
         if not stored or stored[0].shape != shape:
             raise MaterializeError(f"{base.label}: {parameter} is missing, or does not fit config.json", "check it")
         if parameter.endswith(".bias") and architecture == "qwen3":
-            raise MaterializeError(f"{base.label}: llama.cpp's qwen3 has no place for {parameter}", CONVERTER)
+            raise MaterializeError(f"{base.label}: llama.cpp's qwen3 has no place for {parameter}", CONVERTER_HINT)
         if parameter == group[0]:  # llama.cpp uses the embedding as the head if there is no other
             tensors[names.get_name(parameter, try_suffixes=(".weight", ".bias"))] = stored[0]
     return tensors

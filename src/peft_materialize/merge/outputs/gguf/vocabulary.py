@@ -10,7 +10,7 @@ from peft_materialize.common.errors import MaterializeError, library_errors
 from peft_materialize.common.files.text import INDEX_LIMIT
 from peft_materialize.merge.inputs.base import Base
 
-from .architecture import CONVERTER
+from .architecture import CONVERTER_HINT
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -57,7 +57,7 @@ def _pre_tokenizer_name(definition: dict[str, Any], label: str) -> str | None:
             return _PRE_TOKENIZERS[splits]
     raise MaterializeError(
         f"{label}: unknown pre-tokenizer: {model.get('type')} with {' then '.join((*normalizers, *splits)) or 'none'}",
-        CONVERTER,
+        CONVERTER_HINT,
     )
 
 

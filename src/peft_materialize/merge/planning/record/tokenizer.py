@@ -48,9 +48,9 @@ def _tokens(texts: list[str], side_files: SideFiles, size: int, trusts_code: boo
 def _tokenize(texts: list[str], files: SideFiles, size: int, trusts_code: bool) -> list[list[int]]:
     from transformers import AutoTokenizer
 
-    from peft_materialize.formats.architecture.quiet import building
+    from peft_materialize.formats.architecture.quiet import quiet_transformers
 
-    with tempfile.TemporaryDirectory() as folder, building():
+    with tempfile.TemporaryDirectory() as folder, quiet_transformers():
         for name, file in files.items():
             Path(folder, name).write_bytes(file if isinstance(file, bytes) else file.read(0, file.size))
         with library_errors("the output's tokenizer cannot be loaded, to compare it with the trainer's", ""):
