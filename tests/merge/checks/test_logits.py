@@ -1,5 +1,8 @@
+import importlib.machinery
 import json
 import shutil
+import subprocess
+import sys
 import types
 
 import psutil
@@ -92,3 +95,17 @@ def test_a_check_that_cannot_fit_says_so_before_merging(trained, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=1000, available=1000))
     monkeypatch.delattr(Staging, "__enter__")
     trained.refused("whole model in fp32", "RecordCallback", "--url", verify=True)
+
+
+def test_the_check_fetches_no_code_from_the_hub(trained):
+    """On a CPU with AVX-512, bitsandbytes fetches a kernel as PEFT imports it, if it finds the package `kernels`."""
+    script = """
+import os, sys, kernels, peft_materialize
+kernels.get_kernel = lambda *arguments, **options: os._exit(9)
+peft_materialize.materialize(*sys.argv[1:], verify=True)
+assert sys.modules["kernels"] is kernels
+"""
+    if not importlib.machinery.PathFinder.find_spec("kernels"):
+        pytest.skip("the optional package kernels is not installed")
+    done = subprocess.run([sys.executable, "-c", script, trained.base, trained.adapter], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -65,16 +65,19 @@ def quiet_transformers() -> Iterator[None]:
 def using_peft() -> Iterator[None]:
     """Do what `quiet_transformers` does, and restore torch's random state, which PEFT draws an adapter from."""
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
-        if "peft" not in sys.modules and "kernels" not in sys.modules:
+        if "peft" not in sys.modules and "bitsandbytes" not in sys.modules:
             _import_bitsandbytes_offline()
         yield
 
 
 def _import_bitsandbytes_offline() -> None:
     """Import bitsandbytes with the optional `kernels` package hidden, which would make it fetch code from the Hub."""
+    # transformers may have imported it already, on loading a model.
+    hidden = {name: sys.modules[name] for name in ["kernels"] if name in sys.modules}
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         with suppress(ImportError):
             import bitsandbytes  # noqa: F401
     finally:
         del sys.modules["kernels"]
+        sys.modules.update(hidden)
