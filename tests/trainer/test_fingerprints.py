@@ -13,7 +13,8 @@ from support.trainers import load, settings, tokenizer_of
 
 from peft_materialize import materialize
 from peft_materialize.merge.inputs.adapters.record import record_is_coming
-from peft_materialize.trainer import RecordCallback
+from peft_materialize.trainer import RecordCallback, weights
+from peft_materialize.trainer.shards import FlatShard
 
 RECORD, UNSAVED = "materialize_record.json", "materialize_weights.safetensors"
 
@@ -78,6 +79,20 @@ def test_a_weight_that_peft_does_not_save_is_saved_and_merged(case):
     assert one.error() < EXACT
     (one.adapter / UNSAVED).unlink()
     one.found("base-differs", "model.norm.weight", "trained, and not saved")
+
+
+def test_a_trained_weight_that_no_rank_has_in_memory_is_refused(case, monkeypatch):
+    """As when ZeRO-3 has offloaded the weights to NVMe."""
+    in_memory = weights.local_weights
+
+    def offloaded(*arguments):
+        return (weight._replace(shard=FlatShard(torch.empty(0), 0)) for weight in in_memory(*arguments))
+
+    monkeypatch.setattr(weights, "local_weights", offloaded)
+    one = case()
+    live = with_lora(model := load(one.base))
+    model.model.norm.requires_grad_()
+    train(one, live).found("base-differs", "model.norm.weight", "trained, and not saved")
 
 
 @pytest.mark.parametrize("options", [dict(bias="all"), dict(modules_to_save=["ln_f"]), dict(use_dora=True)])

@@ -124,13 +124,16 @@ def _is_trained(name: str, sample: _LocalSample, at_start: Weights | None) -> bo
 
 
 def _join_samples(samples: list[_LocalSample]) -> Fingerprint | None:
-    """Put the ranks' values together. Return None if no rank had some of them in memory."""
-    values = numpy.zeros(len(samples[0].is_held), "<f4")
+    """Put the ranks' values together. If no rank had some of them in memory, a frozen weight gets no fingerprint.
+
+    A trained one then gets infinities. It cannot be saved either, and a merge must not take the base's values for it.
+    """
+    values = numpy.full(len(samples[0].is_held), numpy.inf, "<f4")
     is_known = numpy.zeros(len(values), bool)
     for sample in samples:
         values[sample.is_held] = sample.values
         is_known |= sample.is_held
-    if not is_known.all():
+    if not is_known.all() and not samples[0].requires_grad:
         return None
     return Fingerprint(list(samples[0].shape), samples[0].starts, values.tobytes())
 
