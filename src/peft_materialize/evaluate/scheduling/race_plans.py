@@ -11,7 +11,7 @@ from peft_materialize.evaluate.results.scores import Items
 
 from .race import Course
 
-_FEWEST_ROUNDS = 3  # with two, the pick is clearly less often the best
+_FEWEST_ROUNDS = 3  # docs/verdicts.md says how much less often these find the best than four do
 # More rounds pick a little better, so one is given up only to save this share of the time, and these seconds.
 _WORTH_SHARE = 0.08
 _WORTH_SECONDS = 10.0
