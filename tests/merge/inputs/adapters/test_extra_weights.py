@@ -106,7 +106,7 @@ def test_a_final_save_takes_those_of_the_checkpoint_that_has_its_record(with_nor
     checkpoint = shutil.copytree(with_norm.adapter, with_norm.root / "checkpoint-9")
     (checkpoint / "materialize_record.json").write_text("{}")
     save({NORM: with_norm.norm}, checkpoint / "materialize_weights.safetensors")
-    with_norm.merge()
+    with_norm.merge(accept="unreadable-settings")  # only the record's presence matters here
     assert with_norm.error() < 0.04
 
 
