@@ -221,3 +221,10 @@ def test_a_mapped_array_counts_by_its_files_time():
     before = function_inputs(score := lambda job: data)
     os.utime("tokens.bin", ns=(1, 1))
     assert function_inputs(score) != before
+
+
+def test_the_files_that_a_script_spells_out_or_imports_are_inputs():
+    Path("eval.py").write_text("import json, scoring\nopen('data/test.jsonl')\nprint('data', 'gone.txt')")
+    Path("scoring.py").write_text("import eval\nRULES = 'shared.yaml'")
+    files = {key for key in read("python eval.py {model}") if not key.endswith("/")}
+    assert files == {"eval.py", "scoring.py", "data/test.jsonl", "shared.yaml"}

@@ -38,7 +38,8 @@ def course():
 
 
 @pytest.mark.parametrize(
-    "start, item, is_auto, rounds", [(1, 1, False, 4), (30, 0.01, False, 3), (1, 1, True, 4), (30, 0.01, True, 1)]
+    "start, item, is_auto, rounds",
+    [(1, 1, False, 4), (30, 0.01, False, 4), (1, 1, True, 4), (10, 0.1, True, 3), (30, 0.01, True, 1)],
 )
 def test_dear_starts_make_for_fewer_rounds_or_for_no_race(course, start, item, is_auto, rounds):
     assert len(Planner(course, 12, 0.3, is_auto, jobs=1).choose(Costs(2, {None: start}, {None: item}))) == rounds

@@ -162,3 +162,10 @@ def test_watching_a_bucket_waits_for_the_last_checkpoint(command, trained, run, 
     results = sweep(command, trained, f"{s3.url}/run", "--watch")
     later.join()
     assert trained.error(results / "checkpoint-2" / "model") < 0.04
+
+
+def test_one_checkpoint_in_place_of_a_run_gets_a_hint_that_works(command, trained):
+    places = ["--base", trained.base, "--checkpoints", trained.adapter, "--results", trained.root / "results"]
+    code, _, errors = command("sweep", *places, "--", *KEEP)
+    assert code == 2 and f"--checkpoints '{trained.adapter}*'" in errors
+    assert trained.error(sweep(command, trained, f"{trained.adapter}*") / "adapter" / "model") < 0.04

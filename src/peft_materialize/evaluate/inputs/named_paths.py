@@ -1,8 +1,9 @@
-"""The words of a command, and the values of a YAML file, that may name a local file or folder."""
+"""The words of a command, the values of a YAML file and the texts of a script that may name a local file or folder."""
 
 # Any word may be tried as a path. os.path answers no for one that is too long, where Path raises.
 # ruff: noqa: PTH110, PTH111, PTH118, PTH120, PTH207
 
+import ast
 import glob
 import itertools
 import os
@@ -20,6 +21,7 @@ _GLOB = re.compile(r"[\w./ -]*[\w/]\*[\w.*/-]*|\*[\w-]*\.\w+")
 _WORD = re.compile(r"""[^\s=,;|&<>()\[\]"'@]+""")
 _FOLDER_KEY = re.compile("path|dir|data|include")
 _OUTPUT_KEY = re.compile("output|cache|log")
+_FILE_NAME = re.compile(r"[^\n\0]{1,500}\.\w{1,8}")
 _LONGEST_PATH = 1024
 
 
@@ -129,8 +131,21 @@ def in_yaml(document: yaml.Node) -> list[str]:
     return list(dict.fromkeys(value for value in _values(document, "", set()) if len(value) < _LONGEST_PATH))
 
 
+def in_python(source: bytes) -> list[str]:
+    """Return the texts of a script that look like a file's name, and the files of the modules that it imports."""
+    texts = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and _FILE_NAME.fullmatch(node.value):
+            texts.append(node.value)
+        elif isinstance(node, ast.Import):
+            texts += [_module_paths(alias.name)[0] for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            texts.append(_module_paths(node.module)[0])
+    return list(dict.fromkeys(texts))
+
+
 def beside_or_here(text: str, file: str) -> list[str]:
-    """Return what a YAML file's value may name: a path relative to that file, or to the command's folder."""
+    """Return what a text in a file may name: a path relative to that file, or to the command's folder."""
     if not text.strip(". /"):  # a stop sequence, and no folder
         return []
     names = _expanded(os.path.join(os.path.dirname(file), text)), _expanded(text)

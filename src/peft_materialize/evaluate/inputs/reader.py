@@ -21,7 +21,7 @@ from peft_materialize.common.files.memo import Memo
 from peft_materialize.common.files.text import read_bytes
 from peft_materialize.evaluate.harnesses.lm_eval_tasks import TaskNames, files_of_other_tasks, task_names
 
-from .named_paths import beside_or_here, in_command, in_yaml, matches_of, texts_in_command
+from .named_paths import beside_or_here, in_command, in_python, in_yaml, matches_of, texts_in_command
 from .snapshots import OTHER_TASK, PROGRAM, Listing, is_within, key_of
 from .task import Task
 
@@ -153,12 +153,29 @@ class InputReader:
         paths = dict.fromkeys(self._path(name) for name in [*names, *matches])
         return [path for path in paths if self._is_tracked(path)]
 
+    def _named_by_scripts(self, roots: list[str]) -> list[str]:
+        """Return the files that the command's own Python scripts spell out or import, such as their data."""
+        found: dict[str, None] = {}
+        scripts = [path for path in roots if path.endswith(".py")]
+        while scripts:
+            script = scripts.pop()
+            texts = []
+            with suppress(OSError, MaterializeError, SyntaxError, ValueError, RecursionError):  # Python will say so
+                texts = in_python(read_bytes(Path(script)))
+            for path in self._tracked([name for text in texts for name in beside_or_here(text, script)]):
+                if path not in found and os.path.isfile(path):
+                    found[path] = None
+                    scripts += [path] if path.endswith(".py") else []
+        return list(found)
+
     def read(self) -> Listing:
-        """Return the digest of each file that the command names, that its YAML files name, or that --depends names."""
+        """Return the digest of each file that the command, its scripts, its YAML files or --depends name."""
         task = self._task
         names = list(task.function_files) if task.is_function else in_command(task.command)
         depends = [path for path in map(self._path, task.depends) if os.path.exists(path)]
         roots = [*self._tracked(names), *depends]
+        if not task.is_function:
+            roots += self._named_by_scripts(roots)
         files: dict[str, _File] = {}
         named_by: dict[str, list[str]] = {}  # for each YAML file, the paths that it names
         with self._lock:

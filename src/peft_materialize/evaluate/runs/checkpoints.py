@@ -258,6 +258,9 @@ def _none_found(run: Place) -> MaterializeError:
     refuse_megatron(root)
     if (inner := run_folder(run)) != run:  # it has appeared since --watch began
         return MaterializeError(f"{run} holds no checkpoint of its own", f"pass the run inside it, {inner}")
+    if _holds_weights(root):
+        hint = f"pass the folder above it, or name it with a glob, as in --checkpoints '{run}*'"
+        return MaterializeError(f"{run} is one checkpoint or model, and not a run", hint)
     if listed := list(listed_steps(root)):
         hint = f"download each into a folder of its name there, as {run}/{listed[-1]}, with tinker checkpoint download"
         return MaterializeError(f"{run} only lists checkpoints that lie with Tinker", hint)

@@ -11,7 +11,8 @@ from peft_materialize.evaluate.results.scores import Items
 
 from .race import Course
 
-_FEWEST_ROUNDS = 3  # docs/verdicts.md says how much less often these find the best than four do
+# Only --race auto may plan so few. docs/verdicts.md says how much less often they find the best than four do.
+_FEWEST_ROUNDS = 3
 # More rounds pick a little better, so one is given up only to save this share of the time, and these seconds.
 _WORTH_SHARE = 0.08
 _WORTH_SECONDS = 10.0
@@ -84,7 +85,8 @@ class Planner:
         self._is_auto = is_auto
         self._jobs = jobs
         total = len(course.order)
-        self.plans = [plan_rounds(entrants, total, share, most) for most in range(MOST_ROUNDS, _FEWEST_ROUNDS - 1, -1)]
+        fewest = _FEWEST_ROUNDS if is_auto else MOST_ROUNDS
+        self.plans = [plan_rounds(entrants, total, share, most) for most in range(MOST_ROUNDS, fewest - 1, -1)]
         self.full = [Round(entrants, total)]
 
     @property

@@ -67,7 +67,8 @@ def _introduction(evaluation: Json) -> Iterator[str]:
     checkpoint = evaluation["checkpoint"]
     smaller = evaluation["smaller"]
     text = f"A fine-tune of {code_span(evaluation['base']['name'])}: the checkpoint {code_span(checkpoint['name'])}"
-    text += f" (step {checkpoint['step']})"
+    if str(checkpoint["step"]) in checkpoint["name"]:  # a sweep numbers a folder such as `final` only to sort it
+        text += f" (step {checkpoint['step']})"
     if checkpoint["scale"]:
         text += f", at scale {checkpoint['scale']:g}"
     if smaller:

@@ -6,7 +6,7 @@ KINDS: dict[str, CatalogueEntry] = {
     "task-changed": CatalogueEntry(
         "wrong",
         "an input of the scores has changed since they were made. It is only a doubt where nothing is picked",
-        "sweep again. If the change affects no score, add --keep-scores, or --ignore-changes with that path",
+        "sweep again. If the change affects no score, give the sweep --keep-scores, or --ignore-changes with that path",
     ),
     "other-questions": CatalogueEntry(
         "wrong",
