@@ -1,5 +1,6 @@
 """moto's S3 on loopback, behind a layer that counts what it sends, and has faults on request."""
 
+import io
 import logging
 import re
 import socket
@@ -37,13 +38,17 @@ class S3:
     def _serve(self, request, start):
         line = f"{request['REQUEST_METHOD']} {request['PATH_INFO']}"
         line += "".join(f"?{prefix}" for prefix in parse_qs(request["QUERY_STRING"]).get("prefix", ()))
+        # The body is read first, so that a request which a fault holds back arrives even if its sender is killed.
+        if request.get("CONTENT_LENGTH"):
+            request["wsgi.input"] = io.BytesIO(request["wsgi.input"].read(int(request["CONTENT_LENGTH"])))
+        elif request.get("wsgi.input_terminated"):
+            request["wsgi.input"] = io.BytesIO(request["wsgi.input"].read())
         fault, sent = self.fault(line), range(0)
         if fault == 403:
             start("403 Forbidden", [("Content-Length", str(len(_DENIED)))])
             yield _DENIED
             return
         if "HTTP_IF_NONE_MATCH" in request and not self.has_conditional_writes:
-            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
             start("501 Not Implemented", [("Content-Length", str(len(_NOT_IMPLEMENTED)))])
             yield _NOT_IMPLEMENTED
             return

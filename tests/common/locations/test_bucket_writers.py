@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.buckets import s3, s3_server  # noqa: F401
 from support.cases import PROGRAM
+from support.runs import until
 
 from peft_materialize import MaterializeError, materialize
 from peft_materialize.common.locations import bucket_lock
@@ -96,8 +97,7 @@ def test_a_rerun_recovers_and_a_dead_writers_late_request_harms_nothing(s3, uplo
     assert upload(1) == 0
     requests = len(s3.log)
     writer.arrive.set()
-    while len(s3.log) == requests:
-        time.sleep(0.02)
+    until(lambda: len(s3.log) > requests)
     assert stored_scale(s3) == 1
 
 
@@ -164,8 +164,7 @@ def test_a_hit_clears_what_a_killed_writer_left_beside_the_model(s3, upload, hel
     writer.kill()
     writer.wait()
     writer.arrive.set()
-    while MANIFEST not in s3.files(f"{s3.url}/out"):
-        time.sleep(0.02)
+    until(lambda: MANIFEST in s3.files(f"{s3.url}/out"))
     assert upload(1) == 0
     assert stored_scale(s3) == 1
     assert len(s3.requests("PUT.*safetensors")) == 1

@@ -28,7 +28,8 @@ def test_verify_fails_for_the_cohere_head_that_vllm_ignores(tmp_path, command):
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}/v1"
     serve = [vllm, "serve", "{model}", "--served-model-name=tuned", "--host=127.0.0.1", f"--port={port}"]
-    arguments = [*PROGRAM, "run", "--base", base, "--adapter", adapter, "--", *serve, *as_flags(SMALL)]
+    accept = ["--accept", "head-tied"]
+    arguments = [*PROGRAM, "run", "--base", base, "--adapter", adapter, *accept, "--", *serve, *as_flags(SMALL)]
 
     def has_started():
         assert server.poll() is None
@@ -37,9 +38,10 @@ def test_verify_fails_for_the_cohere_head_that_vllm_ignores(tmp_path, command):
 
     with subprocess.Popen(arguments, env=vllm_environ()) as server:
         try:
-            whole, headless = materialize(base, adapter), materialize(base, adapter, target_modules="down_proj")
+            whole = materialize(base, adapter, accept="head-tied")
+            headless = materialize(base, adapter, target_modules="down_proj")
             until(has_started, 900)
-            code, _, errors = command("verify", whole.path, "--logits", "--url", url)
+            code, _, errors = command("verify", whole.path, "--logits", "--url", url, *accept)
             assert code == 1 and "does not serve the model" in errors and "untied head" in errors
             code, out, _ = command("verify", headless.path, "--url", url)  # which is what vLLM has made of it
             assert code == 0 and "ok: the server's KL" in out
