@@ -25,6 +25,16 @@ def shared(first, second):
     return [path for path in sorted(first.path.iterdir()) if path.samefile(second.path / path.name)]
 
 
+def overwrite_last_byte(path, byte):
+    """Damage a file, and keep its size and mtime."""
+    status = path.stat()
+    path.chmod(0o644)
+    with path.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(byte)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def on_disk(folder):
     return sum({path.stat().st_ino: path.stat().st_size for path in folder.rglob("*") if path.is_file()}.values())
 
@@ -77,12 +87,7 @@ def test_removing_an_entry_harms_no_other_and_frees_the_last_copy(trained, comma
 def test_a_damaged_shard_does_not_spread_though_its_size_and_mtime_are_kept(trained):
     first, second = (merge(trained, scale) for scale in (1, 2))
     damaged, *sound = shared(first, second)
-    status = damaged.stat()
-    damaged.chmod(0o644)
-    with damaged.open("r+b") as file:
-        file.seek(-1, os.SEEK_END)
-        file.write(b"\x7f")
-    os.utime(damaged, ns=(status.st_atime_ns, status.st_mtime_ns))
+    overwrite_last_byte(damaged, b"\x7f")
     third = merge(trained, 3)
     assert verify(third.path) and shared(first, third) == sound
     assert not merge(trained, 1, rehash=True).cached and verify(first.path)
@@ -119,12 +124,7 @@ def test_no_entry_that_shares_a_patched_shard_is_a_hit(trained, monkeypatch, lar
     monkeypatch.setattr(hashes, "REMEMBER_FROM", large_from)
     first, second = merge(trained, 1), merge(trained, 2)
     shard = shared(first, second)[0]
-    before = shard.stat()
-    shard.chmod(0o644)
-    with shard.open("r+b") as file:
-        file.seek(-1, os.SEEK_END)
-        file.write(b"\x55")
-    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    overwrite_last_byte(shard, b"\x55")
     results = [merge(trained, scale) for scale in (2, 1)]
     assert [result.cached for result in results] == [False, False]
     assert all(verify(result.path) for result in results)

@@ -31,7 +31,7 @@ from peft_materialize.evaluate.results.folders import RowFolders
 from peft_materialize.evaluate.results.losses import keep_losses
 from peft_materialize.evaluate.results.model_identity import WantedModel, todays_findings, weights_id
 from peft_materialize.evaluate.results.outcome import BASE, LOG, Outcome, Timings, write_outcome
-from peft_materialize.evaluate.results.scores import AnswerCounts, Items
+from peft_materialize.evaluate.results.scores import AnswerCounts, Items, count_items
 from peft_materialize.evaluate.results.store import attempted_items, read_items, with_answers, without, write_items
 from peft_materialize.merge.manifest import parse_manifest, read_manifest
 from peft_materialize.merge.pipeline import Merge
@@ -388,8 +388,8 @@ class EvaluationRun:
         write_items(self._path, everything)
         write_items(folder, asked)
         self._update_outcome(parts=[*(self._outcome.parts or ()), folder.name])
-        left = _count(without(everything, attempted_items(self._path, self._outcome)))
-        self._update_outcome(status="partial" if left else "ok", items=_count(everything) - left)
+        left = count_items(without(everything, attempted_items(self._path, self._outcome)))
+        self._update_outcome(status="partial" if left else "ok", items=count_items(everything) - left)
 
     @contextmanager
     def _log(self, folder: Path, prepared: Prepared) -> Iterator[IO[bytes]]:
@@ -423,10 +423,6 @@ class EvaluationRun:
                 self._history.add(self._attempt)
                 update_row_folder(self._history, self._attempt, self._policy)
         self._end(Ending(self._attempt, log_tail=self._log_tail, failure=self._kind_of_failure))
-
-
-def _count(items: Items) -> int:
-    return sum(map(len, items.values()))
 
 
 def _sync(path: Path) -> None:

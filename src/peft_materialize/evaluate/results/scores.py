@@ -227,3 +227,8 @@ def is_about_noise(name: str, metrics: Iterable[str]) -> bool:
     """Whether this number of a metrics.json is a standard error or a count. It has a column, but no best row."""
     measured, _, suffix = name.rpartition("_")
     return name.rpartition("/")[2] == "n" or (suffix in ("stderr", "n") and measured in metrics)
+
+
+def count_items(items: Items) -> int:
+    """Return the number of items over all tasks."""
+    return sum(map(len, items.values()))

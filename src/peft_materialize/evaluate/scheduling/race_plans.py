@@ -1,4 +1,7 @@
-"""Planning a race in seconds. Each round costs every row in it a swap and a start, so fewer rounds may be faster."""
+"""Chooses a race's rounds. For --race auto, it estimates the wall time of each plan from measured costs.
+
+Each round costs every row in it a swap and a start of the harness, so fewer rounds may be faster.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +10,7 @@ from dataclasses import dataclass
 from peft_materialize.evaluate.decide.race import MOST_ROUNDS, plan_rounds
 from peft_materialize.evaluate.results.memory import Round
 from peft_materialize.evaluate.results.outcome import Outcome, Timings
-from peft_materialize.evaluate.results.scores import Items
+from peft_materialize.evaluate.results.scores import count_items
 
 from .race import Course
 
@@ -25,15 +28,11 @@ Outcomes = Mapping[str | None, Outcome]  # one row's, by evaluation
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds."""
+    """The seconds that each step of scoring a row takes."""
 
     model: float  # a merge or a swap
     start: Mapping[str | None, float]  # of each evaluation's command
     item: Mapping[str | None, float]
-
-
-def _count(items: Items) -> int:
-    return sum(map(len, items.values()))
 
 
 def _timings(outcome: Outcome) -> Timings:
@@ -45,7 +44,7 @@ def measure_costs(course: Course, base: Outcomes, probe: Outcomes) -> Costs:
     start, item = {}, {}
     model = 0.0
     for name in course.evaluations:
-        total = max(1, _count(course.everything[name]))
+        total = max(1, count_items(course.everything[name]))
         whole = _timings(base[name])
         start[name] = whole.harness_start or 0.0
         if name in probe:
@@ -70,9 +69,9 @@ def expected_seconds(course: Course, plan: Sequence[Round], costs: Costs, jobs: 
         items = course.everything if stage is plan[-1] else course.items(stage.items)
         of_row = costs.model
         for name, own in items.items():
-            if _count(own) > done[name] or not own:
-                of_row += costs.start[name] + costs.item[name] * (_count(own) - done[name])
-            done[name] = _count(own)
+            if count_items(own) > done[name] or not own:
+                of_row += costs.start[name] + costs.item[name] * (count_items(own) - done[name])
+            done[name] = count_items(own)
         seconds += math.ceil(stage.rows / jobs) * of_row
     return seconds
 
@@ -111,10 +110,9 @@ class Planner:
         return chosen
 
     def without_probe(self, base: Outcomes) -> list[Round] | None:
-        """Return the plan if the base's times alone settle it."""
-        least = measure_costs(self._course, base, {})
-        if self._is_auto:  # a swap and a slower start can only make a race worse
-            return self.full if self.choose(least) == self.full else None
-        whole = {name: _timings(outcome).command for name, outcome in base.items()}
-        most = Costs(sum(_timings(outcome).model for outcome in base.values()), whole, dict.fromkeys(whole, 0.0))
-        return self.plans[0] if self.choose(most) == self.plans[0] else None
+        """Return the plan, or None if a first round must be timed before it can be chosen."""
+        if not self._is_auto:
+            return self.plans[0]
+        # The base's times leave out a swap and a slower start, which can only make a race worse.
+        lowest_costs = measure_costs(self._course, base, {})
+        return self.full if self.choose(lowest_costs) == self.full else None

@@ -7,7 +7,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from peft_materialize.evaluate.results.digits import with_error
 from peft_materialize.evaluate.results.names import listed
-from peft_materialize.merge.outputs.model_card import EVALUATION, code_span
+from peft_materialize.merge.outputs.model_card import EVALUATION, code_span, one_line
 
 from .gain import GainKept
 from .models import Origin
@@ -27,13 +27,9 @@ def model_card(evaluation: Json, origin: Origin) -> bytes:
         *_choice(evaluation),
         *_provenance(evaluation),
     ]
-    metadata = _metadata(evaluation, origin, _one_line(title))
+    metadata = _metadata(evaluation, origin, one_line(title))
     card = ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(paragraphs) + "\n")
     return str(card).encode(errors="replace")
-
-
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _metadata(evaluation: Json, origin: Origin, title: str) -> ModelCardData:
@@ -41,7 +37,7 @@ def _metadata(evaluation: Json, origin: Origin, title: str) -> ModelCardData:
     results = []
     for entry in evaluation["scores"]:
         if entry["shipped"] and not entry["is_subtask"]:
-            task, _, metric = _one_line(entry["metric"]).rpartition("/")
+            task, _, metric = one_line(entry["metric"]).rpartition("/")
             results.append(
                 EvalResult(
                     task_type=origin.pipeline_tag,

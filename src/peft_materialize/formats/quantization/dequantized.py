@@ -35,21 +35,8 @@ class Dequantized(Source):
         return values[start - first * self._unit : stop - first * self._unit]
 
 
-class Transposed(Dequantized):
-    """The transpose of a quantized matrix."""
-
-    def __init__(self, original: Dequantized) -> None:
-        super().__init__(original.shape[::-1], 1, original.dtype)
-        self.stated_dtype = original.stated_dtype
-        self.stored_as = original.stored_as
-        self._values = transposed(original)
-
-    def decode(self, first: int, last: int) -> torch.Tensor:
-        return self._values.read(first, last)
-
-
 class View(Dequantized):
-    """Values that were cut out of a quantized tensor, such as one expert of a fused parameter."""
+    """A part or a rearrangement of a quantized tensor, such as one expert of a fused parameter."""
 
     def __init__(self, values: Source, stated_dtype: str) -> None:
         super().__init__(values.shape, 1, values.dtype)
@@ -58,6 +45,14 @@ class View(Dequantized):
 
     def decode(self, first: int, last: int) -> torch.Tensor:
         return self._values.read(first, last)
+
+
+class Transposed(View):
+    """The transpose of a quantized matrix."""
+
+    def __init__(self, original: Dequantized) -> None:
+        super().__init__(transposed(original), original.stated_dtype)
+        self.stored_as = original.stored_as
 
 
 @functools.cache

@@ -44,9 +44,14 @@ def licence_of(card: bytes) -> dict[str, str]:
     return {name: fields[name] for name in _LICENCE_FIELDS if fields.get(name)}
 
 
+def one_line(text: str) -> str:
+    """Replace each line break and other unprintable character with a space."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def code_span(text: str) -> str:
     """Return a Markdown code span that nothing in the text can end: neither a backtick nor a new line."""
-    text = "".join(character if character.isprintable() else " " for character in text)
+    text = one_line(text)
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * (longest_run + 1)
     return f"{fence} {text} {fence}" if longest_run else f"`{text}`"

@@ -27,7 +27,7 @@ def with_earlier_stages(base: Base, checkpoints: list[Checkpoint], recipe: Recip
 
 
 def _from_arguments(base: Base, checkpoints: list[Checkpoint], recipe: Recipe) -> Recipe | None:
-    """Another base than the run's may be the user's own merge of those stages, so nothing is added to it."""
+    """Add the adapters that the run's arguments name, but only to the run's own base. Another may hold them already."""
     paths = stated_stages_left_out(base, checkpoints)
     if not paths or recipe.hub_only or any(getattr(recipe, name) for name in _FOR_ALL_STAGES):
         return None
@@ -39,7 +39,7 @@ def _from_arguments(base: Base, checkpoints: list[Checkpoint], recipe: Recipe) -
 
 
 def _from_manifest(base_label: str, checkpoints: list[Checkpoint], recipe: Recipe, progress: Progress) -> Recipe | None:
-    """The stages of one of our merges are added only if they are all still there with their hashes."""
+    """Add the adapters of the merge that the run was trained on, if they are all still there and unchanged."""
     merge = merge_trained_on(checkpoints[0], recipe.hub_only)
     if merge is None or merge.base_model != base_label or merge.replaced_another or merge.options.get("quantize"):
         return None

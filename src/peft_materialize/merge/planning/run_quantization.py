@@ -10,7 +10,7 @@ from peft_materialize.common.options.recipe import Access
 from peft_materialize.common.progress import Progress
 from peft_materialize.formats.quantization.on_load import OnLoad, stated_on_load
 from peft_materialize.formats.quantization.settings import find_settings
-from peft_materialize.merge.inputs.adapters.methods import initialisation, moves_base
+from peft_materialize.merge.inputs.adapters.methods import UNMERGED_HINT, initialisation, moves_base
 from peft_materialize.merge.inputs.adapters.reading import read_config
 from peft_materialize.merge.inputs.base import CONFIG, Base
 from peft_materialize.merge.inputs.scan.checkpoint import Checkpoint
@@ -69,6 +69,6 @@ def choose_on_load(base: Base, first: Checkpoint, asked: str | None) -> OnLoad |
         raise MaterializeError(
             f"{config.label}: {initialisation(config)} on a bitsandbytes base cannot be merged exactly: "
             "the weights that it moved were quantized afterwards",
-            "evaluate it unmerged, with PeftModel.from_pretrained",
+            UNMERGED_HINT,
         )
     return on_load

@@ -13,7 +13,12 @@ from peft_materialize.common.errors import library_errors
 from peft_materialize.common.files.digests import InputFile, LocalFile, digest_of, sha256_of
 from peft_materialize.common.findings import Finding, finding
 from peft_materialize.common.locations.location import LocalFolder
-from peft_materialize.common.locations.side_files import is_tokenizer_file, is_usual_model_file, side_object
+from peft_materialize.common.locations.side_files import (
+    GENERATION_CONFIG,
+    is_tokenizer_file,
+    is_usual_model_file,
+    side_object,
+)
 from peft_materialize.formats.architecture.introspect import model_class
 from peft_materialize.formats.architecture.quiet import quiet_transformers
 from peft_materialize.merge.compute.plan import Plan
@@ -27,7 +32,6 @@ from .side_folder import files_for_vllm, untied_if_apart, write_side_files
 Files = Mapping[str, InputFile | bytes]
 Traits = dict[str, Any]
 
-_GENERATION = "generation_config.json"
 _SAMPLING = (
     "repetition_penalty", "presence_penalty", "frequency_penalty", "temperature", "top_k", "top_p", "min_p",
     "max_new_tokens",
@@ -152,8 +156,8 @@ class StartedModel:
         return settings
 
     def _generation_of(self, files: Files) -> dict[str, Any]:
-        if _GENERATION in files:
-            return side_object(files, _GENERATION)
+        if GENERATION_CONFIG in files:
+            return side_object(files, GENERATION_CONFIG)
         config = self._completed(side_object(files, CONFIG))  # vLLM then takes them from there, or from its defaults
         return (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
 

@@ -14,10 +14,10 @@ from peft_materialize.merge.compute.plan import PlannedTensor
 from peft_materialize.merge.inputs.adapters.binding import Binding
 from peft_materialize.merge.inputs.adapters.config import AdapterConfig
 from peft_materialize.merge.inputs.adapters.live import attach
-from peft_materialize.merge.inputs.adapters.methods import initialisation
+from peft_materialize.merge.inputs.adapters.methods import UNMERGED_HINT, initialisation
 
 from .initial_factors import METHODS, residual
-from .probe import UNMERGED_HINT, merge_and_check
+from .probe import merge_and_check
 
 
 def _layer(kind: str, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:

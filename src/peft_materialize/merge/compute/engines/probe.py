@@ -9,9 +9,9 @@ import torch
 
 from peft_materialize.common.errors import MaterializeError, library_errors
 from peft_materialize.merge.inputs.adapters.binding import Binding
+from peft_materialize.merge.inputs.adapters.methods import UNMERGED_HINT
 
 # The hint for an adapter that cannot be merged.
-UNMERGED_HINT = "evaluate it unmerged, with PeftModel.from_pretrained"
 
 
 class _Probe(NamedTuple):

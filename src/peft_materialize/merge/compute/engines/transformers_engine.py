@@ -14,12 +14,13 @@ from peft_materialize.formats.tensors.sources import InMemory, Source
 from peft_materialize.merge.compute.kernels.precision import exact_arithmetic
 from peft_materialize.merge.inputs.adapters.binding import Binding
 from peft_materialize.merge.inputs.adapters.live import attach, resize
+from peft_materialize.merge.inputs.adapters.methods import UNMERGED_HINT
 from peft_materialize.merge.inputs.base import Base
 from peft_materialize.merge.inputs.disk_names import part_of
 from peft_materialize.merge.inputs.loading import load_model
 
 from .output_model import OutputModel
-from .probe import UNMERGED_HINT, merge_and_check
+from .probe import merge_and_check
 
 
 def merged_values(

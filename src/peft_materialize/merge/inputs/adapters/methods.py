@@ -14,7 +14,7 @@ THROUGH_PEFT = (
 # What these do to one module depends on the others, so they need the whole model.
 WHOLE_MODEL = ("FROD", "TINYLORA", "UNILORA")
 
-_SERVE = "evaluate it unmerged, with PeftModel.from_pretrained"
+UNMERGED_HINT = "evaluate it unmerged, with PeftModel.from_pretrained"
 _CONVERT = "save it again as plain LoRA, with save_pretrained(path_initial_model_for_weight_conversion=...)"
 _PROMPT = "it adds tokens or attention states to the input, and changes no weight"
 _ROUTED = "it mixes several adapters for each input"
@@ -79,14 +79,14 @@ def check_method(config: AdapterConfig) -> None:
         return MaterializeError(f"{config.label}: {what} cannot be merged exactly: {why}", hint)
 
     unchecked = "this release has not checked it against PEFT"
-    upgrade = f"upgrade peft-materialize, or {_SERVE}"
+    upgrade = f"upgrade peft-materialize, or {UNMERGED_HINT}"
     if config.method in REFUSED:
-        raise refuse(config.method, REFUSED[config.method], _SERVE)
+        raise refuse(config.method, REFUSED[config.method], UNMERGED_HINT)
     if config.method not in STREAMED + THROUGH_PEFT:
         raise refuse(f"the method {config.method}", unchecked, upgrade)
     for name, (variant, why) in _REFUSED_FIELDS.items():
         if config.get(name):
-            raise refuse(name if variant == name else f"{variant} ({name})", why, _SERVE)
+            raise refuse(name if variant == name else f"{variant} ({name})", why, UNMERGED_HINT)
     if config.method != "LORA":
         return
     init = initialisation(config)

@@ -46,7 +46,7 @@ def _has_fixed_size(settings: Config) -> bool:
 
 
 def _limited(settings: Config, limits: ImageLimits) -> Config:
-    """A trainer resizes an image before the processor does, so the narrower of each pair of limits holds."""
+    """Return the settings with the run's pixel limits, where those are narrower. A trainer resizes images first."""
     pixels_of_token = (settings.get("patch_size", 14) * settings.get("merge_size", 2)) ** 2
     size = settings.get("size") or {}
     own_most = settings.get("max_pixels") or size.get("longest_edge") or 1280 * pixels_of_token

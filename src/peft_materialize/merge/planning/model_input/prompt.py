@@ -1,4 +1,4 @@
-"""Serves what a trainer put around its samples because of its arguments, by making it the chat template's default."""
+"""Makes the run's system prompt and template variables, such as enable_thinking, the chat template's defaults."""
 
 import json
 import re
@@ -102,7 +102,7 @@ def _shows(files: Files, system: str) -> bool:
 
 
 def _adds_system_prompt(files: Files) -> bool:
-    """A template that has a system prompt of its own renders more without a system message than around one."""
+    """Return whether the template has a default system prompt. It then renders a longer text if it is given none."""
     template = main_template(files)
     without_message = render(template, [_QUESTION])
     with_message = render(template, [_SYSTEM, _QUESTION])

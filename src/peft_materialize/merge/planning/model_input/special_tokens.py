@@ -31,7 +31,7 @@ def with_usable_special_tokens(files: Files, base: SideFiles, config: Config) ->
 
 
 def _stop_at_end_of_turn(files: Files, rows: int) -> Finding | None:
-    """A model that was tuned from a pretrained one ends its answer in a token at which that one does not stop."""
+    """Make the template's end-of-turn token a stop token. A pretrained base, for one, does not stop at <|im_end|>."""
     chat = render(main_template(files), [("user", "Hello"), ("assistant", _ANSWER)])
     closing = (chat or "").rpartition(_ANSWER)[2].strip()
     if not closing or END_OF_TEXT in closing:
@@ -49,7 +49,7 @@ def _stop_at_end_of_turn(files: Files, rows: int) -> Finding | None:
 
 
 def _replace_pad_without_row(files: Files, base: SideFiles, rows: int) -> Finding | None:
-    """Padding is masked, so any token will do. One with no row of the embedding raises IndexError."""
+    """Replace a pad token that has no embedding row, and would raise IndexError. Padding is masked, so any will do."""
     pad = special_token(files, "pad_token")
     pad_of_base = special_token(base, "pad_token")
     if pad is None or pad == pad_of_base or (token_id(files, pad) or 0) < rows:
